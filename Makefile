@@ -1,0 +1,44 @@
+PYTHON ?= python3
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+PINS := constraints/dev.txt
+TORCH = $(shell grep '^torch==' $(PINS))
+
+.PHONY: run test lint bench-learning
+
+run: .venv/.installed
+	$(BIN)/python -m demo
+
+test: .venv/.installed .venv-peers/.installed
+	$(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-learning: .venv/.installed
+	$(BIN)/python -m benchmarks.learning
+
+# On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
+# pip is set up to look, or else from PyTorch's own index.
+.venv/.installed: pyproject.toml $(PINS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@echo "Installing into .venv"
+	@$(PYTHON) -m venv .venv
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null || \
+		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' --index-url $(TORCH_CPU_INDEX); \
+	fi
+	@$(BIN)/python $(PIP) -c $(PINS) -e '.[train,dev]'
+	@touch $@
+
+# The peers pin versions that would hold ours back. The list is complete, and leaves out TRL's need of torch.
+.venv-peers/.installed: constraints/peers.txt
+	@echo "Installing the peers into .venv-peers"
+	@$(PYTHON) -m venv .venv-peers
+	@.venv-peers/bin/python $(PIP) --no-deps -r constraints/peers.txt
+	@touch $@

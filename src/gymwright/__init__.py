@@ -1,0 +1,80 @@
+"""Build, serve and train on reinforcement-learning environments for language-model agents."""
+
+from typing import TYPE_CHECKING, Any
+
+from gymwright.authoring.decorators import terminal, tool
+from gymwright.authoring.environment import Environment
+from gymwright.authoring.toolset import Toolset
+from gymwright.core.blocks import (
+    SUPPORTED_MESSAGE_BLOCK_TYPES,
+    Blocks,
+    ImageBlock,
+    JSONObject,
+    JSONValue,
+    Message,
+    MessageBlocks,
+    ReasoningBlock,
+    Role,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+)
+from gymwright.core.episode import Episode
+from gymwright.core.errors import GymwrightError, ToolError, UnknownTask, Unsupported
+from gymwright.core.gym import Gym, Split
+from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
+from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
+from gymwright.core.version import __version__
+from gymwright.targets import load
+
+if TYPE_CHECKING:
+    from gymwright.ors.server import Limits, Server
+
+__all__ = [
+    "SUPPORTED_MESSAGE_BLOCK_TYPES",
+    "Blocks",
+    "Environment",
+    "Episode",
+    "Graded",
+    "GroupCandidate",
+    "GroupScore",
+    "Gym",
+    "GymwrightError",
+    "ImageBlock",
+    "Invalid",
+    "JSONObject",
+    "JSONValue",
+    "Limits",
+    "ListToolsOutput",
+    "Message",
+    "MessageBlocks",
+    "Outcome",
+    "ReasoningBlock",
+    "Role",
+    "Server",
+    "Split",
+    "TerminalToolSpec",
+    "TextBlock",
+    "ToolCall",
+    "ToolCallBlock",
+    "ToolError",
+    "ToolOutput",
+    "ToolResultBlock",
+    "ToolSpec",
+    "Toolset",
+    "UnknownTask",
+    "Unsupported",
+    "Verdict",
+    "__version__",
+    "load",
+    "terminal",
+    "tool",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Limits", "Server"):
+        raise AttributeError(f"module 'gymwright' has no attribute {name!r}")
+    from gymwright.ors import server  # most programs never serve, and need not wait for uvicorn
+
+    return getattr(server, name)

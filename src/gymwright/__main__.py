@@ -1,0 +1,3 @@
+from gymwright.cli import main
+
+main()

@@ -1,0 +1,164 @@
+"""The class that authors subclass."""
+
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+from gymwright.authoring.decorators import tool_mark
+from gymwright.authoring.threads import run_alone
+from gymwright.authoring.toolbox import Tool, check_at_definition, collect_tools
+from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, Blocks, JSONObject, Message
+from gymwright.core.errors import DeclarationError
+from gymwright.core.gym import Split
+from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
+from gymwright.core.tools import ListToolsOutput, ToolCall
+
+T = TypeVar("T")
+MaybeAwaitable: TypeAlias = T | Awaitable[T]
+
+
+class Environment:
+    """Tasks, a prompt and tools. Each episode gets an instance of its own.
+
+    Define `list_tasks`, `get_prompt` and a `@tool` or `grade`. Hooks may be sync or async, except `name`
+    and `list_splits`. Any exception but `ToolError` makes the episode invalid.
+    """
+
+    toolsets: ClassVar[Sequence[type]] = ()
+    reward_floor: ClassVar[float] = 0.0
+    """The lowest reward to be had. An episode that earns none gets this."""
+    reward_maximum: ClassVar[float] = 1.0
+    """Full marks, which the reference must earn."""
+    dense_rewards: ClassVar[bool] = False
+    """Whether step rewards add up. Otherwise the last one counts."""
+
+    episode_seed: int | None = None
+    """Seed all randomness with this: the rollouts of one group share it. Set before `__init__` runs."""
+
+    _listed_tasks: ClassVar[dict[str, list[JSONObject]]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._listed_tasks = {}
+        check_at_definition(_tool_owners(cls), _HOOKS)
+
+    def __init__(self, task_spec: JSONObject | None = None, secrets: Mapping[str, str] | None = None) -> None:
+        self.task_spec: JSONObject = {} if task_spec is None else task_spec
+        if secrets is not None or not hasattr(self, "secrets"):
+            self.secrets = dict(secrets or {})
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__
+
+    # Tasks
+
+    @classmethod
+    def list_splits(cls) -> Sequence[Split | str]:
+        return ["train"]
+
+    @classmethod
+    def list_tasks(cls, split: str) -> MaybeAwaitable[Iterable[JSONObject]]:
+        """A split's tasks; asked once. For too many to list, define `num_tasks` and `get_task` instead."""
+        raise NotImplementedError(f"{cls.__name__} does not list its tasks")
+
+    @classmethod
+    async def num_tasks(cls, split: str) -> int:
+        return len(await _listed(cls, split))
+
+    @classmethod
+    async def get_task(cls, split: str, index: int) -> JSONObject:
+        return (await _listed(cls, split))[index]
+
+    @classmethod
+    async def get_task_range(
+        cls, split: str, start: int | None = None, stop: int | None = None
+    ) -> list[JSONObject]:
+        if not overrides(cls, "get_task"):
+            return (await _listed(cls, split))[start:stop]
+        indices = range(await run_alone(cls.num_tasks, split))[start:stop]
+        return [await run_alone(cls.get_task, split, index) for index in indices]
+
+    # One episode
+
+    def setup(self) -> MaybeAwaitable[None]:
+        """Runs before the prompt."""
+        return None
+
+    def teardown(self) -> MaybeAwaitable[None]:
+        """Runs once, last, even if `setup` failed; never while a tool does."""
+        return None
+
+    def get_prompt(self) -> MaybeAwaitable[str | Blocks]:
+        """The instruction. Runs once, before any tool."""
+        raise NotImplementedError
+
+    def get_messages(self) -> MaybeAwaitable[Sequence[Message]]:
+        """A prompt of several turns, in place of `get_prompt`."""
+        raise NotImplementedError
+
+    @classmethod
+    def list_tools(cls) -> ListToolsOutput:
+        """The tools that every task has."""
+        tools = tools_of(cls).values()
+        return ListToolsOutput(
+            tools=[tool.spec for tool in tools if tool.shared and not tool.terminal],
+            terminal_tool=next((tool.terminal_spec for tool in tools if tool.terminal), None),
+            supports_score_group=overrides(cls, "score_group"),
+            message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES,
+        )
+
+    def list_task_tools(self) -> MaybeAwaitable[ListToolsOutput | Sequence[str]]:
+        """Which `@tool(shared=False)` tools this task has: their names, or their specs."""
+        return ListToolsOutput(tools=[])
+
+    def grade(self, message: str) -> MaybeAwaitable[float | Outcome | None]:
+        """Score the state left, unless a finishing call gave a reward. `message` is the final one, or "".
+
+        It is tried again if it raises, so it should only read the state.
+        """
+        return None
+
+    def reference(self) -> Iterable[ToolCall | str] | AsyncIterable[ToolCall | str]:
+        """Yield the calls, and last perhaps a final message, that earn full marks."""
+        raise NotImplementedError
+
+    def score_group(
+        self, candidates: Sequence[GroupCandidate]
+    ) -> MaybeAwaitable[Sequence[GroupScore | float]]:
+        """Score rollouts of this task against one another: one score each, in order."""
+        raise NotImplementedError
+
+
+# `grade` and `reference` are left free: ORS has no such hooks, and its environments name tools so.
+_HOOKS = frozenset(vars(Environment)) - {"grade", "reference"}
+
+
+def tools_of(environment: type[Environment]) -> dict[str, Tool]:
+    return collect_tools(_tool_owners(environment), _HOOKS)
+
+
+def overrides(environment: type[Environment], hook: str) -> bool:
+    """Whether the class gives its own version of a hook."""
+    member = inspect.getattr_static(environment, hook)
+    is_method = callable(getattr(environment, hook))
+    return is_method and member is not vars(Environment)[hook] and not tool_mark(member)
+
+
+def _tool_owners(environment: type[Environment]) -> list[type]:
+    if not isinstance(environment.toolsets or (), Sequence):
+        raise DeclarationError(f"{environment.__name__}.toolsets must be a list of classes")
+    return [environment, *(environment.toolsets or ())]
+
+
+async def _listed(environment: type[Environment], split: str) -> list[JSONObject]:
+    cache = environment._listed_tasks
+    if split not in cache:
+        tasks = await run_alone(list, await run_alone(environment.list_tasks, split))
+        for task in tasks:
+            if not isinstance(task, Mapping):
+                raise DeclarationError(
+                    f"{environment.__name__}.list_tasks must give dicts, not {type(task).__name__}"
+                )
+        cache.setdefault(split, tasks)
+    return cache[split]

@@ -1,0 +1,125 @@
+"""An `Environment` class as a Gym."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from gymwright.authoring.digest import source_digest
+from gymwright.authoring.environment import Environment, overrides, tools_of
+from gymwright.authoring.threads import run_alone
+from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError, Unsupported
+from gymwright.core.gym import Gym, Split
+from gymwright.core.tools import ListToolsOutput
+from gymwright.core.world import EpisodeRequest, GymInfo, World
+
+MAX_GENERATED_TASKS = 1_000_000
+
+
+class EnvironmentGym(Gym):
+    def __init__(self, environment: type[Environment]) -> None:
+        self._environment = environment
+        self._blueprint = Blueprint.of(environment, tools_of(environment))
+        _check_complete(self._blueprint)
+        self._splits = _splits_of(environment)
+        self._counts: dict[str, int] = {}
+        self._counting = {split.name: asyncio.Lock() for split in self._splits}
+        self.info = GymInfo(
+            name=environment.name().lower(),
+            digest=source_digest([environment, *(environment.toolsets or ())]),
+            floor=float(environment.reward_floor),
+            maximum=float(environment.reward_maximum),
+            dense=environment.dense_rewards,
+            grades_at_end="grade" in self._blueprint.hooks,
+            has_reference="reference" in self._blueprint.hooks,
+            scores_groups="score_group" in self._blueprint.hooks,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EnvironmentGym, (self._environment,)
+
+    async def splits(self) -> list[Split]:
+        return list(self._splits)
+
+    async def num_tasks(self, split: str) -> int:
+        if split not in self._counts:
+            await self.check_split(split)
+            async with self._counting[split]:  # so that a crowd of first episodes lists the tasks once
+                if split not in self._counts:
+                    self._counts[split] = int(await self._ask(self._environment.num_tasks, split))
+        return self._counts[split]
+
+    async def task(self, split: str, index: int) -> JSONObject:
+        task = await self._ask(self._environment.get_task, split, await self.locate(split, index))
+        return deepcopy(dict(task))  # an episode that edits its task must not change the next one's
+
+    async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
+        wanted = range(await self.num_tasks(split))[start:stop]
+        if overrides(self._environment, "get_task") and wanted.stop - wanted.start > MAX_GENERATED_TASKS:
+            raise Unsupported(
+                f"{self.info.name} makes tasks on demand; ask for at most {MAX_GENERATED_TASKS:,} at a time"
+            )
+        tasks = await self._ask(self._environment.get_task_range, split, wanted.start, wanted.stop)
+        return list(await run_alone(deepcopy, tasks))
+
+    async def tools(self) -> ListToolsOutput:
+        return self._blueprint.listing
+
+    def world(self, request: EpisodeRequest) -> World:
+        return EnvironmentWorld(self._blueprint, request, self.task)
+
+    async def _ask(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return await run_alone(hook, *arguments)
+        except GymwrightError:
+            raise
+        except (Exception, SystemExit) as error:
+            cause = f"reading the tasks of {self.info.name} raised {type(error).__name__}"
+            raise Breakage(f"{cause}: {error}", cause) from error
+
+
+def as_gym(source: Gym | type[Environment]) -> Gym:
+    if isinstance(source, Gym):
+        return source
+    if inspect.isclass(source) and issubclass(source, Environment):
+        return EnvironmentGym(source)
+    if any(base.__name__ == "Environment" for base in getattr(source, "__mro__", ())):
+        raise DeclarationError(f"{source.__name__} extends another library's Environment; import gymwright's")
+    raise DeclarationError(f"expected an Environment class or a Gym, not {source!r}")
+
+
+def can_be_played(environment: type[Environment]) -> bool:
+    try:
+        _check_complete(Blueprint.of(environment, tools_of(environment)))
+    except DeclarationError:
+        return False
+    return True
+
+
+def _splits_of(environment: type[Environment]) -> list[Split]:
+    splits = environment.list_splits()
+    if isinstance(splits, str) or not splits:
+        raise DeclarationError(f"{environment.__name__}.list_splits must return a list of at least one split")
+    return [Split.named(split) if isinstance(split, str) else split for split in splits]
+
+
+def _check_complete(blueprint: Blueprint) -> None:
+    environment, hooks = blueprint.environment, blueprint.hooks
+    name = environment.__name__
+    for hook in ("name", "list_splits", "list_tasks", "num_tasks", "get_task", "get_task_range"):
+        if not isinstance(inspect.getattr_static(environment, hook), classmethod | staticmethod):
+            raise DeclarationError(f"{name}.{hook} must be a @classmethod")
+    for hook in ("name", "list_splits"):
+        if inspect.iscoroutinefunction(getattr(environment, hook)):
+            raise DeclarationError(f"{name}.{hook} must not be async")
+    if "list_tasks" not in hooks and not {"num_tasks", "get_task"} <= hooks:
+        raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
+    if not hooks & {"get_prompt", "get_messages"}:
+        raise DeclarationError(f"{name} has no prompt: define get_prompt or get_messages")
+    if not blueprint.tools and not hooks & {"grade", "score_group"}:
+        raise DeclarationError(f"{name} can give no reward: define a @tool or grade")
+    if not accepts(environment.__init__, None, task_spec={}, secrets={}):
+        raise DeclarationError(f"{name}.__init__ must take the keywords task_spec and secrets")

@@ -1,0 +1,57 @@
+"""Importing an author's file, with its neighbours importable as they are when it runs as a script."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from gymwright.core.errors import GymwrightError
+
+_added_folders: set[Path] = set()
+
+
+def import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise GymwrightError(f"{path}: no such file")
+    file = path.resolve()
+    root = file.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    _put_first(root, file.parent)
+    # A name of its own, since half the world's environments live in an `env.py`.
+    unique = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    name = ".".join([*file.parent.relative_to(root).parts, unique])
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Compiled here, since cached bytecode misses an edit made within the same second.
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+        where = f"{path}, line {lines[-1]}" if lines else str(path)
+        raise GymwrightError(f"{where}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _put_first(*folders: Path) -> None:
+    for folder in folders:
+        _forget_namesakes(folder)
+        _added_folders.add(folder)
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """Another target's `models.py` must not stand in for the one in this folder."""
+    others = _added_folders - {folder}
+    for name, module in list(sys.modules.items()) if others else ():
+        top = name.partition(".")[0]
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        theirs = any(file == other / f"{top}.py" or file.is_relative_to(other / top) for other in others)
+        if theirs and ((folder / f"{top}.py").is_file() or (folder / top).is_dir()):
+            del sys.modules[name]

@@ -1,0 +1,107 @@
+"""A tool's schema and argument checks, read from its signature and docstring."""
+
+import inspect
+import re
+import textwrap
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from types import UnionType
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import DeclarationError
+from gymwright.core.tools import ToolOutput
+
+_ARGS_SECTION = re.compile(r"^Args:[ \t]*\n((?:[ \t]+.*(?:\n|\Z)|\n)+)", re.MULTILINE)
+_ARGS_ENTRY = re.compile(r"^(\w+)(?: *\(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class ToolSignature:
+    description: str
+    schema: JSONObject | None
+    bind: Callable[[JSONObject], dict[str, Any]]
+    """From the model's arguments to the method's keywords. Raises `ValidationError`."""
+
+
+def read_signature(method: Callable[..., Any], scope: Mapping[str, Any]) -> ToolSignature:
+    """Raises `DeclarationError` for a method that cannot be a tool, `NameError` for an unknown annotation."""
+    function = inspect.unwrap(method)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise DeclarationError("it yields; return a str or a ToolOutput")
+    hints = typing.get_type_hints(function, localns=dict(scope), include_extras=True)
+    if not _is_output(hints.get("return", str)):
+        raise DeclarationError(f"it must return str or ToolOutput, not {hints['return']}")
+    parameters = _parameters(function, hints)
+    docstring = inspect.cleandoc(method.__doc__ or "")
+    try:
+        match parameters:
+            case []:
+                return ToolSignature(docstring, None, lambda _: {})
+            case [only] if _is_subclass(only.annotation, BaseModel):
+                return _model_form(only, docstring)
+            case _:
+                return _plain_form(parameters, docstring)
+    except PydanticUserError as error:
+        raise DeclarationError(f"an argument has no JSON schema: {error.message.splitlines()[0]}") from error
+
+
+def explain(error: ValidationError) -> str:
+    """What was wrong with the arguments, for the model to read."""
+    problems = (
+        f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}" for problem in error.errors()
+    )
+    return "Invalid arguments. " + "; ".join(problems)
+
+
+def _parameters(function: Callable[..., Any], hints: Mapping[str, Any]) -> list[Parameter]:
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or (parameters[0].name != "self" and parameters[0].name in hints):
+        raise DeclarationError("its first parameter must be self")
+    typed = []
+    for parameter in parameters[1:]:
+        if parameter.kind not in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+            raise DeclarationError(f"{parameter.name!r} is {parameter.kind.description}; name each argument")
+        if parameter.name not in hints:
+            raise DeclarationError(f"argument {parameter.name!r} has no type annotation")
+        typed.append(parameter.replace(kind=Parameter.KEYWORD_ONLY, annotation=hints[parameter.name]))
+    return typed
+
+
+def _model_form(parameter: Parameter, docstring: str) -> ToolSignature:
+    model: type[BaseModel] = parameter.annotation
+    return ToolSignature(
+        docstring,
+        model.model_json_schema(),
+        lambda given: {parameter.name: model.model_validate(dict(given))},
+    )
+
+
+def _plain_form(parameters: list[Parameter], docstring: str) -> ToolSignature:
+    def keywords(**validated: Any) -> dict[str, Any]:
+        return validated
+
+    # Pydantic validates a call against any signature, and unlike a model reserves no argument names.
+    keywords.__dict__["__signature__"] = inspect.Signature(parameters)
+    keywords.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(typing.cast(Any, keywords))
+    schema = adapter.json_schema()
+    if section := _ARGS_SECTION.search(docstring):
+        for name, text in _ARGS_ENTRY.findall(textwrap.dedent(section[1])):
+            schema["properties"].get(name, {}).setdefault("description", " ".join(text.split()))
+        docstring = docstring.replace(section[0], "").strip()
+    return ToolSignature(docstring, schema, lambda given: adapter.validate_python(dict(given)))
+
+
+def _is_output(hint: Any) -> bool:
+    if typing.get_origin(hint) in (typing.Union, UnionType):
+        return all(map(_is_output, typing.get_args(hint)))
+    return hint in (Any, typing.NoReturn) or _is_subclass(hint, str) or _is_subclass(hint, ToolOutput)
+
+
+def _is_subclass(hint: Any, base: type) -> bool:
+    return inspect.isclass(hint) and typing.get_origin(hint) is None and issubclass(hint, base)

@@ -1,0 +1,78 @@
+"""Running authors' code, sync or async, without stalling the event loop."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+
+class Worker:
+    """A thread for one episode's sync code, started on first use.
+
+    A shared pool would let slow episodes starve the rest, and would break objects that are tied to the
+    thread that made them, such as a SQLite connection.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
+
+    async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        result = await self._in_thread(partial(function, *args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+
+    def close(self) -> None:
+        """Let the thread go. A later `run` starts another."""
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+        def job() -> None:
+            ending: tuple[Any, BaseException | None]
+            try:
+                ending = context.run(function), None
+            except BaseException as error:  # as a value: a future cannot hold every exception
+                ending = None, error
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set_result, ending)
+
+        self._queue().put(job)
+        try:
+            result, error = await asyncio.shield(done)
+        except asyncio.CancelledError:
+            await asyncio.shield(done)  # a thread cannot be stopped, and teardown must not overlap it
+            raise
+        if isinstance(error, KeyboardInterrupt):  # no signal reaches this thread, so the code raised it
+            raise RuntimeError("KeyboardInterrupt") from error
+        if error is not None:
+            raise error
+        return result
+
+    def _queue(self) -> "SimpleQueue[Callable[[], None] | None]":
+        if self._jobs is None:
+            jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+            # A daemon, so that code that hangs cannot keep the process from exiting.
+            threading.Thread(target=_work, args=(jobs,), name="gymwright-episode", daemon=True).start()
+            self._jobs = jobs
+        return self._jobs
+
+
+def _work(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
+    for job in iter(jobs.get, None):
+        job()
+
+
+async def run_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run one function; in a thread of its own if it is sync."""
+    with closing(Worker()) as worker:
+        return await worker.run(function, *args, **kwargs)

@@ -1,0 +1,218 @@
+"""One instance of an `Environment`, as the world of an episode."""
+
+import inspect
+import logging
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self, SupportsFloat
+
+from pydantic import ValidationError
+
+from gymwright.authoring.environment import Environment, overrides
+from gymwright.authoring.signature import explain
+from gymwright.authoring.threads import Worker, run_alone
+from gymwright.authoring.toolbox import Tool
+from gymwright.core.blocks import JSONObject, Message, TextBlock
+from gymwright.core.errors import Breakage, ToolError
+from gymwright.core.ordering import Access
+from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome
+from gymwright.core.tools import ListToolsOutput, Refusal, ToolCall, ToolOutput, ToolSpec
+from gymwright.core.warn import WarnOnce
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
+
+logger = logging.getLogger(__name__)
+
+_LATE_HOOKS = ("teardown", "grade", "reference", "score_group", "list_task_tools")
+_HOOKS = ("__init__", "list_tasks", "num_tasks", "get_task", "setup", "get_prompt", "get_messages")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What is read from the class once, rather than in every episode."""
+
+    environment: type[Environment]
+    tools: Mapping[str, Tool]
+    listing: ListToolsOutput
+    hooks: frozenset[str]
+    keeps_thread: bool
+    """Whether any sync code runs after the prompt."""
+    warn: WarnOnce
+
+    @classmethod
+    def of(cls, environment: type[Environment], tools: Mapping[str, Tool]) -> Self:
+        hooks = {hook for hook in (*_HOOKS, *_LATE_HOOKS) if overrides(environment, hook)}
+        # A ported environment may have helpers with the names of our two new hooks.
+        for hook, arguments in (("grade", ["message"]), ("reference", [])):
+            if hook in hooks and not accepts(_bound(environment, hook, object()), *arguments):
+                signature = ", ".join(["self", *arguments])
+                logger.warning(
+                    "%s.%s is not used: the hook is %s(%s)", environment.__name__, hook, hook, signature
+                )
+                hooks.remove(hook)
+        late = [getattr(environment, hook) for hook in _LATE_HOOKS if hook in hooks]
+        keeps_thread = not all(map(inspect.iscoroutinefunction, late + [t.method for t in tools.values()]))
+        listing = environment.list_tools()
+        return cls(environment, tools, listing, frozenset(hooks), keeps_thread, WarnOnce(logger))
+
+
+class EnvironmentWorld(World):
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        request: EpisodeRequest,
+        fetch_task: Callable[[str, int], Awaitable[JSONObject]],
+    ) -> None:
+        self._blueprint = blueprint
+        self._request = request
+        self._fetch_task = fetch_task
+        self._worker = Worker()
+        self._instances: dict[type, Any] = {}
+
+    async def start(self) -> Opening:
+        blueprint, task = self._blueprint, self._request.task
+        spec = await self._fetch_task(*task) if isinstance(task, TaskRef) else deepcopy(dict(task))
+        if "__init__" in blueprint.hooks:
+            await self._worker.run(self._construct, spec)
+        else:
+            self._construct(spec)
+        await self._hook("setup")
+        messages = await self._prompt()
+        for toolset in blueprint.environment.toolsets or ():
+            arguments = [self._instance] if accepts(toolset, None) else []
+            self._instances[toolset] = await self._worker.run(toolset, *arguments)
+        tools = {spec.name: spec for spec in [*blueprint.listing.tools, *await self._task_tools()]}
+        if not blueprint.keeps_thread:
+            self._worker.close()
+        return Opening(messages, list(tools.values()), blueprint.listing.terminal_tool)
+
+    def access(self, tool: str) -> Access:
+        known = self._blueprint.tools.get(tool)
+        return known.access if known else Access.ORDERED
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        tool = self._blueprint.tools.get(name)
+        if tool is None or not await self._offers(tool):
+            return Refusal.of(f"There is no tool called {name!r}.", reason="not_found")
+        try:
+            keywords = tool.signature.bind(arguments)
+        except ValidationError as error:
+            return Refusal.of(explain(error), reason="input_validation")
+        run = run_alone if tool.access is Access.CONCURRENT else self._worker.run
+        output = await run(tool.method, self._instances[tool.owner], **keywords)
+        if isinstance(output, str):
+            return ToolOutput.of(output)
+        if not isinstance(output, ToolOutput):
+            raise Breakage(f"tool {name!r} returned {type(output).__name__}, not str or ToolOutput")
+        return output
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
+        if last_call and last_call.reward is not None:
+            return None
+        try:
+            grade = await self._try_grade(message)
+        except Exception as error:  # far cheaper than sampling the rollout again
+            logger.warning(
+                "%s.grade raised %r; trying once more", self._blueprint.environment.__name__, error
+            )
+            grade = await self._try_grade(message)
+        if isinstance(grade, ToolOutput):
+            return grade.reward
+        if grade is None or isinstance(grade, Graded | Invalid):
+            return grade
+        if not isinstance(grade, SupportsFloat):
+            raise Breakage(f"grade returned {type(grade).__name__}, not a number")
+        return float(grade)
+
+    async def reference(self) -> AsyncIterator[ToolCall | str]:
+        steps = await self._hook("reference")
+        if isinstance(steps, AsyncIterable):
+            async for step in steps:
+                yield _reference_step(step)
+            return
+        remaining, end = iter([steps] if isinstance(steps, str | ToolCall) else steps), object()
+        while (step := await self._worker.run(next, remaining, end)) is not end:
+            yield _reference_step(step)
+
+    async def score_group(self, candidates: Sequence[GroupCandidate]) -> Sequence[GroupScore]:
+        scores = await self._hook("score_group", list(candidates))
+        return [score if isinstance(score, GroupScore) else GroupScore(reward=score) for score in scores]
+
+    async def close(self) -> None:
+        try:
+            if self._instances:
+                await self._hook("teardown")
+        finally:
+            self._worker.close()
+            self._instances.clear()
+
+    @property
+    def _instance(self) -> Any:
+        return self._instances[self._blueprint.environment]
+
+    def _construct(self, task: JSONObject) -> None:
+        environment = self._blueprint.environment
+        secrets = {name: s if isinstance(s, str) else s[0] for name, s in self._request.secrets.items()}
+        instance = environment.__new__(environment)
+        vars(instance).update(episode_seed=self._request.seed, task_spec=task, secrets=secrets)
+        environment.__init__(instance, task_spec=task, secrets=secrets)
+        self._instances[environment] = instance
+
+    async def _hook(self, name: str, *arguments: Any) -> Any:
+        if name not in self._blueprint.hooks:
+            return None
+        return await self._worker.run(_bound(self._blueprint.environment, name, self._instance), *arguments)
+
+    async def _try_grade(self, message: str) -> Any:
+        try:
+            return await self._hook("grade", message)
+        except ToolError:  # the agent's mistake, so it earns nothing
+            return None
+
+    async def _prompt(self) -> list[Message]:
+        if "get_messages" in self._blueprint.hooks:
+            return [Message.model_validate(message) for message in await self._hook("get_messages")]
+        prompt = await self._hook("get_prompt")
+        return [Message(role="user", blocks=[TextBlock(text=prompt)] if isinstance(prompt, str) else prompt)]
+
+    async def _task_tools(self) -> list[ToolSpec]:
+        listed = await self._hook("list_task_tools") or ()
+        specs = []
+        for entry in listed.tools if isinstance(listed, ListToolsOutput) else listed:
+            name = entry.name if isinstance(entry, ToolSpec) else entry
+            tool = self._blueprint.tools.get(name)
+            if tool is None:
+                self._blueprint.warn(
+                    "list_task_tools names %r, which is no @tool; calls to it will fail", name
+                )
+            if isinstance(entry, ToolSpec) and not (tool and tool.terminal):
+                specs.append(entry)
+            elif tool and not tool.terminal:
+                specs.append(tool.spec)
+        return specs
+
+    async def _offers(self, tool: Tool) -> bool:
+        """Asked at each call, since a task may unlock a tool as it goes."""
+        if tool.shared or tool.terminal or "list_task_tools" not in self._blueprint.hooks:
+            return True
+        return any(spec.name == tool.name for spec in await self._task_tools())
+
+
+def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _bound(environment: type[Environment], hook: str, instance: object) -> Any:
+    """Looked up on the class, so that state such as `self.reference = ...` cannot hide a hook."""
+    member = inspect.getattr_static(environment, hook)
+    return member.__get__(instance, environment) if hasattr(member, "__get__") else member
+
+
+def _reference_step(step: object) -> ToolCall | str:
+    if not isinstance(step, ToolCall | str):
+        raise Breakage(f"reference yielded {type(step).__name__}, not a ToolCall or a final message")
+    return step

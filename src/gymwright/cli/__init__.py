@@ -1,0 +1,54 @@
+"""The `gymwright` command. Exit 0: fine; 1: the thing checked fell short; 2: could not run."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from gymwright.cli.serve import serve
+from gymwright.cli.train import train
+from gymwright.core.errors import GymwrightError
+from gymwright.core.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gymwright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Build, serve and train on reinforcement-learning environments for language-model agents."""
+
+
+class _ToStandardError(logging.Handler):
+    """Looks standard error up for each line, since a progress bar redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        print(prefix + self.format(record), file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("gymwright")
+    logger.addHandler(_ToStandardError())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(prog_name="gymwright")
+    except GymwrightError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        logger.exception("could not run")
+        sys.exit(2)

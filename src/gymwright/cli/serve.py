@@ -1,0 +1,34 @@
+"""`gymwright serve`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gymwright.targets import load_all
+
+
+def serve(
+    targets: Annotated[list[str], Argument(help="file.py\\[:Class], example:NAME, a URL or a catalog name.")],
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in; set an API key.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, Option(envvar="GYMWRIGHT_API_KEY", help="Require this key of every client.")
+    ] = None,
+    author_key: Annotated[
+        str | None, Option(envvar="GYMWRIGHT_AUTHOR_KEY", help="Lets its holder see references and errors.")
+    ] = None,
+    max_sessions: Annotated[int | None, Option(min=1, help="Live sessions.", show_default="10000")] = None,
+    max_body_bytes: Annotated[
+        int | None, Option(min=1024, help="Per request.", show_default="16 MiB")
+    ] = None,
+    idle_timeout: Annotated[
+        float | None, Option(min=0.1, help="Seconds until a silent session expires.", show_default="900")
+    ] = None,
+) -> None:
+    """Serve environments over the Open Reward Standard."""
+    from gymwright.ors.server import Limits, Server
+
+    given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    gyms = [gym for target in targets for gym in load_all(target)]
+    Server(gyms, api_key=api_key, author_key=author_key, limits=limits).run(host, port)

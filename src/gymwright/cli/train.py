@@ -1,0 +1,86 @@
+"""`gymwright train`."""
+
+import dataclasses
+import json
+import sys
+from contextlib import redirect_stdout
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gymwright.cli.values import read_config, read_secrets
+
+
+class Reward(StrEnum):
+    LAST = auto()
+    SUM = auto()
+
+
+def train(
+    targets: Annotated[list[str], Argument(help="file.py\\[:Class], example:NAME, a URL or a catalog name.")],
+    model: Annotated[str, Option(help="A Hugging Face model's name, or a folder.")],
+    output: Annotated[Path, Option(help="Folder for checkpoints and the trained model.")] = Path(
+        "checkpoints"
+    ),
+    steps: Annotated[int | None, Option(min=1, help="Optimizer steps.", show_default="3 epochs")] = None,
+    group: Annotated[int | None, Option(min=2, help="Rollouts of each task.", show_default="8")] = None,
+    lora_rank: Annotated[int, Option(min=1, help="Rank of the LoRA adapters.")] = 16,
+    full: Annotated[bool, Option("--full/--lora", help="Train every weight, or adapters.")] = False,
+    config: Annotated[
+        list[str] | None,
+        Option(help="Any GRPOConfig field as name=value, or a YAML or JSON file. Repeatable."),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --output.")] = False,
+    chat_template: Annotated[
+        str | None, Option(help="For a model that cannot call tools: a Jinja file, or one of TRL's by name.")
+    ] = None,
+    split: Annotated[str, Option(help="The split to train on.")] = "train",
+    num_tasks: Annotated[int | None, Option(min=1, help="Train on its first tasks only.")] = None,
+    eval_split: Annotated[str | None, Option(help="The held-out split.", show_default="test")] = None,
+    eval_tasks: Annotated[int, Option(min=0, help="The most held-out tasks to play; 0 for none.")] = 256,
+    weight: Annotated[list[float] | None, Option(help="Each target's share of a mix. One for each.")] = None,
+    reward: Annotated[
+        Reward | None, Option(help="Which step rewards count.", show_default="as the environment says")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="For sampling, shuffling and episodes.", show_default="42")
+    ] = None,
+    env_name: Annotated[str | None, Option(help="Which environment, where a target has several.")] = None,
+    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
+    author_key: Annotated[str | None, Option(help="Lets a served reference be checked first.")] = None,
+    secret: Annotated[
+        list[str] | None, Option(help="NAME=value, or a variable's name, for each episode. Repeatable.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Train a model with TRL's GRPOTrainer, and report its held-out reward before and after."""
+    from gymwright.trl import training
+
+    flags = {"max_steps": steps, "num_generations": group, "seed": seed}
+    plan = training.Plan(
+        targets=targets,
+        model=model,
+        output=output,
+        weights=weight,
+        spec={
+            "split": split,
+            "num_tasks": num_tasks,
+            "reward": reward and reward.value,
+            "env_name": env_name,
+            "api_key": api_key,
+            "author_key": author_key,
+            "secrets": read_secrets(secret or ()),
+        },
+        config=read_config(config or ())
+        | {name: value for name, value in flags.items() if value is not None},
+        eval_split=eval_split,
+        eval_tasks=eval_tasks,
+        lora_rank=None if full else lora_rank,
+        chat_template=chat_template,
+        resume=resume,
+    )
+    with redirect_stdout(sys.stderr):  # libraries and environments print; standard output is the report's
+        report = training.train(plan)
+    print(json.dumps(dataclasses.asdict(report)) if as_json else report)

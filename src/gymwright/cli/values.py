@@ -1,0 +1,82 @@
+"""Options whose values need reading."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gymwright.core.errors import GymwrightError, needs_extra
+
+# YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
+_EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def read_config(entries: Iterable[str]) -> dict[str, Any]:
+    """Each entry is `field=value`, a JSON object, or a JSON or YAML file. Later ones win."""
+    config: dict[str, Any] = {}
+    for entry in entries:
+        name, equals, text = entry.partition("=")
+        if entry.lstrip().startswith("{"):
+            config |= _fields(entry, "--config")
+        elif equals and name.replace("-", "_").isidentifier():
+            config[name.replace("-", "_")] = _value(text)
+        else:
+            config |= _fields(_read(Path(entry)), entry)
+    return config
+
+
+def read_secrets(entries: Iterable[str]) -> dict[str, str]:
+    """Each entry is `NAME=value`, or the name of a variable, which keeps the value out of process lists."""
+    secrets = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals and name not in os.environ:
+            raise GymwrightError(f"--secret {name}: that variable is not set")
+        secrets[name] = value if equals else os.environ[name]
+    return secrets
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    if re.fullmatch(r"[-+]?\.\d+", text):
+        return float(text)
+    return _CONSTANTS.get(text.lower(), text)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise GymwrightError(f"--config takes field=value or a file; {path}: {error.strerror}") from None
+
+
+def _fields(text: str | bytes, source: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)  # first, since YAML refuses the tabs that JSON allows
+    except ValueError:
+        fields = _yaml(text, source)
+    if not isinstance(fields, dict) or not all(isinstance(name, str) for name in fields):
+        raise GymwrightError(f"{source} must hold GRPOConfig fields by name, such as `beta: 0.04`")
+    return fields
+
+
+def _yaml(text: str | bytes, source: str) -> Any:
+    with needs_extra("train"):
+        import yaml
+
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+        pass
+
+    Loader.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(f"{_EXPONENT_FORM.pattern}$"), "-+0123456789"
+    )
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise GymwrightError(f"{source} is neither JSON nor YAML: {' '.join(str(error).split())}") from None

@@ -1,0 +1,1 @@
+"""The contract that every source and every user of environments shares. No I/O."""

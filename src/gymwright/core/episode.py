@@ -1,0 +1,276 @@
+"""The life cycle of an episode, written once for every Gym."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Self, TypeVar
+
+from gymwright.core.blocks import JSONObject, Message
+from gymwright.core.errors import Breakage, ToolError, UnknownTask, Unsupported
+from gymwright.core.ordering import Access, StepQueue
+from gymwright.core.outcome import (
+    Graded,
+    GroupCandidate,
+    GroupScore,
+    Invalid,
+    Outcome,
+    is_reward,
+    reward_of_steps,
+)
+from gymwright.core.tools import Refusal, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec, argument_problem
+from gymwright.core.warn import WarnOnce
+from gymwright.core.world import GymInfo, World
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+CLOSE_GRACE = 10.0
+BROKEN = "The environment failed, and this episode is over."
+OVER = "The episode is over, so this call was not run."
+
+
+class Episode:
+    """One attempt at one task. Use it with `async with`.
+
+    The prompt comes once and first; calls run in order and are refused after the end; there is one
+    grading and one teardown. Breakage never raises here: it makes the outcome `Invalid`.
+    """
+
+    def __init__(self, world: World, info: GymInfo, *, dense: bool | None, warn: WarnOnce) -> None:
+        self.info = info
+        self.messages: list[Message] = []
+        self.tools: list[ToolSpec] = []
+        self.terminal: TerminalToolSpec | None = None
+        self.step_rewards: list[float | None] = []
+        self.outcome: Outcome | None = None
+        """Set once, when the episode ends."""
+        self._world = world
+        self.dense = info.dense if dense is None else dense
+        self._last_by_default = dense is None and not info.dense
+        self._warn = warn
+        self._steps = StepQueue()
+        self._started: asyncio.Task[None] | None = None
+        self._closed: asyncio.Task[None] | None = None
+        self._ending = False
+        self._reference: AsyncIterator[ToolCall | str] | None = None
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close(grace=0)
+            raise
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        await self.close(grace=0 if error_type else CLOSE_GRACE)
+
+    @property
+    def reward_so_far(self) -> float | None:
+        return reward_of_steps(self.step_rewards, dense=self.dense)
+
+    @property
+    def grading_due(self) -> bool:
+        """Whether `finish` may still give a reward that the steps have not."""
+        return self.outcome is None and (self.info.grades_at_end or self.terminal is not None)
+
+    async def start(self) -> None:
+        """Set the world up and fetch the prompt. Raises only `UnknownTask`."""
+        await asyncio.shield(self._begin())
+
+    async def call(self, name: str, input: JSONObject | None = None) -> ToolOutput:
+        """Call a tool. The output is always fit to show the model."""
+        arguments = {} if input is None else input
+        access = self._world.access(name) if isinstance(name, str) else Access.ORDERED
+        return await self._in_turn(access, partial(self._call, name, arguments))
+
+    async def say(self, text: str) -> ToolOutput:
+        """Take a plain text turn, where `info.converses`."""
+        self._require(self.info.converses, "takes tool calls, not text turns")
+        reply = partial(self._world.reply, _encodable(text))
+        return await self._in_turn(Access.ORDERED, partial(self._step, "the reply", reply))
+
+    async def finish(self, message: str | None = None) -> Outcome:
+        """End the episode with the agent's final message, and grade it. Repeats give the same outcome."""
+        return await self._in_turn(Access.EXCLUSIVE, partial(self._finish, _encodable(message or "")))
+
+    async def next_reference_step(self) -> ToolCall | str | None:
+        """What the reference would do now, where `info.has_reference`. None once it is done."""
+        self._require(self.info.has_reference, "has no reference, or gives it only to its author")
+        return await self._in_turn(Access.EXCLUSIVE, self._next_reference_step)
+
+    async def play_reference(self) -> Outcome:
+        """Play the reference to its end, through the same path as an agent."""
+        while isinstance(step := await self.next_reference_step(), ToolCall):
+            await self.call(step.name, step.input)
+        return await self.finish(step)
+
+    async def score_group(self, candidates: Sequence[GroupCandidate]) -> list[GroupScore] | Invalid:
+        """Score rollouts of this task, where `info.scores_groups`. A failure spoils the scores only."""
+        self._require(self.info.scores_groups, "does not score groups")
+        return await self._in_turn(Access.EXCLUSIVE, partial(self._score_group, candidates))
+
+    async def close(self, grace: float = CLOSE_GRACE) -> None:
+        """Tear down, once the running call has ended. After `grace` seconds that call is cancelled."""
+        self._closed = self._closed or asyncio.create_task(self._close(grace))
+        await asyncio.shield(self._closed)
+
+    @property
+    def _over(self) -> bool:
+        return self._ending or self._closed is not None
+
+    def _require(self, capable: bool, otherwise: str) -> None:
+        if not capable:
+            raise Unsupported(f"{self.info.name} {otherwise}")
+
+    def _begin(self) -> asyncio.Task[None]:
+        self._started = self._started or self._steps.submit(Access.EXCLUSIVE, self._start)
+        return self._started
+
+    def _in_turn(self, access: Access, step: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        self._begin()
+        return asyncio.shield(self._steps.submit(access, step))
+
+    async def _start(self) -> None:
+        if self._over:
+            return
+        opening = await self._guard("set-up", self._world.start, expected=UnknownTask)
+        if isinstance(opening, Invalid):
+            self._end(opening)
+            return
+        self.messages, self.tools = list(opening.messages), list(opening.tools)
+        self.terminal = opening.terminal
+
+    async def _call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        problem = argument_problem(arguments) if isinstance(name, str) else "A tool's name must be a string."
+        if problem and not self._over:
+            return Refusal.of(problem, reason="input_validation")
+        terminal = self.terminal is not None and name == self.terminal.name
+        return await self._step(f"tool {name!r}", partial(self._world.call, name, arguments), last=terminal)
+
+    async def _step(
+        self, what: str, act: Callable[[], Awaitable[ToolOutput]], *, last: bool = False
+    ) -> ToolOutput:
+        if self._over:
+            return Refusal.of(OVER, reason="episode_finished", finished=True)
+        try:
+            output = await self._guard(what, act, expected=ToolError)
+        except ToolError as mistake:
+            output = ToolOutput.of(str(mistake), is_error=True)
+        if self._ending:  # a call that overlapped this one ended the episode
+            return Refusal.of(OVER, reason="episode_finished", finished=True)
+        if isinstance(output, ToolOutput) and not (output.reward is None or is_reward(output.reward)):
+            output = Invalid(f"{what} gave the reward {output.reward}")
+        if isinstance(output, Invalid):
+            self._end(output)
+            return _broken()
+        if isinstance(output, Refusal):
+            return output
+        self.step_rewards.append(output.reward)
+        return await self._last_step(output) if output.finished or last else output
+
+    async def _last_step(self, output: ToolOutput) -> ToolOutput:
+        """Grade now: a plain ORS client reads the reward from this output, and never asks again."""
+        paid = (self.reward_so_far or 0.0) if self.dense else 0.0
+        outcome = await self._grade("", output)
+        if isinstance(outcome, Invalid):
+            return _broken()
+        graded_here = output.reward is None and self.info.grades_at_end
+        reward = outcome.reward - paid if graded_here else output.reward
+        return output.model_copy(update={"finished": True, "reward": reward})
+
+    async def _finish(self, message: str) -> Outcome:
+        if self.terminal and not self._over:
+            await self._call(self.terminal.name, {self.terminal.arg: message} if self.terminal.arg else {})
+        if self.outcome is not None:
+            return self.outcome
+        if self._over:
+            return self._end(Invalid("the episode was closed before it was graded"))
+        return await self._grade(message, None)
+
+    async def _grade(self, message: str, last_call: ToolOutput | None) -> Outcome:
+        self._ending = True
+        grade = await self._guard("grading", partial(self._world.grade, message, last_call))
+        if isinstance(grade, Invalid):
+            return self._end(grade)
+        graded = grade if isinstance(grade, Graded) else self._graded_by_steps(grade)
+        if not is_reward(graded.reward):
+            return self._end(Invalid(f"grading gave the reward {graded.reward}"))
+        self._warn_of_dropped_rewards(graded)
+        return self._end(replace(graded, ended_by="environment" if last_call else "agent"))
+
+    def _graded_by_steps(self, final_reward: float | None) -> Graded:
+        if final_reward is not None:
+            self.step_rewards.append(final_reward)
+        reward = self.reward_so_far
+        return Graded(self.info.floor, floored=True) if reward is None else Graded(reward)
+
+    def _warn_of_dropped_rewards(self, graded: Graded) -> None:
+        if self._last_by_default and not graded.verdicts and sum(map(bool, self.step_rewards)) > 1:
+            self._warn(
+                "%s gave several non-zero step rewards, and only the last one counts. If they add up, set "
+                'dense_rewards = True on the environment, or pass reward="sum".',
+                self.info.name,
+            )
+
+    def _end(self, outcome: Outcome) -> Outcome:
+        self._ending = True
+        self.outcome = replace(outcome, step_rewards=tuple(outcome.step_rewards or self.step_rewards))
+        return self.outcome
+
+    async def _next_reference_step(self) -> ToolCall | str | None:
+        async def advance() -> ToolCall | str | None:
+            self._reference = self._reference or self._world.reference()
+            return await anext(self._reference, None)
+
+        step = None if self._over else await self._guard("the reference", advance)
+        if isinstance(step, Invalid):
+            self._end(step)
+            return None
+        return step
+
+    async def _score_group(self, candidates: Sequence[GroupCandidate]) -> list[GroupScore] | Invalid:
+        if isinstance(self.outcome, Invalid):
+            return self.outcome
+        if self._closed:
+            return Invalid("the episode was closed before its group was scored")
+        scores = await self._guard("score_group", partial(self._world.score_group, candidates))
+        if isinstance(scores, Invalid):
+            return scores
+        if len(scores) != len(candidates):
+            return Invalid(f"score_group gave {len(scores)} scores for {len(candidates)} candidates")
+        if not all(is_reward(score.reward) for score in scores):
+            return Invalid("score_group gave a score that is not a finite number")
+        return list(scores)
+
+    async def _close(self, grace: float) -> None:
+        await self._steps.drain(grace)
+        if self._started:
+            await self._guard("teardown", self._world.close)
+
+    async def _guard(
+        self, what: str, act: Callable[[], Awaitable[T]], expected: type[BaseException] = KeyboardInterrupt
+    ) -> T | Invalid:
+        """The one boundary at which a world's failure becomes `Invalid`."""
+        try:
+            return await act()
+        except (expected, KeyboardInterrupt, GeneratorExit):
+            raise
+        except Breakage as breakage:
+            logger.warning("%s: %s failed: %s", self.info.name, what, breakage)
+            return breakage.invalid
+        except BaseException as error:  # SystemExit and CancelledError too: the step has a task of its own
+            cause = f"{what} raised {type(error).__name__}"
+            if not (self._closed and isinstance(error, asyncio.CancelledError)):
+                logger.warning("%s: %s", self.info.name, cause, exc_info=error)
+            return Invalid(f"{cause}: {error}" if str(error) else cause, cause)
+
+
+def _broken() -> ToolOutput:
+    return ToolOutput.of(BROKEN, is_error=True, finished=True)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

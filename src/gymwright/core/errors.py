@@ -1,0 +1,50 @@
+"""Errors, by whose fault they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gymwright.core.outcome import Invalid
+
+
+class ToolError(Exception):
+    """The agent's mistake. Raise it in a tool to show the model this message; the episode goes on."""
+
+
+class GymwrightError(Exception):
+    """Something a person must mend. The message says what, and how, in one line."""
+
+
+class DeclarationError(GymwrightError, TypeError):
+    """An environment or tool is declared wrongly."""
+
+
+class UnknownTask(GymwrightError, LookupError):
+    """No such split, or no such index in it."""
+
+
+class Unsupported(GymwrightError):
+    """This Gym lacks an optional capability."""
+
+
+class MissingExtra(GymwrightError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class Breakage(GymwrightError):
+    """A world broke, and knows why. Inside an episode this becomes its `Invalid` outcome."""
+
+    def __init__(self, reason: str, cause: str = "") -> None:
+        super().__init__(reason)
+        self.invalid = Invalid(reason, cause)
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import in the block into an error that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"{error.name} is not installed; install gymwright's {extra!r} extra "
+            f'(in a checkout: pip install ".[{extra}]")'
+        ) from error

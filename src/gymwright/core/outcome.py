@@ -1,0 +1,81 @@
+"""How an episode turned out: a reward, or the reason there is none. Plain, serialisable data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from gymwright.core.blocks import JSONObject, Message
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A grader's finding on one criterion. The evidence may give the answer away."""
+
+    name: str
+    score: float
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Graded:
+    """The environment worked, and this is what the agent earned."""
+
+    reward: float
+    verdicts: Sequence[Verdict] = ()
+    step_rewards: Sequence[float | None] = ()
+    ended_by: Literal["environment", "agent"] = "agent"
+    floored: bool = False
+    """Nothing gave a reward, so `reward` is the floor."""
+    kind: Literal["graded"] = field(default="graded", repr=False)
+
+    def redacted(self) -> Self:
+        """Without what only the environment's author may read."""
+        return replace(self, verdicts=tuple(replace(verdict, evidence="") for verdict in self.verdicts))
+
+
+@dataclass(frozen=True)
+class Invalid:
+    """Something other than the agent broke. There is no `reward`, so none can be used by mistake."""
+
+    reason: str
+    cause: str = ""
+    """`reason` without any exception's text: safe to send, and the same for failures of one kind."""
+    step_rewards: Sequence[float | None] = ()
+    kind: Literal["invalid"] = field(default="invalid", repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", self.cause or self.reason)
+
+    def redacted(self) -> Self:
+        """Without what only the environment's author may read."""
+        return replace(self, reason=self.cause)
+
+
+Outcome = Graded | Invalid
+
+
+class GroupCandidate(BaseModel, extra="forbid"):
+    """One rollout of a group, to be scored against the others."""
+
+    messages: list[Message]
+    metadata: JSONObject | None = None
+
+
+class GroupScore(BaseModel, extra="forbid"):
+    reward: float
+    metadata: JSONObject | None = None
+
+
+def reward_of_steps(step_rewards: Sequence[float | None], *, dense: bool) -> float | None:
+    """The sum of dense rewards, or the last of sparse ones. None if no step gave any."""
+    given = [reward for reward in step_rewards if reward is not None]
+    if not given:
+        return None
+    return sum(given) if dense else given[-1]
+
+
+def is_reward(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

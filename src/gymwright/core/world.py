@@ -1,0 +1,101 @@
+"""What a source of environments implements. `Episode` drives it, and owns every rule of the life cycle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gymwright.core.blocks import JSONObject, Message
+from gymwright.core.errors import Unsupported
+from gymwright.core.ordering import Access
+from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
+from gymwright.core.tools import TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
+
+Secrets = Mapping[str, str | tuple[str, Sequence[str]]]
+"""Values by name. A pair adds the domains that the hosted catalog lets the value reach."""
+
+
+@dataclass(frozen=True)
+class GymInfo:
+    """How a Gym describes itself."""
+
+    name: str
+    digest: str | None = None
+    """Changes when the grader's code does. None where that cannot be known."""
+    floor: float = 0.0
+    """The lowest reward to be had, given to an episode that earned none."""
+    maximum: float = 1.0
+    """Full marks."""
+    dense: bool = False
+    """Step rewards add up, rather than the last one counting."""
+    grades_at_end: bool = False
+    """`World.grade` may give a reward that no step gave."""
+    has_reference: bool = False
+    scores_groups: bool = False
+    converses: bool = False
+
+
+class TaskRef(NamedTuple):
+    split: str
+    position: int
+
+
+@dataclass(frozen=True)
+class EpisodeRequest:
+    task: TaskRef | JSONObject
+    seed: int | None = None
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    dense: bool | None = None
+    """The caller's word on whether step rewards add up. None leaves it to the Gym."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What the agent is given before it acts."""
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+    terminal: TerminalToolSpec | None = None
+
+
+class World(ABC):
+    """One task's live state.
+
+    A method may raise anything: the episode becomes `Invalid`, and the model never sees the text.
+    `start` is called once and first, `grade` at most once, and `close` once, when nothing else runs.
+    """
+
+    @abstractmethod
+    async def start(self) -> Opening:
+        """Set up and prompt. Raises `UnknownTask` if the request named no task."""
+
+    @abstractmethod
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        """Run a tool, or return a `Refusal`."""
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
+        """Judge the end state. `last_call` is the output that ended the episode, if one did.
+
+        A number counts as one more step reward, an outcome is final, and None leaves it to the steps.
+        """
+        return None
+
+    async def close(self) -> None:  # noqa: B027
+        """Free everything. Also called after a `start` that failed."""
+
+    def access(self, tool: str) -> Access:
+        return Access.ORDERED
+
+    # Optional capabilities, each announced in `GymInfo`.
+
+    async def reply(self, text: str) -> ToolOutput:
+        """Answer a plain text turn."""
+        raise Unsupported("this environment takes tool calls, not text turns")
+
+    def reference(self) -> AsyncIterator[ToolCall | str]:
+        """The calls, then perhaps a final message, that earn full marks. Each is played before the next."""
+        raise Unsupported("this environment has no reference")
+
+    async def score_group(self, candidates: Sequence[GroupCandidate]) -> Sequence[GroupScore]:
+        """Score rollouts of this task against one another, in order."""
+        raise Unsupported("this environment does not score groups")

@@ -1,0 +1,1 @@
+"""Bundled environments. Each module is the target `example:NAME`."""

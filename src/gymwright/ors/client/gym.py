@@ -1,0 +1,111 @@
+"""An ORS environment as a Gym."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym, Split
+from gymwright.core.tools import ListToolsOutput
+from gymwright.core.world import EpisodeRequest, GymInfo, World
+from gymwright.ors.client.endpoint import Endpoint
+from gymwright.ors.client.extended import ExtendedWorld
+from gymwright.ors.client.link import Link
+from gymwright.ors.client.transport import ErrorReply, Transport
+from gymwright.ors.client.world import RemoteWorld
+
+# Other servers list a whole split to answer `/task_range`, so a few tasks are fetched one by one.
+_FEW_TASKS = 256
+_TASKS_AT_ONCE = 16
+
+
+class RemoteGym(Gym):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._connected: Link | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteGym, (self._endpoint,)
+
+    async def connect(self) -> None:
+        if self._connected:
+            return
+        link = Link(self._endpoint)
+        try:
+            await link.connect()
+        except BaseException:
+            await link.transport.close()
+            raise
+        name = link.name or (self._endpoint.deployment or "environment").split("/")[-1].lower()
+        plain = GymInfo(name, scores_groups=bool(link.listing.supports_score_group))
+        self.info = link.extension.info if link.extension else plain
+        self._connected = link
+
+    async def close(self) -> None:
+        link, self._connected = self._connected, None
+        if link:
+            await link.transport.close()
+
+    async def splits(self) -> list[Split]:
+        splits = await self._link.discover("GET", "/splits")
+        return [
+            Split.named(s) if isinstance(s, str) else Split.model_validate(s, extra="ignore") for s in splits
+        ]
+
+    async def num_tasks(self, split: str) -> int:
+        return int(await self._ask("/num_tasks", "num_tasks", split))
+
+    async def task(self, split: str, index: int) -> JSONObject:
+        return dict(await self._ask("/task", "task", split, index=index))
+
+    async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
+        bounds = {key: bound for key, bound in (("start", start), ("stop", stop)) if bound is not None}
+        route = "/task_range" if bounds else "/tasks"
+        if self._link.extension:
+            return list(await self._ask(route, "tasks", split, **bounds))
+        if stop is None or not 0 <= stop - (start or 0) <= _FEW_TASKS:
+            with suppress(ErrorReply):  # an environment may offer its tasks by index only
+                return list(await self._ask(route, "tasks", split, **bounds))
+        wanted = range(await self.num_tasks(split))[start:stop]
+        tasks: list[JSONObject] = []
+        for first in range(0, len(wanted), _TASKS_AT_ONCE):
+            tasks += await asyncio.gather(
+                *(self.task(split, i) for i in wanted[first : first + _TASKS_AT_ONCE])
+            )
+        return tasks
+
+    async def tools(self) -> ListToolsOutput:
+        return self._link.listing
+
+    def world(self, request: EpisodeRequest) -> World:
+        request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
+        return (ExtendedWorld if self._link.extension else RemoteWorld)(self._link, request)
+
+    async def required_secrets(self) -> list[str]:
+        """The secrets that a catalog environment asks for. Other servers do not say."""
+        if self._endpoint.platform_url is None:
+            return []
+        platform = Transport(self._endpoint.platform_url, self._link.key_headers)
+        try:
+            path = f"/v1/environments/{self._endpoint.deployment}/required-secrets"
+            return list((await platform.request("GET", path))["secrets"])
+        finally:
+            await platform.close()
+
+    @property
+    def _link(self) -> Link:
+        if self._connected is None:
+            raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
+        return self._connected
+
+    async def _ask(self, route: str, key: str, split: str, **fields: int) -> Any:
+        try:
+            return (await self._link.discover("POST", route, {"split": split, **fields}))[key]
+        except ErrorReply as error:
+            if error.status == 400:
+                await self.check_split(split)
+                if "index" in fields:
+                    await self.locate(split, fields["index"])
+            raise

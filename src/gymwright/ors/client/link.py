@@ -1,0 +1,107 @@
+"""One environment on one server, and what is known of the ORS dialect spoken there."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import quote
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage, GymwrightError
+from gymwright.core.tools import ListToolsOutput
+from gymwright.ors import wire
+from gymwright.ors.client.endpoint import Endpoint
+from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, ServerLost, Transport
+
+logger = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        keys = {wire.API_KEY_HEADER: endpoint.api_key, wire.AUTHOR_KEY_HEADER: endpoint.author_key}
+        self.key_headers = {header: key for header, key in keys.items() if key}
+        self.transport = Transport(endpoint.url, self.key_headers)
+        self.name = endpoint.env_name.lower() if endpoint.env_name else None
+        """The environment's name on the server. None for its default."""
+        self.listing = ListToolsOutput(tools=[])
+        self.extension: wire.Extension | None = None
+        self.missing_routes: set[str] = set()
+
+    async def connect(self) -> None:
+        try:
+            if not self.endpoint.deployment:
+                await self._find_name()
+            listing = await self.discover("GET", "/tools")
+            self.listing = ListToolsOutput.model_validate(listing, extra="ignore")
+            if wire.EXTENSION_KEY in listing:
+                self.extension = wire.Extension.model_validate(listing[wire.EXTENSION_KEY])
+        except ServerLost as error:
+            raise GymwrightError(
+                f"{error.invalid.cause}; is the server running? ({error.__cause__})"
+            ) from error
+        except ErrorReply as error:
+            if error.status in (401, 403):
+                state = "refused the API key" if self.endpoint.api_key else "needs an API key"
+                raise GymwrightError(f"{self.endpoint.url} {state}; pass api_key= or --api-key") from error
+            raise GymwrightError(f"cannot list the tools at {self.endpoint.url}: {error}") from error
+        except ValueError as error:
+            raise GymwrightError(f"{self.endpoint.url} does not answer like an ORS server") from error
+
+    def path(self, route: str) -> str:
+        return f"/{quote(self.name, safe='')}{route}" if self.name else route
+
+    def headers(self, sid: str | None) -> dict[str, str]:
+        headers = {wire.SESSION_HEADER: sid, wire.DEPLOYMENT_HEADER: self.endpoint.deployment}
+        return {header: value for header, value in headers.items() if value}
+
+    async def discover(self, method: str, route: str, body: JSONObject | None = None) -> Any:
+        async with self._discovery_session() as sid:
+            return await self.transport.request(method, self.path(route), body, self.headers(sid))
+
+    async def new_session_id(self, extra_headers: dict[str, str]) -> str:
+        headers = self.headers(None) | extra_headers
+        stream = await self.transport.stream("/create_session", {}, headers, repeatable=True)
+        sid = (stream.result or {}).get("sid") or stream.task_id
+        if not sid:
+            raise Breakage("the server gave no session id")
+        return str(sid)
+
+    async def release(self, route: str, sid: str) -> None:
+        """A failure is left to the server's expiry: it changes no outcome."""
+        with suppress(Breakage):
+            headers = {wire.SESSION_HEADER: sid}
+            await self.transport.request("POST", route, None, headers, silence=60, backoff=SHORT_BACKOFF)
+
+    @asynccontextmanager
+    async def _discovery_session(self) -> AsyncIterator[str | None]:
+        """The catalog routes every request by a session."""
+        if not self.endpoint.deployment:
+            yield None
+            return
+        sid = await self.new_session_id({})
+        try:
+            yield sid
+        finally:
+            await self.release("/delete_session", sid)
+
+    async def _find_name(self) -> None:
+        try:
+            names = await self.transport.request(
+                "GET", "/list_environments", silence=10, backoff=SHORT_BACKOFF
+            )
+        except ErrorReply as error:
+            if error.status == 404:  # behind a gateway that passes only the routes the SDK uses
+                return
+            raise
+        if not isinstance(names, list) or not names:
+            raise ValueError("no list of environments")
+        by_lower = {str(name).lower(): str(name) for name in names}
+        listed = ", ".join(by_lower)
+        if self.name and self.name not in by_lower:
+            raise GymwrightError(f"{self.endpoint.url} has no environment {self.name!r}; it has {listed}")
+        if not self.name and len(names) > 1:
+            logger.warning(
+                "%s serves %s; playing the first, as no env_name is given", self.endpoint.url, listed
+            )
+        self.name = by_lower[self.name] if self.name else str(names[0])

@@ -1,0 +1,207 @@
+"""HTTP for ORS: retries that never run anything twice, and streams that resume."""
+
+import asyncio
+import json
+import time
+import urllib.request
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import aiohttp
+from yarl import URL
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage
+from gymwright.core.outcome import Invalid
+from gymwright.core.version import __version__
+from gymwright.ors import wire
+from gymwright.ors.sse import EventParser
+
+T = TypeVar("T")
+
+BACKOFF = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2.0)
+SHORT_BACKOFF = BACKOFF[:3]
+STREAM_SILENCE = 30.0  # servers send a heartbeat every 10 s
+STARTING_PATIENCE = 600.0
+BUSY_PATIENCE = 60.0
+
+
+class ServerLost(Breakage):
+    """No answer came, and asking again did not help or was not safe."""
+
+
+class ErrorReply(Breakage):
+    """The server answered with an HTTP error."""
+
+    def __init__(self, response: aiohttp.ClientResponse, body: bytes) -> None:
+        self.status = response.status
+        self.starting = response.headers.get(wire.BACKEND_STATE_HEADER) == "starting"
+        wait = response.headers.get("Retry-After", "")
+        self.retry_after = float(wait) if wait.isdecimal() else None
+        outcome = None
+        try:
+            fields = json.loads(body)
+            self.detail = str(fields["detail"])
+            outcome = wire.read_outcome(fields["outcome"]) if "outcome" in fields else None
+        except (ValueError, TypeError, KeyError):
+            self.detail = " ".join(body[:200].decode(errors="replace").split())
+        if isinstance(outcome, Invalid):
+            super().__init__(outcome.reason, outcome.cause)
+        else:
+            cause = f"the server answered {self.status} to {response.url.path}"
+            super().__init__(f"{cause}: {self.detail}", cause)
+
+
+@dataclass
+class Stream:
+    """What has arrived of one streamed reply, across attempts."""
+
+    task_id: str | None = None
+    result: Any = None
+
+
+@dataclass
+class _Retries:
+    backoff: tuple[float, ...]
+    may_repeat: Callable[[], bool]
+    """Whether the request can be sent again, given that it may have run."""
+    failures: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+    def pause_after(self, error: Exception) -> float | None:
+        """Seconds to wait before the next attempt, or None to give up."""
+        may_have_run = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        if isinstance(error, ErrorReply):
+            if error.status not in (429, 502, 503, 504):
+                return None
+            may_have_run = not (error.starting or error.status == 429)
+            if (error.starting or error.retry_after is not None) and (not may_have_run or self.may_repeat()):
+                patience = STARTING_PATIENCE if error.starting else BUSY_PATIENCE
+                pause = min(max(error.retry_after or 0.0, 0.2), 10.0)
+                return pause if time.monotonic() - self.began < patience else None
+        if self.failures >= len(self.backoff) or (may_have_run and not self.may_repeat()):
+            return None
+        self.failures += 1
+        return self.backoff[self.failures - 1]
+
+
+class Transport:
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self.url = url
+        host = URL(url).host or ""
+        direct = host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host)
+        self._http = aiohttp.ClientSession(
+            headers={"User-Agent": f"gymwright/{__version__}", **headers},
+            # Idle connections are dropped before uvicorn's default of 5 s does it under a request.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ttl_dns_cache=300),
+            proxy=None if direct else urllib.request.getproxies().get(URL(url).scheme),
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: JSONObject | None = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        repeatable: bool = True,
+        silence: float = 120.0,
+        backoff: tuple[float, ...] = BACKOFF,
+    ) -> Any:
+        async def attempt() -> Any:
+            async with await self._send(method, path, body, headers or {}, silence) as response:
+                return _parse(await response.read(), path)
+
+        return await self._persist(attempt, _Retries(backoff, lambda: repeatable))
+
+    async def stream(
+        self, path: str, body: JSONObject, headers: Mapping[str, str], *, repeatable: bool
+    ) -> Stream:
+        """POST, and read the events to their end. A cut stream is resumed by its task id.
+
+        Cut before that id came, it is sent again only if `repeatable`: the server may have run it.
+        """
+        stream = Stream()
+        retries = _Retries(BACKOFF, lambda: repeatable or stream.task_id is not None)
+
+        async def attempt() -> Stream:
+            resumed = {**body, "task_id": stream.task_id} if stream.task_id else body
+            accepting = {**headers, "Accept": "text/event-stream"}
+            async with await self._send("POST", path, resumed, accepting, STREAM_SILENCE) as response:
+                if response.content_type == "application/json":
+                    stream.result = _parse(await response.read(), path)
+                else:
+                    stream.result = _parse(await _read_events(response, stream, retries), path)
+            return stream
+
+        return await self._persist(attempt, retries)
+
+    async def _persist(self, attempt: Callable[[], Awaitable[T]], retries: _Retries) -> T:
+        while True:
+            try:
+                return await attempt()
+            except (ErrorReply, aiohttp.ClientError, TimeoutError) as error:
+                if (pause := retries.pause_after(error)) is not None:
+                    await asyncio.sleep(pause)
+                elif isinstance(error, ErrorReply):
+                    raise
+                else:
+                    cause = f"no answer from {URL(self.url).with_user(None)}"
+                    raise ServerLost(f"{cause}: {str(error) or type(error).__name__}", cause) from error
+
+    async def _send(
+        self, method: str, path: str, body: JSONObject | None, headers: Mapping[str, str], silence: float
+    ) -> aiohttp.ClientResponse:
+        url = URL(self.url + path)
+        data = None if body is None else wire.encode(body)
+        typed = headers if data is None else {**headers, "Content-Type": "application/json"}
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=silence)
+        redirects = 0
+        while True:
+            response = await self._http.request(
+                method, url, data=data, headers=typed, timeout=timeout, allow_redirects=False
+            )
+            if response.status < 300:
+                return response
+            async with response:
+                refusal = ErrorReply(response, await response.read())
+            if response.status not in (307, 308) or (redirects := redirects + 1) > 3:
+                raise refusal
+            # Followed here, since aiohttp would carry keys and secrets to any other host.
+            moved = url.join(URL(response.headers.get("Location", "")))
+            if moved.origin() != url.origin():
+                raise Breakage(f"{url.origin()} redirects to {moved.origin()}; if you trust it, use that URL")
+            url = moved
+
+
+async def _read_events(response: aiohttp.ClientResponse, stream: Stream, retries: _Retries) -> bytes:
+    parser, pieces, outcome, began = EventParser(), [], None, time.monotonic()
+    async for received in response.content.iter_any():
+        if time.monotonic() - began > 1:
+            retries.failures = 0  # a long call may be cut any number of times, so long as it is alive
+        for name, data in parser.feed(received):
+            if name == "task_id":
+                stream.task_id = data.decode().strip()
+            elif name == "outcome":
+                outcome = wire.read_outcome(json.loads(data))
+            elif name == "error":
+                if isinstance(outcome, Invalid):
+                    raise Breakage(outcome.reason, outcome.cause)
+                cause = f"the server reported an error in {response.url.path}"
+                raise Breakage(f"{cause}: {data.decode(errors='replace')}", cause)
+            elif name in ("chunk", "end"):
+                pieces.append(data)
+                if name == "end":
+                    return b"".join(pieces)
+    raise aiohttp.ClientPayloadError("the stream ended early")
+
+
+def _parse(body: bytes, path: str) -> Any:
+    try:
+        return json.loads(body) if body else None
+    except (ValueError, RecursionError):
+        raise Breakage(f"the reply to {path} is not JSON; is this an ORS server?") from None

@@ -1,0 +1,50 @@
+"""The Gyms that a server holds, and which one a request means."""
+
+from collections.abc import Sequence
+
+from starlette.requests import Request
+
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+from gymwright.ors import wire
+from gymwright.ors.server.http import Rejected
+
+
+class Directory:
+    def __init__(self, gyms: Sequence[Gym]) -> None:
+        self._gyms = list(gyms)
+        self.by_name: dict[str, Gym] = {}
+
+    async def connect(self) -> None:
+        for gym in self._gyms:
+            await gym.connect()
+        self.by_name = index_by_name(self._gyms)
+
+    async def close(self) -> None:
+        for gym in self._gyms:
+            await gym.close()
+
+    def named_by(self, request: Request, name: str | None = None) -> Gym | None:
+        """The Gym named in the body, the path or `X-Deployment`; None if none is."""
+        name = request.path_params.get("env") if name is None else name
+        if name is None:
+            # A mere label to other servers, but the only place where TRL's own spec puts `env_name`.
+            return self.by_name.get(request.headers.get(wire.DEPLOYMENT_HEADER, "").split("/")[-1].lower())
+        if name.lower() not in self.by_name:
+            raise Rejected(404, f"no environment {name!r} here; there is {', '.join(self.by_name)}")
+        return self.by_name[name.lower()]
+
+    def chosen_by(self, request: Request, name: str | None = None) -> Gym:
+        return self.named_by(request, name) or self._gyms[0]
+
+
+def index_by_name(gyms: Sequence[Gym]) -> dict[str, Gym]:
+    by_name: dict[str, Gym] = {}
+    for gym in gyms:
+        name = gym.info.name.lower()
+        if name in by_name:
+            raise GymwrightError(f"two environments are called {name!r}; give one another name()")
+        if not name or "/" in name:
+            raise GymwrightError(f"{name!r} cannot be part of a URL; give the environment another name()")
+        by_name[name] = gym
+    return by_name

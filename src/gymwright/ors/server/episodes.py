@@ -1,0 +1,227 @@
+"""Routes that open, play and close an episode."""
+
+import logging
+import re
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, flatten
+from gymwright.core.episode import BROKEN, Episode
+from gymwright.core.outcome import Invalid
+from gymwright.core.tools import ListToolsOutput, ToolOutput
+from gymwright.core.world import EpisodeRequest, TaskRef
+from gymwright.ors import sse, wire
+from gymwright.ors.secrets import decode_secrets
+from gymwright.ors.server.access import AccessRules
+from gymwright.ors.server.directory import Directory
+from gymwright.ors.server.http import Rejected, read_body, reply
+from gymwright.ors.server.limits import Limits
+from gymwright.ors.server.sessions import Session, Sessions
+from gymwright.ors.server.streams import JobStream, events
+
+logger = logging.getLogger(__name__)
+
+_IDEMPOTENCY_KEY = re.compile(r"[\w-]{1,128}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class EpisodeRoutes:
+    directory: Directory
+    sessions: Sessions
+    access: AccessRules
+    limits: Limits
+
+    async def create_session(self, request: Request) -> Response:
+        sid, accepted = str(uuid.uuid4()), request.headers.get("accept", "")
+        if "application/json" in accepted and "text/event-stream" not in accepted:
+            return reply({"sid": sid})
+        return events(sse.event("task_id", sid.encode()), sse.event("end"))
+
+    async def create(self, request: Request) -> Response:
+        sid, body = _session_id(request), await read_body(request, wire.CreateBody, self.limits)
+        if body.toolset_name is not None:
+            raise Rejected(
+                400, f"unknown toolset {body.toolset_name!r}: this server has no built-in toolsets"
+            )
+        gym = self.directory.chosen_by(request, body.env_name)
+        task: TaskRef | JSONObject = body.task_spec or {}
+        if body.split is not None and body.index is not None:
+            task = TaskRef(body.split, await gym.locate(body.split, body.index))
+        self.sessions.create(
+            sid,
+            gym.episode(_episode_request(request, task, body)),
+            key=_idempotency_key(request),
+            by_default=self.directory.named_by(request, body.env_name) is None,
+        )
+        return reply({"sid": sid})
+
+    async def ping(self, request: Request) -> Response:
+        self.sessions.get(_session_id(request))
+        return reply({"status": "ok"})
+
+    async def delete(self, request: Request) -> Response:
+        """Also answers `/delete_session`: a client whose `/create` reply was lost sends only that."""
+        await self.sessions.delete(sid := _session_id(request))
+        return reply({"sid": sid})
+
+    async def prompt(self, request: Request) -> Response:
+        return reply(flatten((await self._started(request)).episode.messages))
+
+    async def messages(self, request: Request) -> Response:
+        return reply((await self._started(request)).episode.messages)
+
+    async def task_tools(self, request: Request) -> Response:
+        episode = (await self._started(request)).episode
+        return reply(
+            ListToolsOutput(
+                tools=episode.tools,
+                terminal_tool=episode.terminal,
+                supports_score_group=episode.info.scores_groups,
+                message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES,
+            )
+        )
+
+    async def call(self, request: Request) -> Response:
+        body, session = await read_body(request, wire.CallBody, self.limits), await self._started(request)
+
+        async def work(episode: Episode) -> object:
+            return self._result(request, episode, await episode.call(body.name, body.input))
+
+        return self._stream(request, session, body, work)
+
+    async def score_group(self, request: Request) -> Response:
+        body, session = (
+            await read_body(request, wire.ScoreGroupBody, self.limits),
+            await self._started(request),
+        )
+        _require(session.episode.info.scores_groups, "score_group")
+
+        async def work(episode: Episode) -> object:
+            scores = await episode.score_group(body.candidates)
+            return scores if isinstance(scores, Invalid) else {"scores": scores}
+
+        return self._stream(request, session, body, work)
+
+    # Extensions
+
+    async def finish(self, request: Request) -> Response:
+        body, session = await read_body(request, wire.MessageBody, self.limits), await self._waited(request)
+
+        async def work(episode: Episode) -> object:
+            return {"outcome": self.access.visible(await episode.finish(body.message), request)}
+
+        return self._stream(request, session, body, work)
+
+    async def say(self, request: Request) -> Response:
+        body, session = await read_body(request, wire.MessageBody, self.limits), await self._started(request)
+        _require(session.episode.info.converses, "text turns")
+
+        async def work(episode: Episode) -> object:
+            return self._result(request, episode, await episode.say(body.message or ""))
+
+        return self._stream(request, session, body, work)
+
+    async def reference(self, request: Request) -> Response:
+        if not self.access.is_author(request):
+            raise Rejected(403, f"the reference needs the author's key in {wire.AUTHOR_KEY_HEADER}")
+        body, session = await read_body(request, wire.StreamBody, self.limits), await self._started(request)
+        _require(session.episode.info.has_reference, "a reference")
+
+        async def work(episode: Episode) -> object:
+            step = await episode.next_reference_step()
+            return episode.outcome if isinstance(episode.outcome, Invalid) else {"step": step}
+
+        return self._stream(request, session, body, work)
+
+    async def _waited(self, request: Request) -> Session:
+        session = self.sessions.get(_session_id(request))
+        playing, asked = session.episode.info.name.lower(), request.path_params.get("env", "").lower()
+        if session.by_default and asked != playing and asked in self.directory.by_name:
+            raise Rejected(
+                400, f"this session plays {playing!r}; to play {asked!r}, give /create its env_name"
+            )
+        await session.wait_for_setup()
+        return session
+
+    async def _started(self, request: Request) -> Session:
+        session = await self._waited(request)
+        outcome = session.episode.outcome
+        if isinstance(outcome, Invalid) and not session.episode.messages:
+            # TRL's own adapter shows the model the text of any error from /call.
+            detail = BROKEN if request.method == "POST" else outcome.cause
+            raise Rejected(500, detail, outcome=self.access.visible(outcome, request))
+        return session
+
+    def _result(self, request: Request, episode: Episode, output: ToolOutput) -> object:
+        if isinstance(episode.outcome, Invalid):
+            return episode.outcome
+        result = wire.result_of(output)
+        if output.finished and episode.outcome:
+            result["outcome"] = self.access.visible(episode.outcome, request)
+        return result
+
+    def _stream(
+        self,
+        request: Request,
+        session: Session,
+        body: wire.StreamBody,
+        work: Callable[[Episode], Awaitable[object]],
+    ) -> Response:
+        async def run() -> bytes:
+            try:
+                result = await work(session.episode)
+                if not isinstance(result, Invalid):
+                    return b"".join(sse.result_events(wire.encode(result)))
+            except Exception as error:
+                logger.exception("%s: a result could not be sent", session.episode.info.name)
+                result = Invalid(f"a result could not be sent as JSON: {type(error).__name__}")
+            shown = wire.encode(self.access.visible(result, request))
+            return sse.event("outcome", shown) + sse.event("error", BROKEN.encode())
+
+        job_id = body.task_id or _idempotency_key(request) or uuid.uuid4().hex
+        if not body.task_id:
+            session.run_once(job_id, run)
+        job = session.job(job_id)
+        if job is None:
+            return events(sse.event("error", b"unknown task_id"))
+        return JobStream(session, job_id, job, heartbeat=min(10.0, self.limits.idle_timeout / 3))
+
+
+def _session_id(request: Request) -> str:
+    sid = request.headers.get(wire.SESSION_HEADER, "").strip()
+    if not 0 < len(sid) <= 256:
+        raise Rejected(400, f"{wire.SESSION_HEADER} header is required, of at most 256 characters")
+    return sid
+
+
+def _idempotency_key(request: Request) -> str | None:
+    key = request.headers.get(wire.IDEMPOTENCY_HEADER)
+    if key is not None and not _IDEMPOTENCY_KEY.fullmatch(key):
+        raise Rejected(400, f"{wire.IDEMPOTENCY_HEADER} takes up to 128 letters, digits, - and _")
+    return key
+
+
+def _episode_request(request: Request, task: TaskRef | JSONObject, body: wire.CreateBody) -> EpisodeRequest:
+    secrets, seed, reward = map(
+        request.headers.get, (wire.SECRETS_HEADER, wire.SEED_HEADER, wire.REWARD_HEADER)
+    )
+    if reward not in (None, "last", "sum"):
+        raise Rejected(400, f"{wire.REWARD_HEADER} must be last or sum")
+    if seed is not None and not re.fullmatch(r"-?[0-9]{1,100}", seed):
+        raise Rejected(400, f"{wire.SEED_HEADER} must be an integer")
+    try:
+        given = {**(body.secrets or {}), **(decode_secrets(secrets) if secrets else {})}
+    except ValueError as error:
+        raise Rejected(400, str(error)) from None
+    return EpisodeRequest(
+        task, None if seed is None else int(seed), given, reward == "sum" if reward else None
+    )
+
+
+def _require(capable: bool, what: str) -> None:
+    if not capable:
+        raise Rejected(404, f"this environment does not implement {what}")

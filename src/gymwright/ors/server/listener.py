@@ -1,0 +1,85 @@
+"""An ASGI application on a socket, under uvicorn."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from gymwright.core.errors import GymwrightError
+
+
+class Listener:
+    """Binds at once, so that a port in use is a plain error and port 0 has a number."""
+
+    def __init__(self, app: ASGIApp, prepare: Callable[[], Awaitable[None]], host: str, port: int) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((host, port), family=family, backlog=4096)
+        except (OSError, OverflowError) as error:
+            code = getattr(error, "errno", None) or 0
+            why = os.strerror(code) if code > 0 else error
+            raise GymwrightError(
+                f"cannot listen on {host}:{port}: {why}; choose another port or host"
+            ) from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address, port = self._socket.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._prepare = prepare
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                ws="none",
+                backlog=4096,
+                timeout_keep_alive=60,
+                timeout_graceful_shutdown=10,
+            )
+        )
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        async def serve() -> None:
+            await self._prepare()  # ahead of uvicorn, which would turn a failure into a logged traceback
+            on_ready()
+            await self._uvicorn.serve([self._socket])
+
+        with self._socket, suppress(KeyboardInterrupt), asyncio.Runner(loop_factory=_new_loop) as runner:
+            runner.run(serve())
+
+    def __enter__(self) -> str:
+        ready: Future[None] = Future()
+
+        def serve() -> None:
+            try:
+                self.run(on_ready=lambda: ready.set_result(None))
+            except Exception as error:
+                if ready.done():
+                    raise
+                ready.set_exception(error)
+
+        self._thread = threading.Thread(target=serve, name="gymwright-server", daemon=True)
+        self._thread.start()
+        ready.result()
+        return self.url
+
+    def __exit__(self, *_: object) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:  # there is none for Windows
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()

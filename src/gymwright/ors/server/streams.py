@@ -1,0 +1,42 @@
+"""Replies that are event streams."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gymwright.ors import sse
+from gymwright.ors.server.sessions import Session
+
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_RAW_HEADERS = [(name.lower().encode(), value.encode()) for name, value in _HEADERS.items()]
+
+
+def events(*whole: bytes) -> Response:
+    return Response(b"".join(whole), headers=_HEADERS)
+
+
+class JobStream(Response):
+    """A job's id at once, so the client can resume; heartbeats while it runs; then its events."""
+
+    def __init__(self, session: Session, job_id: str, job: asyncio.Task[bytes], heartbeat: float) -> None:
+        self._session, self._job_id, self._job, self._heartbeat = session, job_id, job, heartbeat
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(body: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": list(_RAW_HEADERS)})
+        await write(sse.event("task_id", self._job_id.encode()))
+        while not (await asyncio.wait([self._job], timeout=self._heartbeat))[0]:
+            if await Request(scope, receive).is_disconnected():
+                return
+            self._session.touch()
+            await write(sse.HEARTBEAT)
+        self._session.touch()
+        await write(self._job.result(), more=False)

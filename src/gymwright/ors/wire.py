@@ -1,0 +1,141 @@
+"""ORS bodies and headers, and the extensions that plain ORS peers ignore."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, Field, TypeAdapter, model_validator
+from pydantic_core import to_jsonable_python
+
+from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message
+from gymwright.core.outcome import GroupCandidate, Outcome
+from gymwright.core.tools import Refusal, RefusalReason, ToolOutput
+from gymwright.core.world import GymInfo
+
+SESSION_HEADER = "X-Session-ID"
+API_KEY_HEADER = "X-API-Key"
+DEPLOYMENT_HEADER = "X-Deployment"
+SECRETS_HEADER = "X-Secrets"
+BACKEND_STATE_HEADER = "X-Backend-State"
+
+# Extensions to a request are headers, since ORS servers refuse unknown body keys.
+IDEMPOTENCY_HEADER = "Idempotency-Key"
+AUTHOR_KEY_HEADER = "X-Author-Key"
+SEED_HEADER = "X-Episode-Seed"
+REWARD_HEADER = "X-Episode-Reward"
+
+EXTENSION_KEY = "gymwright"
+
+
+class Extension(BaseModel):
+    """Rides on the reply to `/tools`, and tells a client that the extensions are served."""
+
+    version: int = 1
+    info: GymInfo
+    max_body_bytes: int
+    idle_timeout: float
+
+
+class Body(BaseModel, extra="forbid"):
+    pass
+
+
+class SplitBody(Body):
+    split: str
+
+
+class TaskBody(SplitBody):
+    index: int
+
+
+class TaskRangeBody(SplitBody):
+    start: int | None = None
+    stop: int | None = None
+
+
+class CreateBody(Body):
+    env_name: str | None = None
+    task_spec: JSONObject | None = None
+    split: str | None = None
+    index: int | None = None
+    toolset_name: str | None = None
+    secrets: Mapping[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _one_task_source(self) -> Self:
+        given = (self.task_spec is not None, self.split is not None, self.index is not None)
+        if given not in ((True, False, False), (False, True, True)):
+            raise ValueError("give either task_spec, or split and index")
+        return self
+
+
+class StreamBody(Body):
+    task_id: str | None = None
+    """Set to resume a stream that was cut."""
+
+
+class CallBody(StreamBody):
+    name: str
+    input: JSONObject
+
+
+class MessageBody(StreamBody):
+    message: str | None = None
+
+
+class ScoreGroupBody(StreamBody):
+    candidates: list[GroupCandidate]
+
+
+_OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Annotated[Outcome, Field(discriminator="kind")])
+
+
+def encode(value: object) -> bytes:
+    """Compact ASCII JSON. NaN, which JSON cannot hold, becomes null."""
+    try:
+        return _STRICT.encode(value).encode()
+    except ValueError:
+        lenient = json.dumps(value, default=_plain)
+        return _STRICT.encode(json.loads(lenient, parse_constant=lambda _: None)).encode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel | Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars are common in metadata
+        return value.tolist()
+    return to_jsonable_python(value, fallback=str, bytes_mode="base64")
+
+
+_STRICT = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain)
+
+
+def result_of(output: ToolOutput) -> dict[str, Any]:
+    if isinstance(output, Refusal):
+        return {"ok": False, "error": output.text, "reason": output.reason}
+    fields = dict(output)
+    if not output.is_error:
+        del fields["is_error"]
+    return {"ok": True, "output": fields}
+
+
+def read_result(result: JSONObject) -> ToolOutput:
+    if not result["ok"]:
+        reason = result.get("reason")
+        known = reason if reason in get_args(RefusalReason) else "input_validation"
+        return Refusal.of(result["error"], reason=known, finished=known == "episode_finished")
+    return ToolOutput.model_validate(_known_blocks(result["output"]), extra="ignore")
+
+
+def read_message(message: JSONObject) -> Message:
+    return Message.model_validate(_known_blocks(message), extra="ignore")
+
+
+def read_outcome(outcome: object) -> Outcome:
+    return _OUTCOME.validate_python(outcome)
+
+
+def _known_blocks(holder: JSONObject) -> JSONObject:
+    """A newer server may send kinds of block that we cannot show."""
+    known = [block for block in holder["blocks"] if block.get("type") in SUPPORTED_MESSAGE_BLOCK_TYPES]
+    return {**holder, "blocks": known}

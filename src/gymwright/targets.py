@@ -1,0 +1,102 @@
+"""From a target, as a user writes it, to a Gym."""
+
+import importlib
+import inspect
+import os
+import pkgutil
+import re
+from pathlib import Path
+from types import ModuleType
+
+from gymwright.authoring.environment import Environment
+from gymwright.authoring.gym import EnvironmentGym, as_gym, can_be_played
+from gymwright.authoring.importing import import_file
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+
+Target = str | os.PathLike[str] | type[Environment] | Gym
+
+_FORMS = "file.py[:Class], a URL, a catalog name (owner/name) or example:NAME"
+_PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
+_CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
+
+
+def load(
+    target: Target, *, env_name: str | None = None, api_key: str | None = None, author_key: str | None = None
+) -> Gym:
+    """The Gym that a target names, not yet connected: use it with `async with`.
+
+    Args:
+        target: `file.py[:Class]`, a URL, a catalog name, `example:NAME`, an `Environment` class or a Gym.
+        env_name: Which environment, where a file or server has several. `URL#name` says the same.
+        api_key: The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`.
+        author_key: The key with which a gymwright server gives its reference and evidence.
+    """
+    gyms = load_all(target, env_name=env_name, api_key=api_key, author_key=author_key)
+    if len(gyms) > 1:
+        names = ", ".join(gym.info.name for gym in gyms)
+        raise GymwrightError(f"{target} has several environments ({names}); choose one, as {target}:NAME")
+    return gyms[0]
+
+
+def load_all(
+    target: Target, *, env_name: str | None = None, api_key: str | None = None, author_key: str | None = None
+) -> list[Gym]:
+    """Like `load`, but a file gives every environment in it."""
+    if not isinstance(target, str | os.PathLike):
+        return _named([as_gym(target)], env_name, "the target")
+    text = os.fspath(target)
+    if text.startswith("example:"):
+        return _in_module(_example(text.removeprefix("example:")), env_name, text)
+    if "://" not in text and (file := _PYTHON_FILE.fullmatch(text)):
+        return _in_module(
+            import_file(Path(file["path"]).expanduser()), file["name"] or env_name, file["path"]
+        )
+    if "://" not in text and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
+        raise GymwrightError(f"{text} is not a Python file; a target is {_FORMS}")
+    if "://" not in text and not _CATALOG_NAME.fullmatch(text):
+        raise GymwrightError(f"{text!r} is not a file here; a target is {_FORMS}")
+
+    from gymwright.ors.client import Endpoint, RemoteGym  # aiohttp is slow to import
+
+    address, _, fragment = text.partition("#")
+    locate = Endpoint.of_url if "://" in text else Endpoint.of_catalog
+    return [RemoteGym(locate(address, fragment or env_name, api_key, author_key))]
+
+
+def _example(name: str) -> ModuleType:
+    package = "gymwright.examples"  # by name: examples are users of this module, not the other way round
+    names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+    if name not in names:
+        raise GymwrightError(f"there is no example {name!r}; there is {', '.join(names)}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+def _in_module(module: ModuleType, name: str | None, where: str) -> list[Gym]:
+    classes = [value for value in vars(module).values() if inspect.isclass(value)]
+    found = list(dict.fromkeys(c for c in classes if issubclass(c, Environment) and c is not Environment))
+    if not found:
+        hint = "; import Environment from gymwright" if "Environment" in vars(module) else ""
+        foreign = hint if vars(module).get("Environment") is not Environment else ""
+        raise GymwrightError(f"{where} defines no subclass of gymwright.Environment{foreign}")
+    if name and (exact := [cls for cls in found if cls.__name__ == name]):
+        return [EnvironmentGym(exact[0])]
+    own = [cls for cls in found if cls.__module__ == module.__name__]
+    candidates = found if name else own or found
+    # Shared base classes are left out. If none is whole, the last one's error says what it lacks.
+    playable = [cls for cls in candidates if can_be_played(cls) or not _is_base(cls, found)]
+    return _named([EnvironmentGym(cls) for cls in playable or candidates[-1:]], name, where)
+
+
+def _is_base(cls: type, others: list[type[Environment]]) -> bool:
+    return any(other is not cls and issubclass(other, cls) for other in others)
+
+
+def _named(gyms: list[Gym], name: str | None, where: str) -> list[Gym]:
+    if name is None or not all(hasattr(gym, "info") for gym in gyms):
+        return gyms
+    if chosen := [gym for gym in gyms if gym.info.name == name.lower()]:
+        return chosen
+    raise GymwrightError(
+        f"{where} has no environment {name!r}; it has {', '.join(g.info.name for g in gyms)}"
+    )

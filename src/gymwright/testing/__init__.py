@@ -1,0 +1,5 @@
+"""Checks for authors of Gyms."""
+
+from gymwright.testing.conformance import CHECKS, check_gym
+
+__all__ = ["CHECKS", "check_gym"]

@@ -1,0 +1,74 @@
+"""The event loop on which episodes live, since TRL calls environments from sync code and other loops."""
+
+import asyncio
+import atexit
+import functools
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_EXIT_PATIENCE = 30.0
+
+
+class Background:
+    """Runs in a thread, so keepalive pings go out while the trainer generates."""
+
+    def __init__(self) -> None:
+        self.waited = 0.0
+        """Seconds in which at least one caller was waiting on this loop."""
+        self.at_exit: set[Callable[[], Awaitable[None]]] = set()
+        self._waiting = 0
+        self._waiting_since = 0.0
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="gymwright-trl", daemon=True).start()
+        atexit.register(self._exit)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._timed():
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._timed():
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        with self._lock:
+            if not self._waiting:
+                self._waiting_since = time.monotonic()
+            self._waiting += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waiting -= 1
+                if not self._waiting:
+                    self.waited += time.monotonic() - self._waiting_since
+
+    def _exit(self) -> None:
+        async def close_all() -> None:
+            await asyncio.gather(*(close() for close in list(self.at_exit)), return_exceptions=True)
+
+        if self.at_exit and self._pid == os.getpid():
+            with suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(close_all(), self._loop).result(_EXIT_PATIENCE)
+
+
+_creating = threading.Lock()
+
+
+def background() -> Background:
+    with _creating:
+        return _of_process(os.getpid())  # a forked child inherits the loop, but not its thread
+
+
+@functools.cache
+def _of_process(pid: int) -> Background:
+    return Background()

@@ -1,0 +1,113 @@
+"""A spec's connection to its Gym, and the episodes it has open."""
+
+import asyncio
+import json
+import logging
+import zlib
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.episode import Episode
+from gymwright.core.gym import Gym
+from gymwright.core.warn import WarnOnce
+from gymwright.core.world import EpisodeRequest, TaskRef
+from gymwright.targets import load
+from gymwright.trl.background import background
+from gymwright.trl.ledger import Ledger
+from gymwright.trl.settings import Settings
+
+T = TypeVar("T")
+U = TypeVar("U")
+logger = logging.getLogger(__name__)
+
+_AT_ONCE = 16
+
+
+class Source:
+    """Connects on first use, again after `close`, and anew in each process. Lives on the background loop."""
+
+    ledger: Ledger
+    """Known once connected."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.warn = WarnOnce(logger)
+        self.warn_of_length = WarnOnce(logging.getLogger("gymwright.trl.length"))  # can be silenced alone
+        self._gym: Gym | None = None
+        self._connecting = asyncio.Lock()
+        self._open: set[Episode] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.settings,)
+
+    async def gym(self) -> Gym:
+        async with self._connecting:
+            if self._gym is None:
+                asked = self.settings
+                gym = load(
+                    asked.target, env_name=asked.env_name, api_key=asked.api_key, author_key=asked.author_key
+                )
+                await gym.connect()
+                if not hasattr(self, "ledger"):
+                    self.ledger = Ledger(gym.info, asked.max_invalid_share)
+                background().at_exit.add(self.close)
+                self._gym = gym
+            return self._gym
+
+    async def episode(self, task: TaskRef | JSONObject) -> Episode:
+        """A new episode, not yet started. Give it back with `discard`."""
+        asked = self.settings
+        # A function of the task alone, so that a group agrees on it even when split across processes.
+        seed = zlib.crc32(json.dumps([asked.seed, task], sort_keys=True, default=str).encode()) >> 1
+        dense = asked.reward == "sum" if asked.reward else None
+        episode = (await self.gym()).episode(EpisodeRequest(task, seed, asked.secrets, dense))
+        self._open.add(episode)
+        return episode
+
+    async def with_episode(self, task: TaskRef | JSONObject, use: Callable[[Episode], Awaitable[T]]) -> T:
+        episode = await self.episode(task)
+        try:
+            await episode.start()
+            return await use(episode)
+        finally:
+            await self.discard(episode)
+
+    def discard(self, episode: Episode) -> asyncio.Task[None]:
+        """Start closing an episode. The result need not be awaited."""
+        self._open.discard(episode)
+        closing = asyncio.create_task(episode.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        return closing
+
+    async def closed_so_far(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    async def close(self) -> None:
+        background().at_exit.discard(self.close)
+        for episode in list(self._open):
+            self.discard(episode)
+        await self.closed_so_far()
+        gym, self._gym = self._gym, None
+        if gym:
+            await gym.close()
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[U]]) -> list[U]:
+    """Results in order, with only a few in progress at a time."""
+    pending, results = enumerate(items), {}
+
+    async def worker() -> None:
+        for number, item in pending:
+            results[number] = await work(item)
+
+    workers = [asyncio.create_task(worker()) for _ in range(_AT_ONCE)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for task in workers:
+            task.cancel()
+    return [results[number] for number in range(len(results))]

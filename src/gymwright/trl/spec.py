@@ -1,0 +1,122 @@
+"""One environment, in the three pieces that GRPOTrainer takes."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from gymwright.core.tools import ListToolsOutput
+from gymwright.core.world import Secrets
+from gymwright.targets import Target
+from gymwright.trl.adapter import Adapter, AdapterFactory, ScoringAdapter
+from gymwright.trl.background import background
+from gymwright.trl.dataset import Row, dataset_of, fetch_rows
+from gymwright.trl.discovery import discover_tools
+from gymwright.trl.rewards import Rewards, environment_reward
+from gymwright.trl.settings import Settings
+from gymwright.trl.source import Source
+
+
+class OpenRewardSpec:
+    """A drop-in for TRL's `OpenRewardSpec`, for any target. Nothing is fetched until a property is read.
+
+    Args:
+        target: Anything `gymwright.load` takes.
+        num_tasks: Use the split's first tasks only.
+        split: With any but "train", rows name their split, so they can be another spec's `eval_dataset`.
+        indices: Use these tasks only.
+        api_key: The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`.
+        secrets: Given to each episode.
+        env_name: Which environment, where the target has several.
+        include_metadata: Add the tasks' fields to the dataset.
+        discover_task_tools: Also bind the tools of task 0, or of every task in `indices`.
+        task_tools_discovery_index: Bind this task's tools instead.
+        concurrent: Make tools async, so that a batch's calls overlap.
+        group_size: GRPOConfig's `num_generations`. With `concurrent`, a group's episodes open together.
+        reward: Whether the "last" step reward counts or their "sum". By default, as the environment says.
+        group_weight: How much of the environment's `score_group` is added to each reward.
+        images: False puts a placeholder where a text-only model would be given an image.
+        seed: With the task, fixes each episode's seed.
+        max_invalid_share: Training stops when more of the recent rollouts than this are invalid.
+        author_key: Brings exceptions' text and the reference from a gymwright server.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        num_tasks: int | None = None,
+        split: str = "train",
+        indices: Iterable[int] | None = None,
+        api_key: str | None = None,
+        secrets: Secrets | None = None,
+        env_name: str | None = None,
+        include_metadata: bool = True,
+        discover_task_tools: bool = True,
+        task_tools_discovery_index: int | None = None,
+        concurrent: bool = False,
+        group_size: int | None = None,
+        reward: Literal["last", "sum"] | None = None,
+        group_weight: float = 1.0,
+        images: bool = True,
+        seed: int = 0,
+        max_invalid_share: float = 0.5,
+        author_key: str | None = None,
+    ) -> None:
+        settings = Settings(
+            target=target,
+            num_tasks=num_tasks,
+            split=split,
+            indices=None if indices is None else [int(index) for index in indices],
+            api_key=api_key,
+            secrets=dict(secrets or {}),
+            env_name=env_name,
+            include_metadata=include_metadata,
+            discover_task_tools=discover_task_tools,
+            task_tools_discovery_index=task_tools_discovery_index,
+            concurrent=concurrent,
+            group_size=group_size,
+            reward=reward,
+            group_weight=group_weight,
+            images=images,
+            seed=seed,
+            max_invalid_share=max_invalid_share,
+            author_key=author_key,
+        )
+        self.source = Source(settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def train_dataset(self) -> Any:
+        """A `datasets.Dataset` of `prompt` (empty, for `reset` to fill), `task_index` and task fields."""
+        return dataset_of(self.rows)
+
+    @cached_property
+    def environment_factory(self) -> AdapterFactory:
+        return AdapterFactory(self.source, self._listing, Adapter)
+
+    @property
+    def reward_funcs(self) -> Callable[..., Rewards]:
+        return environment_reward
+
+    @cached_property
+    def get_reward_factory(self) -> AdapterFactory:
+        """For AsyncGRPOTrainer: adapters with `get_reward`, in place of the two above. Untested on GPUs."""
+        return AdapterFactory(self.source, self._listing, ScoringAdapter)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """The rows of `train_dataset`."""
+        return background().run(fetch_rows(self.source))
+
+    def close(self) -> None:
+        """Close open episodes and the connection now, rather than when the process exits."""
+        background().run(self.source.close())
+
+    @cached_property
+    def _listing(self) -> ListToolsOutput:
+        return background().run(discover_tools(self.source))

@@ -1,0 +1,63 @@
+"""The tokenizer and adapters for a plan's model."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, ProcessorMixin
+from trl.chat_template_utils import add_response_schema, supports_tool_calling
+
+from gymwright.core.errors import GymwrightError
+from gymwright.trl.training.plan import Plan
+
+
+def load_processor(plan: Plan, config: Any) -> Any:
+    """The model's tokenizer, or its processor if it sees images, with a template that can call tools."""
+    source = {
+        "trust_remote_code": config.trust_remote_code,
+        "revision": (config.model_init_kwargs or {}).get("revision"),
+    }
+    try:
+        has_vision = hasattr(AutoConfig.from_pretrained(plan.model, **source), "vision_config")
+        loader = AutoProcessor if has_vision else AutoTokenizer
+        processor = loader.from_pretrained(plan.model, padding_side="left", truncation_side="left", **source)
+    except (OSError, ValueError) as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise GymwrightError(f"cannot load the model {plan.model}: {first_line}") from error
+    if plan.chat_template:
+        processor.chat_template = _template_text(plan.chat_template)
+    if not supports_tool_calling(processor):
+        raise GymwrightError(
+            f"the chat template of {plan.model} cannot call tools; pass --chat-template with one that can "
+            "(qwen2_5 suits ChatML models such as SmolLM2)"
+        )
+    try:
+        return add_response_schema(processor)
+    except ValueError:
+        if getattr(getattr(processor, "tokenizer", processor), "response_template", None) is None:
+            raise GymwrightError(
+                f"TRL cannot read tool calls in the chat template of {plan.model}; pass --chat-template with "
+                "one that it ships, or save the tokenizer with a response_template"
+            ) from None
+        return processor
+
+
+def sees_images(processor: Any) -> bool:
+    return isinstance(processor, ProcessorMixin)
+
+
+def lora_config(plan: Plan) -> Any:
+    if plan.lora_rank is None:
+        return None
+    rank = plan.lora_rank
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def _template_text(name: str) -> str:
+    for file in (Path(name), files("trl") / "chat_templates" / f"{name}.jinja"):
+        if file.is_file():
+            return file.read_text(encoding="utf-8")
+    raise GymwrightError(
+        f"the chat template {name!r} is neither a file nor one that TRL ships, such as qwen2_5"
+    )

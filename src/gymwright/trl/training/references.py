@@ -1,0 +1,81 @@
+"""A grader can break into a steady 0, so a task's reference must earn full marks before training."""
+
+import hashlib
+import json
+import logging
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gymwright.core.episode import Episode
+from gymwright.core.errors import GymwrightError
+from gymwright.core.outcome import Invalid
+from gymwright.core.world import TaskRef
+from gymwright.trl.source import Source, for_each
+
+logger = logging.getLogger(__name__)
+
+
+async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
+    """The tasks whose reference falls short. A pass is remembered under the grader's digest."""
+    gym, settings = await source.gym(), source.settings
+    info = gym.info
+    if not info.has_reference:
+        logger.info("%s: reference check skipped; there is none, or it needs --author-key", info.name)
+        return set()
+    memory = _Memory(info.digest)
+    distinct = list(dict.fromkeys(indices))
+
+    async def shortfall(index: int) -> str | None:
+        key = memory.key([await gym.task(settings.split, index), settings.reward, info.maximum])
+        if key in memory.passed:
+            return None
+        task = TaskRef(settings.split, index)
+        outcome = await source.with_episode(task, Episode.play_reference)
+        if isinstance(outcome, Invalid):  # perhaps a passing fault
+            outcome = await source.with_episode(task, Episode.play_reference)
+        if isinstance(outcome, Invalid):
+            return outcome.reason
+        if outcome.reward < info.maximum and not math.isclose(outcome.reward, info.maximum):
+            return f"it earned {outcome.reward:g} of {info.maximum:g}"
+        memory.passed.add(key)
+        return None
+
+    failures = {
+        index: why for index, why in zip(distinct, await for_each(distinct, shortfall), strict=True) if why
+    }
+    memory.save()
+    examples = "; ".join(f"task {index}: {why}" for index, why in list(failures.items())[:3])
+    if len(failures) == len(distinct):
+        raise GymwrightError(f"{info.name}: the reference earns full marks on no task ({examples})")
+    if failures:
+        logger.warning(
+            "%s: leaving out %d of %d tasks, whose reference does not earn full marks (%s)",
+            *(info.name, len(failures), len(distinct), examples),
+        )
+    else:
+        logger.info("%s: the reference earns full marks on all %d tasks", info.name, len(distinct))
+    return set(failures)
+
+
+class _Memory:
+    """A cache and no more: if it cannot be read or written, the references are played again."""
+
+    def __init__(self, digest: str | None) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._file = cache / "gymwright" / "references" / self.key(digest) if digest else None
+        self.passed: set[str] = set()
+        with suppress(OSError, ValueError):
+            self.passed = set(self._file.read_text().split()) if self._file else set()
+
+    @staticmethod
+    def key(value: object) -> str:
+        return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+
+    def save(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._file.write_text("\n".join(self.passed))

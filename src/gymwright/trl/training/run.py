@@ -1,0 +1,110 @@
+"""One training run."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.targets import load
+from gymwright.trl.background import background
+from gymwright.trl.rewards import Rewards
+from gymwright.trl.training.plan import Plan
+from gymwright.trl.training.report import Report, Tally, evaluation_at
+from gymwright.trl.training.tasks import Tasks, gather_tasks
+
+
+def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> Report:
+    """Train, save, and measure the held-out reward before and after.
+
+    `transform` changes each batch's rewards on their way to the trainer, but not in the report.
+    """
+    checkpoint = _checkpoint_to_resume(plan)
+    _check_targets(plan)
+    for switch in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "TRL_EXPERIMENTAL_SILENCE"):
+        os.environ.setdefault(switch, "1")
+    with needs_extra("train"):  # these take seconds to import, so the quick checks come first
+        from trl import GRPOTrainer
+
+        from gymwright.trl.training.config import grpo_config
+        from gymwright.trl.training.model import load_processor, lora_config, sees_images
+        from gymwright.trl.training.progress import ProgressBar
+
+    config = grpo_config(plan)
+    processor = load_processor(plan, config)
+    with ExitStack() as closing:
+        settings = {
+            "group_size": config.num_generations,
+            "seed": config.seed,
+            "images": sees_images(processor),
+        }
+        tasks = gather_tasks(plan, closing, **settings)
+        _check_enough_tasks(tasks, config)
+        # On resume the model is no longer the one from before; that figure is in the checkpoint's log.
+        config.eval_on_start = tasks.held_out is not None and checkpoint is None
+        began, waited = time.monotonic(), background().waited
+        trainer = GRPOTrainer(
+            model=plan.model,
+            args=config,
+            processing_class=processor,
+            peft_config=lora_config(plan),
+            train_dataset=tasks.train.train_dataset,
+            eval_dataset=tasks.held_out.train_dataset if tasks.held_out else None,
+            environment_factory=tasks.train.environment_factory,
+            reward_funcs=Tally(transform),
+        )
+        with ProgressBar(trainer).display:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            trainer.save_model()
+            if tasks.held_out:
+                trainer.evaluate()
+        samples = len(tasks.held_out.rows) * trainer.num_generations_eval if tasks.held_out else 0
+        steps, history = trainer.state.global_step, trainer.state.log_history
+        return Report(
+            before=evaluation_at(0, history, samples),
+            after=evaluation_at(steps, history, samples),
+            steps=steps,
+            seconds=time.monotonic() - began,
+            seconds_waiting=background().waited - waited,
+            tasks_left_out=tasks.left_out,
+            output=config.output_dir,
+        )
+
+
+def _checkpoint_to_resume(plan: Plan) -> Path | None:
+    folder = Path(plan.config.get("output_dir", plan.output))
+    if folder.exists() and not folder.is_dir():
+        raise GymwrightError(f"{folder} is a file; --output takes a folder")
+    # The trainer's state is written last, so a checkpoint that was cut short has none.
+    whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json")]
+    latest = max(whole, key=lambda path: (len(path.name), path.name), default=None)
+    if plan.resume and latest is None:
+        raise GymwrightError(f"{folder} holds no checkpoint to resume from")
+    if not plan.resume and (latest or any(folder.glob("*.safetensors"))):
+        raise GymwrightError(
+            f"{folder} holds an earlier run; pass --resume to go on with it, or another --output"
+        )
+    return latest
+
+
+def _check_targets(plan: Plan) -> None:
+    async def reach(target: Any) -> None:
+        where = {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
+        async with load(target, **where) as gym:
+            for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
+                await gym.check_split(split)
+
+    if plan.weights and (len(plan.weights) != len(plan.targets) or min(plan.weights) <= 0):
+        raise GymwrightError(f"give one positive --weight for each of the {len(plan.targets)} targets")
+    for target in plan.targets:
+        background().run(reach(target))
+
+
+def _check_enough_tasks(tasks: Tasks, config: Any) -> None:
+    needed = config.generation_batch_size // config.num_generations
+    if len(tasks.train.rows) < needed:
+        raise GymwrightError(
+            f"one batch takes {needed} tasks, but there are {len(tasks.train.rows)}; lower the batch size"
+        )
