@@ -31,6 +31,9 @@ class Graded:
     """Nothing gave a reward, so `reward` is the floor."""
     kind: Literal["graded"] = field(default="graded", repr=False)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "verdicts", tuple(self.verdicts))
+
     def redacted(self) -> Self:
         """Without what only the environment's author may read."""
         return replace(self, verdicts=tuple(replace(verdict, evidence="") for verdict in self.verdicts))

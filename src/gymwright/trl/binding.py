@@ -28,7 +28,7 @@ def _method(tool: ToolSpec, is_async: bool) -> Callable[..., Any]:
     properties: Mapping[str, Any] = schema.get("properties") or {}
     required = [name for name in properties if name in (schema.get("required") or ())]
     order = required + [name for name in properties if name not in required]
-    parameter_of = _identifiers(order, {"self", *_SECTIONS})
+    parameter_of = _identifiers(order, {"self"})
     argument_of = {parameter: name for name, parameter in parameter_of.items()}
 
     def arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,4 +99,4 @@ def _identifier(name: str) -> str:
     plain = "".join(c if c.isalnum() and f"_{c}".isidentifier() else "_" for c in name).lstrip("_")
     if not plain.isidentifier():
         return f"n{plain}"
-    return f"{plain}_" if keyword.iskeyword(plain) else plain
+    return f"{plain}_" if keyword.iskeyword(plain) or plain.endswith(_SECTIONS) else plain

@@ -42,7 +42,7 @@ async def fetch_rows(source: Source) -> list[Row]:
 
 
 def dataset_of(rows: Sequence[Row]) -> Any:
-    """A `datasets.Dataset`. A column that Arrow cannot hold is stored as JSON, and reads back as it was."""
+    """A `datasets.Dataset`. A column that Arrow cannot hold is stored as JSON, and decoded when read."""
     with needs_extra("train"):
         import datasets
 
@@ -50,9 +50,7 @@ def dataset_of(rows: Sequence[Row]) -> Any:
     columns = {name: [row.get(name) for row in rows] for name in names}
     mixed = [name for name, values in columns.items() if not _fits_arrow(values)]
     for name in mixed:
-        columns[name] = [
-            None if value is None else json.dumps(value, default=_plain) for value in columns[name]
-        ]
+        columns[name] = [None if value is None else _as_json(value) for value in columns[name]]
     dataset = datasets.Dataset.from_dict(columns)
     for name in mixed:
         dataset = dataset.cast_column(name, datasets.Json())
@@ -77,6 +75,13 @@ def _fits_arrow(values: list[Any]) -> bool:
         return bool(pyarrow.array(values).to_pylist() == values)
     except (pyarrow.ArrowException, OverflowError, TypeError, ValueError):
         return False
+
+
+def _as_json(value: object) -> str:
+    def integer(digits: str) -> int | str:  # the reader in `datasets` stops at 64 bits
+        return int(digits) if abs(int(digits)) < 2**63 else digits
+
+    return json.dumps(json.loads(json.dumps(value, default=_plain), parse_int=integer))
 
 
 def _plain(value: object) -> object:

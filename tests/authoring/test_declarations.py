@@ -1,0 +1,96 @@
+"""A badly declared tool or environment is an error, never silently missing."""
+
+import textwrap
+
+import pytest
+
+from gymwright import Environment, GymwrightError, Server, load
+
+HEADER = """
+import functools, socket
+from pydantic import BaseModel
+from gymwright import *
+
+def hiding(function):
+    def wrapper(self, *args, **kwargs):
+        return function(self, *args, **kwargs)
+    return wrapper
+
+class Base(Environment):
+    @classmethod
+    def list_tasks(cls, split): return [{}]
+    def get_prompt(self): return "Go."
+    @tool
+    def inherited(self) -> str: return ""
+
+class Kit(Toolset):
+    @tool
+    def inherited(self) -> str: return ""
+
+class Subject(Base):
+"""
+
+
+def define(body):
+    exec(HEADER + textwrap.indent(body, "    "), {})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("@tool\ndef f(self, x) -> str: ...", "'x' has no type annotation"),
+        ("@tool\ndef f(self, *x: int) -> str: ...", "name each argument"),
+        ("@tool\ndef f(self, **x: int) -> str: ...", "name each argument"),
+        ("@tool\ndef f(x: int) -> str: ...", "must be self"),
+        ("@tool\ndef f(self) -> int: ...", "must return str or ToolOutput"),
+        ("@tool\ndef f(self) -> None: ...", "must return str or ToolOutput"),
+        ("@tool\ndef f(self, x: socket.socket) -> str: ...", "no JSON schema"),
+        ("@tool\ndef f(self, x: 'Missing') -> str: ...", "Missing"),
+        ("@tool\ndef f(self): yield", "yields"),
+        ("@tool('f')\ndef f(self) -> str: ...", "options are keywords"),
+        ("@tool\n@staticmethod\ndef f() -> str: ...", "plain method"),
+        ("@classmethod\n@tool\ndef f(cls) -> str: ...", "hides @tool"),
+        ("@property\n@tool\ndef f(self) -> str: ...", "hides @tool"),
+        ("@hiding\n@tool\ndef f(self) -> str: ...", "hides @tool"),
+        ("@tool\ndef setup(self) -> str: ...", "Environment uses that name"),
+        ("def inherited(self) -> str: ...", "overrides a tool"),
+        ("@tool(name='inherited')\ndef f(self) -> str: ...", "both define"),
+        ("toolsets = [Kit]", "both define"),
+        ("toolsets = Kit", "list of classes"),
+        ("@terminal\ndef f(self) -> str: ...", "needs @tool"),
+        ("@terminal\n@tool\ndef f(self, a: str, b: str) -> str: ...", "at most one argument"),
+        ("@terminal\n@tool(concurrent=True)\ndef f(self) -> str: ...", "cannot be concurrent"),
+        ("@terminal\n@tool\ndef f(self): ...\n@tool\n@terminal\ndef g(self): ...", "several @terminal"),
+    ],
+)
+def test_a_bad_tool_fails_at_class_definition(body, message):
+    with pytest.raises(TypeError, match=message):
+        define(body)
+
+
+def test_a_model_may_be_defined_after_the_class_that_uses_it(tmp_path):
+    body = "    @tool\n    def f(self, x: 'Later') -> str: ...\n    inherited = None\n"
+    (tmp_path / "env.py").write_text(f"{HEADER}{body}class Later(BaseModel):\n    y: int\n")
+    [found] = load(f"{tmp_path}/env.py:Subject")._environment.list_tools().tools
+    assert list(found.input_schema["properties"]) == ["y"]
+
+
+TASKS = {"list_tasks": classmethod(lambda cls, split: [{}])}
+PROMPT = {"get_prompt": lambda self: "Go."}
+GRADE = {"grade": lambda self, message: 1}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (PROMPT | GRADE, "has no tasks"),
+        (TASKS | GRADE, "has no prompt"),
+        (TASKS | PROMPT, "can give no reward"),
+        (PROMPT | GRADE | {"list_tasks": lambda self, split: []}, "must be a @classmethod"),
+        (TASKS | PROMPT | GRADE | {"list_splits": classmethod(lambda cls: "train")}, "list of at least one"),
+        (TASKS | PROMPT | GRADE | {"__init__": lambda self: None}, "task_spec and secrets"),
+    ],
+)
+def test_an_incomplete_environment_is_refused_before_it_is_served(members, message):
+    with pytest.raises(GymwrightError, match=message):
+        Server([type("Incomplete", (Environment,), members)])

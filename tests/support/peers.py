@@ -1,0 +1,55 @@
+"""Runs the scripts in tests/peers under the peers' own interpreter."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+SCRIPTS = ROOT / "tests" / "peers"
+
+
+def _command(script, *arguments):
+    assert PYTHON.exists(), "the peers are not installed; run `make test`"
+    return [str(PYTHON), str(SCRIPTS / script), *arguments]
+
+
+def _variables(extra=None):
+    return {**os.environ, "OPENREWARD_DISABLE_UPDATE_CHECK": "1", **(extra or {})}
+
+
+async def run_peer(script, *arguments, given=None, variables=None):
+    """Scripts read JSON from standard input, and end their output with a line of it."""
+    done = await asyncio.to_thread(
+        subprocess.run,
+        _command(script, *arguments),
+        input=json.dumps(given),
+        env=_variables(variables),
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def peer_server(library, events):
+    command = _command("server.py", library, str(events))
+    with subprocess.Popen(command, env=_variables(), stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+def long_texts():
+    """100 texts that span several chunks, with whitespace of every kind at the cuts."""
+    pick = random.Random(0)
+    pieces = ["word", " ", " ", "   ", "\n", "\t", "\u00a0", "\u2003", "\u2028", "é", "😀", '"', "\\", "\r\n"]
+    texts = ["".join(pick.choices(pieces, k=pick.randrange(2000, 9000))) for _ in range(98)]
+    return [*texts, " " * 20_000, "x " * 400_000]

@@ -1,0 +1,83 @@
+"""A loopback proxy that records requests, and damages the ones it is told to."""
+
+import asyncio
+import json
+from collections import defaultdict, deque
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+_HOP_BY_HOP = {"host", "content-length", "transfer-encoding", "connection"}
+
+
+@dataclass
+class Seen:
+    host: str
+    method: str
+    path: str
+    headers: dict
+    body: object
+
+
+class Proxy:
+    def __init__(self, upstream, http):
+        self.upstream, self.http = upstream, http
+        self.url = None
+        self.seen = []
+        self.faults = defaultdict(deque)  # by the route's last segment
+        self.canned = {}
+
+    def routes(self):
+        return [request.path.rpartition("/")[2] for request in self.seen]
+
+    async def handle(self, request):
+        body = await request.read()
+        headers = {k.lower(): v for k, v in request.headers.items() if k.lower() not in _HOP_BY_HOP}
+        self.seen.append(
+            Seen(request.host, request.method, request.path, headers, json.loads(body or "null"))
+        )
+        route = request.path.rpartition("/")[2]
+        if route in self.canned:
+            return self.canned[route]()
+        fault = self.faults[route].popleft() if self.faults[route] else None
+
+        def forward():
+            url = self.upstream + request.path
+            return self.http.request(request.method, url, data=body, headers=headers, allow_redirects=False)
+
+        if fault in ("lose reply", "bad gateway", "duplicate"):
+            async with forward() as reply:
+                await reply.read()
+        if fault == "bad gateway":
+            return web.Response(status=502)
+        if fault in ("lose request", "lose reply"):
+            request.transport.abort()
+            return web.Response()
+        async with forward() as reply:
+            kept = {k: v for k, v in reply.headers.items() if k.lower() not in _HOP_BY_HOP}
+            response = web.StreamResponse(status=reply.status, headers=kept)
+            await response.prepare(request)
+            if fault == "cut stream":
+                await response.write(await reply.content.readuntil(b"\r\n\r\n"))
+                await asyncio.sleep(0.05)
+                request.transport.close()
+                return response
+            async for piece in reply.content.iter_any():
+                await response.write(piece)
+            return response
+
+
+@asynccontextmanager
+async def proxy_to(upstream):
+    async with aiohttp.ClientSession() as http:
+        proxy = Proxy(upstream, http)
+        runner = web.ServerRunner(web.Server(proxy.handle), shutdown_timeout=1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        proxy.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            yield proxy
+        finally:
+            await runner.cleanup()

@@ -1,0 +1,72 @@
+"""A random one-layer model that makes real tool calls: each is one token, and it can say no other."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
+
+END = "<|im_end|>"
+CHAT_TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content or '' }}"
+    "{% for call in turn.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open": "<call>",
+            "close": "</call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": END, "content": "text"},
+    },
+}
+
+
+def call(name, /, **arguments):
+    return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>"
+
+
+def tiny_model(utterances):
+    """Gives the model, its tokenizer, and the GRPOConfig fields that go with them."""
+    set_seed(0)
+    torch.set_num_threads(1)  # at this size, more only get in each other's way
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    by_byte = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+    by_byte.pre_tokenizer, by_byte.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=by_byte, eos_token=END, pad_token="<pad>", padding_side="left"
+    )
+    tokenizer.add_tokens(utterances)
+    tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ends = {
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": None,
+    }
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **shape, **ends))
+    sayable = set(tokenizer.convert_tokens_to_ids([*utterances, END]))
+    config = {
+        "generation_kwargs": {"suppress_tokens": sorted(set(range(len(tokenizer))) - sayable)},
+        "max_completion_length": 600,
+        "max_tool_calling_iterations": 1,
+        "learning_rate": 1e-2,
+    }
+    return model, tokenizer, config
+
+
+def save_tiny_model(folder, utterances):
+    model, tokenizer, config = tiny_model(utterances)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return config

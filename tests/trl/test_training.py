@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import pytest
+
+from gymwright import GymwrightError, ToolCall
+from gymwright.trl.training import Plan, train
+from tests.support.lab import EVENTS, Exam, Lab
+from tests.support.tiny import call, save_tiny_model
+
+
+class Patchy(Lab):
+    """Task 2's grader is stuck at 0."""
+
+    def get_prompt(self):
+        EVENTS.append(self.task_spec["id"])
+        return "Go."
+
+    def reference(self):
+        EVENTS.append("reference")
+        yield ToolCall(name="pay", input={"reward": self.task_spec["id"] != "train-2"})
+
+
+@pytest.fixture
+def plan(tmp_path):
+    config = save_tiny_model(tmp_path / "model", [call("pay", reward=1, finished=True)])
+
+    def build(*targets, output="out", fields=(), **options):
+        fields = config | {"max_steps": 2, "num_generations": 4} | dict(fields)
+        return Plan(targets, str(tmp_path / "model"), tmp_path / output, config=fields, **options)
+
+    return build
+
+
+def test_tasks_whose_reference_fails_are_left_out_and_passes_are_remembered(plan, caplog):
+    report = train(plan(Patchy, eval_tasks=0, fields={"max_steps": 7}))
+    assert (report.tasks_left_out, report.before, EVENTS.count("reference")) == (1, None, 8)
+    assert "leaving out 1 of 8 tasks" in caplog.text and "task 2: it earned 0 of 1" in caplog.text
+    assert [EVENTS.count(task) for task in ("train-1", "train-2")] == [1 + 4, 1]
+    train(plan(Patchy, output="again", eval_tasks=0))
+    assert EVENTS.count("reference") == 8 + 1
+    with pytest.raises(GymwrightError, match="full marks on no task"):
+        train(plan(Patchy, output="none", spec={"indices": [2]}))
+
+
+def test_resume_goes_on_from_the_last_whole_checkpoint_and_keeps_the_first_figure(plan, tmp_path):
+    first = train(plan(Lab, fields={"save_steps": 1}))
+    assert (first.before.samples, first.steps) == (8, 2) and 0 < first.seconds_waiting < first.seconds
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+    with pytest.raises(GymwrightError, match="--resume"):
+        train(plan(Lab))
+    (tmp_path / "out" / "checkpoint-10").mkdir()  # as if killed while saving
+    EVENTS.clear()
+    second = train(plan(Lab, resume=True, fields={"max_steps": 3}))
+    assert (second.before, second.steps) == (first.before, 3) and second.after
+    state = json.loads((tmp_path / "out" / "checkpoint-3" / "trainer_state.json").read_text())
+    assert [entry["step"] for entry in state["log_history"] if "reward" in entry] == [1, 2, 3]
+    assert EVENTS.count("setup") == EVENTS.count("teardown")
+
+
+def test_full_training_on_a_weighted_mix(plan, tmp_path):
+    report = train(plan(Lab, Exam, weights=[3, 1], lora_rank=None, eval_tasks=3))
+    assert report.after.samples == 6 and (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
+    class Fixed(Lab):
+        def setup(self):
+            assert self.task_spec["id"] != "test-0"
+
+        pay = reference = None
+
+        def grade(self, message):
+            return int(self.task_spec["id"][-1])
+
+    report = train(plan(Fixed, fields={"per_device_eval_batch_size": 5}))
+    assert (report.before.reward, report.before.invalid) == (pytest.approx(4), 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fields": {"betta": 1}}, "did you mean beta"),
+        ({"fields": {"per_device_train_batch_size": 7}}, "must be divisible"),
+        ({"fields": {"per_device_train_batch_size": 64}}, "one batch takes 16 tasks"),
+        ({"resume": True}, "no checkpoint"),
+        ({"eval_split": "dev"}, "no split 'dev'"),
+        ({"weights": [1, 2]}, "one positive --weight"),
+        ({"chat_template": "nope"}, "neither a file"),
+    ],
+)
+def test_a_bad_plan_is_a_clear_error(plan, options, message):
+    with pytest.raises(GymwrightError, match=message):
+        train(plan(Lab, **options))
+
+
+def test_a_model_that_cannot_call_tools_is_told_the_remedy_and_the_remedy_works(plan, tmp_path):
+    (tmp_path / "model" / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(GymwrightError, match="pass --chat-template"):
+        train(plan(Lab))
+    assert (
+        train(plan("example:echo", chat_template="qwen2_5", eval_tasks=0, fields={"max_steps": 1})).steps == 1
+    )
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(GymwrightError, match="cannot load the model"):
+        train(plan(Lab, output="other"))
