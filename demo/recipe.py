@@ -17,16 +17,21 @@ from gymwright.trl.rewards import Rewards
 from gymwright.trl.training import Plan, Report, train
 
 CONFIG = {
-    "max_steps": 30,
+    "max_steps": 24,
     "per_device_train_batch_size": 16,
-    "num_generations": 4,
-    "learning_rate": 4e-4,
+    "num_generations": 8,  # in smaller groups, luck often outweighs the reward
+    "learning_rate": 7e-4,
     "lr_scheduler_type": "linear",
     "adam_beta1": 0.5,  # with more momentum, an early lean towards one tray is slow to undo
+    "entropy_coef": 0.15,  # a model that always picks one tray gets no advantage, and never recovers
     "shuffle_dataset": False,  # see _balanced_order
     "max_completion_length": 5,  # the call, but not its result: the episode is over, so no turn follows
     "per_device_eval_batch_size": 48,
     "save_strategy": "no",
+}
+LORA = {
+    "target_modules": [f"{name}_proj" for name in ("q", "k", "v", "o", "up", "gate", "down")],
+    "layers_to_transform": list(range(15, 30)),  # the top half, so the backward pass stops early
 }
 
 
@@ -46,12 +51,13 @@ def learn(folder: Path, seed: int, transform: Callable[[Rewards], Rewards] | Non
             spec={"indices": _balanced_order(seed)},
             config={**CONFIG, "seed": seed},
             lora_rank=8,
+            lora=LORA,
         )
         return train(plan, transform)
 
 
 def _balanced_order(seed: int) -> list[int]:
-    """Shuffled in pairs. A batch of four tasks that mostly go one way teaches only "always that way"."""
+    """Shuffled in pairs. A batch whose tasks all go one way teaches only "always that way"."""
     pairs = list(range(0, len(Reviews.list_tasks("train")), 2))
     random.Random(seed).shuffle(pairs)
     return [index for praise in pairs for index in (praise, praise + 1)]

@@ -50,8 +50,8 @@ def sees_images(processor: Any) -> bool:
 def lora_config(plan: Plan) -> Any:
     if plan.lora_rank is None:
         return None
-    rank = plan.lora_rank
-    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    defaults = {"lora_alpha": 2 * plan.lora_rank, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return LoraConfig(r=plan.lora_rank, **defaults | dict(plan.lora))
 
 
 def _template_text(name: str) -> str:

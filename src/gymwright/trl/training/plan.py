@@ -25,6 +25,8 @@ class Plan:
     """The most held-out tasks to play from each target. 0 skips evaluation."""
     lora_rank: int | None = 16
     """None trains every weight."""
+    lora: Mapping[str, Any] = field(default_factory=dict)
+    """Further `LoraConfig` fields."""
     chat_template: str | None = None
     """A Jinja file, or the name of one that TRL ships."""
     resume: bool = False
