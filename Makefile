@@ -8,8 +8,11 @@ TORCH = $(shell grep '^torch==' $(PINS))
 
 .PHONY: run test lint bench-learning
 
+# glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
+KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
+
 run: .venv/.installed
-	$(BIN)/python -m demo
+	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: .venv/.installed .venv-peers/.installed
 	$(BIN)/pytest
@@ -21,7 +24,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 bench-learning: .venv/.installed
-	$(BIN)/python -m benchmarks.learning
+	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning
 
 # On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
 # pip is set up to look, or else from PyTorch's own index.

@@ -52,6 +52,9 @@ def define(body):
         ("@classmethod\n@tool\ndef f(cls) -> str: ...", "hides @tool"),
         ("@property\n@tool\ndef f(self) -> str: ...", "hides @tool"),
         ("@hiding\n@tool\ndef f(self) -> str: ...", "hides @tool"),
+        ("@hiding\n@hiding\n@tool\ndef f(self) -> str: ...", "hides @tool"),
+        ("@tool\ndef f(self): ...\n@tool\ndef f(self): ...", "defined twice"),
+        ("@tool(name='two words')\ndef f(self): ...", "one word"),
         ("@tool\ndef setup(self) -> str: ...", "Environment uses that name"),
         ("def inherited(self) -> str: ...", "overrides a tool"),
         ("@tool(name='inherited')\ndef f(self) -> str: ...", "both define"),
@@ -84,6 +87,8 @@ GRADE = {"grade": lambda self, message: 1}
     ("members", "message"),
     [
         (PROMPT | GRADE, "has no tasks"),
+        (TASKS | PROMPT | GRADE | {"reward_maximum": float("inf")}, "finite number"),
+        (TASKS | PROMPT | GRADE | {"list_splits": classmethod(lambda cls: 1 / 0)}, "ZeroDivisionError"),
         (TASKS | GRADE, "has no prompt"),
         (TASKS | PROMPT, "can give no reward"),
         (PROMPT | GRADE | {"list_tasks": lambda self, split: []}, "must be a @classmethod"),

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
+import asyncio
 import sqlite3
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from gymwright import (
     Environment,
@@ -24,7 +25,7 @@ from gymwright import (
     terminal,
     tool,
 )
-from tests.support.lab import ANSWER, EVENTS, Lab
+from tests.support.lab import ANSWER, EVENTS, GATE, Lab, until
 
 
 async def test_plain_arguments_become_a_schema_and_are_validated(place):
@@ -280,3 +281,35 @@ async def test_verdicts_cross_the_wire_but_evidence_only_for_the_author(serve):
         async with load(url, author_key=key) as gym, gym.open("train", 0) as episode:
             assert list((await episode.finish()).verdicts) == [Verdict("right", 0.5, evidence)]
             assert gym.info.has_reference == (key == "k")
+
+
+def slow(text):
+    EVENTS.append("validating")
+    GATE.wait(60)
+    return text
+
+
+async def test_a_slow_validator_stalls_no_other_episode():
+    class Picky(Lab):
+        @tool
+        async def check(self, text: Annotated[str, AfterValidator(slow)]) -> str:
+            return text
+
+    async with load(Picky) as gym, gym.open("train", 0) as one, gym.open("train", 0) as two:
+        checking = asyncio.create_task(one.call("check", {"text": "a"}))
+        await until(lambda: "validating" in EVENTS)
+        assert (await two.call("echo", {"text": "b"})).text == "b" and not checking.done()
+        GATE.set()
+        assert (await checking).text == "a"
+
+
+async def test_get_messages_may_build_on_the_default():
+    class Briefed(Lab):
+        async def get_messages(self):
+            return [
+                Message(role="system", blocks=[TextBlock(text="Be brief.")]),
+                *await super().get_messages(),
+            ]
+
+    async with load(Briefed) as gym, gym.open("train", 0) as episode:
+        assert [turn.text for turn in episode.messages] == ["Be brief.", "Task train-0"]

@@ -112,3 +112,14 @@ def test_a_missing_extra_is_named():
         [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=False
     )
     assert done.returncode == 2 and "'train' extra" in done.stderr
+
+
+def test_a_short_run_of_invalid_rollouts_exits_1(serve, model_options):
+    class Broken(Lab):
+        def grade(self, message):
+            raise OSError
+
+        pay = None
+
+    done = run("train", serve(Broken), *model_options, "--steps", 1, "--eval-tasks", 0)
+    assert done.returncode == 1 and "Invalid rollouts:         8 of 8" in done.stdout

@@ -9,6 +9,7 @@ AS_JSON = '{\n\t"learning_rate": 1e-5, "use_vllm": true, "deepspeed": "zero3.jso
 
 
 def test_fields_on_the_command_line():
+    assert read_config(["report_to=none", "top_k=None"]) == {"report_to": "none", "top_k": None}
     assert (
         read_config(["learning_rate=1", "learning-rate=1e-5", "use_vllm=True", "deepspeed=zero3.json"])
         == EXPECTED

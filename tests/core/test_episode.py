@@ -3,9 +3,21 @@
 import asyncio
 import pickle
 
+import numpy
 import pytest
 
-from gymwright import Graded, Invalid, ToolOutput, UnknownTask, Unsupported, load, tool
+from gymwright import (
+    Graded,
+    Invalid,
+    ToolError,
+    ToolOutput,
+    UnknownTask,
+    Unsupported,
+    Verdict,
+    load,
+    terminal,
+    tool,
+)
 from tests.support.lab import ANSWER, EVENTS, GATE, SETUP_FAILURES, Exam, Lab, until
 
 
@@ -53,7 +65,14 @@ async def test_a_world_that_does_not_start_is_invalid_and_torn_down(place):
 
 
 @pytest.mark.parametrize(
-    "grade", [lambda: 1 / 0, lambda: float("nan"), lambda: "1", lambda: Invalid("no judge")]
+    "grade",
+    [
+        lambda: 1 / 0,
+        lambda: float("nan"),
+        lambda: "1",
+        lambda: Invalid("no judge"),
+        lambda: Graded(1, [Verdict("v", float("nan"))]),
+    ],
 )
 async def test_a_broken_grader_is_invalid(place, grade):
     class Broken(Lab):
@@ -92,6 +111,8 @@ async def test_a_failed_teardown_changes_no_outcome(place):
         ("echo", {"text": "\ud800"}),
         ("pay", {"reward": float("nan")}),
         ("echo", {"text": eval("[" * 90 + "]" * 90)}),
+        ("pay", {"reward": "nan"}),
+        ("pay", {"reward": "1e999"}),
         ("scold", {}),
     ],
 )
@@ -250,3 +271,62 @@ async def test_outcomes_are_plain_data():
     SETUP_FAILURES.append(True)
     for outcome in (await play(Lab), await play(Lab, 1)):
         assert pickle.loads(pickle.dumps(outcome)) == outcome
+
+
+async def test_a_call_past_its_timeout_is_invalid_and_teardown_still_waits_for_it(monkeypatch, caplog):
+    monkeypatch.setattr("gymwright.core.episode.STUCK_AFTER", 0.05)
+    async with load(Lab) as gym, gym.open("train", 0, timeout=1) as episode:
+        await episode.call("pay", {"reward": 1})
+        assert (await episode.call("hold")).finished
+        assert (await episode.finish()).reason == "tool 'hold' took longer than 1 s"
+        await episode.close(grace=0)
+    assert EVENTS[-1] == "hold" and "cannot be stopped" in caplog.text
+    GATE.set()
+    await until(lambda: EVENTS[-2:] == ["held", "teardown"])
+
+
+@pytest.mark.parametrize("refused_by", ["validation", "terminal", "grade"])
+async def test_a_refused_answer_earns_the_floor_not_the_last_step(place, refused_by):
+    class Strict(Lab):
+        @terminal
+        @tool
+        def answer(self, number: int) -> str:
+            if number == 1:
+                raise ToolError("Not one.")
+            return "saved"
+
+        def grade(self, message):
+            if message == "2":
+                raise ToolError("Not two.")
+            return 0.5 if message == "3" else 0.25
+
+    target = place(Strict)
+    assert (await play(target, 0.9, message="3")).reward == 0.5
+    message = {"validation": "junk", "terminal": "1", "grade": "2"}[refused_by]
+    assert (await play(target, 0.9, message=message)).reward == 0
+
+
+async def test_a_terminal_tool_without_an_argument_leaves_the_message_to_grade(place):
+    class Saved(Exam):
+        @terminal
+        @tool
+        def save(self) -> str:
+            EVENTS.append("save")
+            return "saved"
+
+    assert (await play(place(Saved), message=ANSWER)).reward == 1
+    assert EVENTS[2:] == ["save", "grade", "teardown"]
+
+
+async def test_odd_side_data_costs_no_reward(place):
+    class Odd(Lab):
+        @tool
+        def board(self) -> ToolOutput:
+            return ToolOutput.of("ok", metadata={"cells": {(0, 1): "x"}})
+
+        def grade(self):
+            return Graded(numpy.float32(0.5))
+
+    async with load(place(Odd)) as gym, gym.open("train", 0) as episode:
+        assert (await episode.call("board")).text == "ok"
+        assert (await episode.finish()).reward == 0.5

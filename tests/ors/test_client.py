@@ -157,3 +157,12 @@ async def test_a_server_that_is_down_or_is_not_ors_is_a_clear_error(serve):
         proxy.canned["list_environments"] = lambda: web.Response(text="<html>")
         with pytest.raises(GymwrightError, match="is this an ORS server"):
             await load(proxy.url).connect()
+
+
+async def test_closing_the_gym_first_leaks_no_session(serve, caplog):
+    server = Server([Lab])
+    async with load(serve(server)) as gym:
+        episode = await gym.open("train", 0).__aenter__()
+    assert server.live_sessions == 0
+    await episode.close()
+    assert not caplog.text

@@ -151,6 +151,12 @@ async def test_a_session_that_the_server_has_lost_is_invalid(theirs, monkeypatch
         assert isinstance(await episode.finish(), Invalid)
 
 
+async def test_a_call_that_their_server_never_ends_is_invalid_after_the_timeout(theirs):
+    async with load(theirs, env_name="first") as gym, gym.open("train", 0, timeout=2) as episode:
+        await episode.call("cancelled")
+        assert "took longer" in (await episode.finish()).reason
+
+
 async def test_a_session_id_may_come_as_json(ors_sdk):
     async with proxy_to(ors_sdk) as proxy, load(proxy.url, env_name="first") as gym:
         proxy.canned["create_session"] = lambda: web.json_response({"sid": "as-in-the-spec"})

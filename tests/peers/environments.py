@@ -77,6 +77,11 @@ class First(Environment):
         """Break."""
         raise RuntimeError("the-answer-is-42")
 
+    @tool
+    async def cancelled(self) -> ToolOutput:
+        """Hang the peers' servers."""
+        raise asyncio.CancelledError
+
     @tool(shared=False)
     async def hint(self) -> ToolOutput:
         """A hint."""

@@ -120,8 +120,9 @@ def test_sum(place, make_spec, batch):
     assert (env.reward, spec.reward_funcs(environments=[env])) == (2, [2])
 
 
-def test_the_floor_sinks_so_that_quitting_never_beats_trying(make_spec, batch, caplog):
-    spec = make_spec(Lab)
+@pytest.mark.parametrize("reward", ["last", "sum"])
+def test_the_floor_sinks_so_that_quitting_never_beats_trying(make_spec, batch, caplog, reward):
+    spec = make_spec(Lab, reward=reward)
     envs, _ = batch(spec.environment_factory, 0, 0)
     envs[1].pay(reward=-2)
     assert (doubled(envs), spec.reward_funcs(environments=envs)) == ([-4, -4], [-2, -2])
@@ -224,7 +225,7 @@ def test_pings_go_on_while_the_trainer_is_busy(serve, make_spec):
     assert (env.pay(reward=1), spec.reward_funcs(environments=[env])) == ("paid", [1])
 
 
-def test_group_scores_are_added_within_each_group_of_valid_rollouts(place, make_spec, batch):
+def test_group_scores_are_added_within_each_group_of_valid_rollouts(place, make_spec, batch, caplog):
     class Contest(Lab):
         def score_group(self, candidates):
             texts = [candidate.messages[-1].text for candidate in candidates]
@@ -235,6 +236,7 @@ def test_group_scores_are_added_within_each_group_of_valid_rollouts(place, make_
     envs[0].pay(reward=10)
     envs[2].crash()
     completions = said("a", "<think>long</think>aa", "a" * 9, "a", "aa", "aaaa", "", "", "")
+    assert envs[0].reward == 10 and "lacks its group score" in caplog.text
     for _ in range(2):  # a second reward function scores nothing again
         rewards = spec.reward_funcs(environments=envs, completions=completions)
         assert rewards == [11, 2, None, 0.5, 1, 2, None, None, None]
@@ -277,6 +279,8 @@ def test_task_tools_are_found_as_trl_finds_them(make_spec, caplog):
     assert binds(indices=[0, 5]) and binds(task_tools_discovery_index=5)
     assert not (binds() or binds(indices=[5], **BARE) or binds(indices=[5], task_tools_discovery_index=99))
     SETUP_FAILURES.append(True)
+    assert binds(indices=[5])
+    SETUP_FAILURES.extend([True, True])
     assert not binds(indices=[5]) and "tools of task 5 are unknown" in caplog.text
     make_spec(Varied).environment_factory().reset(task_index=5)
     assert "cannot call (hint)" in caplog.text
@@ -307,3 +311,26 @@ def test_a_pickled_spec_works_in_another_process_and_closes_at_exit(serve, make_
     done = subprocess.run([sys.executable, "-c", code], input=pickled, capture_output=True, check=False)
     assert (done.stdout, done.stderr, server.live_sessions) == (b"Task train-2 paid [1.0]\n", b"", 0)
     assert pickle.loads(pickle.dumps(make_spec(Lab).get_reward_factory))().reset() == "Task train-0"
+
+
+def test_a_forked_child_opens_its_own_connection(serve):
+    code = """
+import os, sys
+from gymwright.trl import OpenRewardSpec
+factory = OpenRewardSpec(sys.argv[1]).environment_factory
+if os.fork():
+    os.wait()
+print(factory().reset(), flush=True)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, serve(Lab)], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "Task train-0\n" * 2
+
+
+def test_a_call_past_the_timeout_is_invalid_and_the_batch_goes_on(make_spec, batch, monkeypatch):
+    monkeypatch.setattr("gymwright.core.episode.STUCK_AFTER", -9.9)
+    spec = make_spec(Lab, timeout=1)
+    envs, _ = batch(spec.environment_factory, 0, 0)
+    assert envs[0].hold().startswith("Error")
+    assert spec.reward_funcs(environments=envs) == [None, 0] and "held" not in EVENTS

@@ -123,3 +123,16 @@ def test_no_name_or_description_breaks_binding(description, arguments):
     )()
     shown = get_json_schema(adapter.t)["function"]["parameters"]["properties"]
     assert adapter.t(**dict.fromkeys(shown, "v")) == dict.fromkeys(arguments, "v")
+
+
+def test_rules_across_arguments_and_inner_descriptions_reach_the_model():
+    properties = {
+        "a": {"anyOf": [{"type": "integer", "description": "Inner."}, {"type": "null"}], "enum": None},
+        "b": {"type": "string", "anyOf": [{"pattern": "^x"}, {"pattern": "y$"}]},
+    }
+    schema = {"properties": properties, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    methods = tool_methods([ToolSpec(name="t", description="Do.", input_schema=schema)], (), is_async=False)
+    shown = get_json_schema(methods["t"])["function"]
+    a, b = shown["parameters"]["properties"].values()
+    assert json.dumps(schema["oneOf"]) in shown["description"] and "Inner." in a["description"]
+    assert b["type"] == "string" and "y$" in b["description"]

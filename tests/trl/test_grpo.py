@@ -6,7 +6,7 @@ import pytest
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from gymwright import Environment, Server, ToolOutput, tool
+from gymwright import Environment, ImageBlock, Server, ToolOutput, tool
 from gymwright.trl import Mix, guarded
 from tests.support.lab import ANSWER, EVENTS, SETUP_FAILURES, Exam, Lab
 from tests.support.tiny import call, tiny_model
@@ -157,3 +157,13 @@ def test_the_final_message_comes_from_the_real_completion(make_spec, trainer_for
 def test_results_cut_by_the_length_limit_are_warned_of(make_spec, trainer_for, caplog, length, warnings):
     trainer_for(make_spec(Lab), [WIN, call("nope")], max_completion_length=length).train()
     assert caplog.text.count("did not fit in max_completion_length") == warnings
+
+
+def test_a_text_only_model_is_given_placeholders_for_images(make_spec, trainer_for):
+    class Visual(Lab):
+        def get_prompt(self):
+            return [ImageBlock(data="", mimeType="image/png")]
+
+    trainer = trainer_for(make_spec(Visual), [WIN])
+    trainer.train()
+    assert all("(image)" in text for text in trainer.texts("prompt_ids", trainer.batch["prompt_mask"]))

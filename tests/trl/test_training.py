@@ -50,8 +50,10 @@ def test_resume_goes_on_from_the_last_whole_checkpoint_and_keeps_the_first_figur
     with pytest.raises(GymwrightError, match="--resume"):
         train(plan(Lab))
     (tmp_path / "out" / "checkpoint-10").mkdir()  # as if killed while saving
+    with pytest.raises(GymwrightError, match="without --full"):
+        train(plan(Lab, resume=True, lora_rank=None))
     EVENTS.clear()
-    second = train(plan(Lab, resume=True, fields={"max_steps": 3}))
+    second = train(plan(Lab, resume=True, eval_tasks=3, fields={"max_steps": 3}))
     assert (second.before, second.steps) == (first.before, 3) and second.after
     state = json.loads((tmp_path / "out" / "checkpoint-3" / "trainer_state.json").read_text())
     assert [entry["step"] for entry in state["log_history"] if "reward" in entry] == [1, 2, 3]
@@ -83,6 +85,9 @@ def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
         ({"fields": {"betta": 1}}, "did you mean beta"),
         ({"fields": {"per_device_train_batch_size": 7}}, "must be divisible"),
         ({"fields": {"per_device_train_batch_size": 64}}, "one batch takes 16 tasks"),
+        ({"fields": {"beta": "abc"}}, "beta takes a number"),
+        ({"fields": {"use_vllm": True}}, "cannot set the trainer up.*vLLM"),
+        ({"fields": {"remove_unused_columns": "yes"}}, "would drop the column"),
         ({"resume": True}, "no checkpoint"),
         ({"eval_split": "dev"}, "no split 'dev'"),
         ({"weights": [1, 2]}, "one positive --weight"),
@@ -104,3 +109,15 @@ def test_a_model_that_cannot_call_tools_is_told_the_remedy_and_the_remedy_works(
     shutil.rmtree(tmp_path / "model")
     with pytest.raises(GymwrightError, match="cannot load the model"):
         train(plan(Lab, output="other"))
+
+
+def test_held_out_figures_use_their_own_split_and_the_declared_floor(plan):
+    class Costly(Lab):
+        pay = reference = None
+
+        def grade(self, message):
+            return -5 if self.task_spec["id"].startswith("test") else None
+
+    fields = {"num_generations_eval": 3, "use_vllm": "no", "scale_rewards": "none"}
+    report = train(plan(Costly, spec={"split": "test"}, eval_split="train", fields=fields))
+    assert (report.before.reward, report.after.reward, report.after.samples) == (0, 0, 24)

@@ -12,8 +12,10 @@ from gymwright.core.ordering import Access
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_DECLARED = "_gymwright_declared"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class ToolMark:
     name: str | None
     shared: bool
@@ -46,10 +48,15 @@ def tool(
         exclusive: Nothing overlaps it, not even a concurrent tool. Meant for the tool that grades.
     """
     access = Access.EXCLUSIVE if exclusive else Access.CONCURRENT if concurrent else Access.ORDERED
-    mark = ToolMark(name, shared, access, _local_names(sys._getframe(1)))
+    if name is not None and name.split() != [name]:
+        raise DeclarationError(f"a tool's name is one word, not {name!r}")
+    frame = sys._getframe(1)
+    mark = ToolMark(name, shared, access, _local_names(frame))
+    class_body = frame.f_locals if "__qualname__" in frame.f_locals else {}
 
     def decorate(method: F) -> F:
         _plain_function("@tool", method).__dict__["_gymwright_tool"] = mark
+        class_body.setdefault(_DECLARED, []).append((getattr(method, "__name__", name), mark))
         return method
 
     return decorate if method is None else decorate(method)
@@ -64,6 +71,12 @@ def terminal(method: F) -> F:
 def tool_mark(member: object) -> ToolMark | None:
     mark = inspect.getattr_static(member, "_gymwright_tool", None)
     return mark if isinstance(mark, ToolMark) else None
+
+
+def lost_tools(owner: type) -> list[str]:
+    """Methods that were marked in this class's body, but that it no longer holds as tools."""
+    held = {tool_mark(member) for member in vars(owner).values()}
+    return [name for name, mark in vars(owner).get(_DECLARED, ()) if mark not in held]
 
 
 def is_terminal(member: object) -> bool:

@@ -2,19 +2,29 @@
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from gymwright.authoring.decorators import tool_mark
-from gymwright.authoring.threads import run_alone
+from gymwright.authoring.threads import Worker, run_alone
 from gymwright.authoring.toolbox import Tool, check_at_definition, collect_tools
-from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, Blocks, JSONObject, Message
-from gymwright.core.errors import DeclarationError
+from gymwright.core.blocks import (
+    SUPPORTED_MESSAGE_BLOCK_TYPES,
+    Blocks,
+    JSONObject,
+    Message,
+    flatten,
+    user_turn,
+)
+from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.core.gym import Split
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
-from gymwright.core.tools import ListToolsOutput, ToolCall
+from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
+
+MAX_GENERATED_TASKS = 1_000_000
 
 
 class Environment:
@@ -74,10 +84,15 @@ class Environment:
     async def get_task_range(
         cls, split: str, start: int | None = None, stop: int | None = None
     ) -> list[JSONObject]:
-        if not overrides(cls, "get_task"):
-            return (await _listed(cls, split))[start:stop]
+        whole_list = start is None and stop is None and overrides(cls, "list_tasks")
+        if whole_list or not overrides(cls, "get_task"):
+            with suppress(NotImplementedError):
+                return (await _listed(cls, split))[start:stop]
         indices = range(await run_alone(cls.num_tasks, split))[start:stop]
-        return [await run_alone(cls.get_task, split, index) for index in indices]
+        if indices.stop - indices.start > MAX_GENERATED_TASKS:
+            raise Unsupported(f"tasks are made on demand; ask for at most {MAX_GENERATED_TASKS:,} at a time")
+        with closing(Worker()) as worker:
+            return [await worker.run(cls.get_task, split, index) for index in indices]
 
     # One episode
 
@@ -91,11 +106,19 @@ class Environment:
 
     def get_prompt(self) -> MaybeAwaitable[str | Blocks]:
         """The instruction. Runs once, before any tool."""
-        raise NotImplementedError
+
+        async def from_messages() -> Blocks:
+            return flatten(await run_alone(self.get_messages))
+
+        return from_messages() if overrides(type(self), "get_messages") else ""
 
     def get_messages(self) -> MaybeAwaitable[Sequence[Message]]:
         """A prompt of several turns, in place of `get_prompt`."""
-        raise NotImplementedError
+
+        async def from_prompt() -> list[Message]:
+            return [user_turn(await run_alone(self.get_prompt))]
+
+        return from_prompt() if overrides(type(self), "get_prompt") else []
 
     @classmethod
     def list_tools(cls) -> ListToolsOutput:
@@ -107,6 +130,14 @@ class Environment:
             supports_score_group=overrides(cls, "score_group"),
             message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES,
         )
+
+    @classmethod
+    def terminal_tool(cls) -> TerminalToolSpec | None:
+        return cls.list_tools().terminal_tool
+
+    @classmethod
+    def is_assistant_message_final(cls) -> bool:
+        return cls.terminal_tool() is not None
 
     def list_task_tools(self) -> MaybeAwaitable[ListToolsOutput | Sequence[str]]:
         """Which `@tool(shared=False)` tools this task has: their names, or their specs."""

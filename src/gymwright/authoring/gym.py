@@ -7,16 +7,15 @@ from copy import deepcopy
 from typing import Any
 
 from gymwright.authoring.digest import source_digest
-from gymwright.authoring.environment import Environment, overrides, tools_of
+from gymwright.authoring.environment import Environment, tools_of
 from gymwright.authoring.threads import run_alone
 from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import Breakage, DeclarationError, GymwrightError, Unsupported
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.gym import Gym, Split
+from gymwright.core.outcome import is_reward
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, World
-
-MAX_GENERATED_TASKS = 1_000_000
 
 
 class EnvironmentGym(Gym):
@@ -57,12 +56,8 @@ class EnvironmentGym(Gym):
         return deepcopy(dict(task))  # an episode that edits its task must not change the next one's
 
     async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
-        wanted = range(await self.num_tasks(split))[start:stop]
-        if overrides(self._environment, "get_task") and wanted.stop - wanted.start > MAX_GENERATED_TASKS:
-            raise Unsupported(
-                f"{self.info.name} makes tasks on demand; ask for at most {MAX_GENERATED_TASKS:,} at a time"
-            )
-        tasks = await self._ask(self._environment.get_task_range, split, wanted.start, wanted.stop)
+        await self.num_tasks(split)  # refuses an unknown split
+        tasks = await self._ask(self._environment.get_task_range, split, start, stop)
         return list(await run_alone(deepcopy, tasks))
 
     async def tools(self) -> ListToolsOutput:
@@ -100,10 +95,14 @@ def can_be_played(environment: type[Environment]) -> bool:
 
 
 def _splits_of(environment: type[Environment]) -> list[Split]:
-    splits = environment.list_splits()
-    if isinstance(splits, str) or not splits:
-        raise DeclarationError(f"{environment.__name__}.list_splits must return a list of at least one split")
-    return [Split.named(split) if isinstance(split, str) else split for split in splits]
+    where = f"{environment.__name__}.list_splits"
+    try:
+        splits = environment.list_splits()
+        if not isinstance(splits, str) and splits:
+            return [Split.named(s) if isinstance(s, str) else Split.model_validate(s) for s in splits]
+    except Exception as error:
+        raise DeclarationError(f"{where}: {type(error).__name__}: {' '.join(str(error).split())}") from error
+    raise DeclarationError(f"{where} must return a list of at least one split")
 
 
 def _check_complete(blueprint: Blueprint) -> None:
@@ -115,6 +114,9 @@ def _check_complete(blueprint: Blueprint) -> None:
     for hook in ("name", "list_splits"):
         if inspect.iscoroutinefunction(getattr(environment, hook)):
             raise DeclarationError(f"{name}.{hook} must not be async")
+    for bound in ("reward_floor", "reward_maximum"):
+        if not is_reward(getattr(environment, bound)):
+            raise DeclarationError(f"{name}.{bound} must be a finite number")
     if "list_tasks" not in hooks and not {"num_tasks", "get_task"} <= hooks:
         raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
     if not hooks & {"get_prompt", "get_messages"}:

@@ -1,11 +1,12 @@
 """A tool's schema and argument checks, read from its signature and docstring."""
 
 import inspect
+import math
 import re
 import textwrap
 import typing
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
 from inspect import Parameter
 from types import UnionType
 from typing import Any
@@ -20,12 +21,31 @@ _ARGS_SECTION = re.compile(r"^Args:[ \t]*\n((?:[ \t]+.*(?:\n|\Z)|\n)+)", re.MULT
 _ARGS_ENTRY = re.compile(r"^(\w+)(?: *\(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
 
 
+class BadArguments(Exception):
+    """What was wrong with a call, for the model to read."""
+
+
 @dataclass(frozen=True)
 class ToolSignature:
     description: str
-    schema: JSONObject | None
-    bind: Callable[[JSONObject], dict[str, Any]]
-    """From the model's arguments to the method's keywords. Raises `ValidationError`."""
+    schema: JSONObject | None = None
+    validate: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
+    has_validators: bool = False
+    """Whether `bind` runs any of the author's code."""
+
+    def bind(self, arguments: JSONObject) -> dict[str, Any]:
+        """From the model's arguments to the method's keywords."""
+        try:
+            keywords = self.validate(dict(arguments))
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, p['loc'])) or 'arguments'}: {p['msg']}" for p in error.errors())
+            raise BadArguments("Invalid arguments. " + "; ".join(problems)) from None
+        # Pydantic reads "nan" as a float. Passed on, it could make the reward NaN and void a bad rollout.
+        if any(map(_reads_as_non_finite, _leaves(arguments))) and any(
+            isinstance(leaf, float) and not math.isfinite(leaf) for leaf in _leaves(keywords)
+        ):
+            raise BadArguments("Invalid arguments. Numbers must be finite.")
+        return keywords
 
 
 def read_signature(method: Callable[..., Any], scope: Mapping[str, Any]) -> ToolSignature:
@@ -41,21 +61,13 @@ def read_signature(method: Callable[..., Any], scope: Mapping[str, Any]) -> Tool
     try:
         match parameters:
             case []:
-                return ToolSignature(docstring, None, lambda _: {})
+                return ToolSignature(docstring)
             case [only] if _is_subclass(only.annotation, BaseModel):
                 return _model_form(only, docstring)
             case _:
                 return _plain_form(parameters, docstring)
     except PydanticUserError as error:
         raise DeclarationError(f"an argument has no JSON schema: {error.message.splitlines()[0]}") from error
-
-
-def explain(error: ValidationError) -> str:
-    """What was wrong with the arguments, for the model to read."""
-    problems = (
-        f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}" for problem in error.errors()
-    )
-    return "Invalid arguments. " + "; ".join(problems)
 
 
 def _parameters(function: Callable[..., Any], hints: Mapping[str, Any]) -> list[Parameter]:
@@ -77,7 +89,8 @@ def _model_form(parameter: Parameter, docstring: str) -> ToolSignature:
     return ToolSignature(
         docstring,
         model.model_json_schema(),
-        lambda given: {parameter.name: model.model_validate(dict(given))},
+        lambda given: {parameter.name: model.model_validate(given)},
+        _has_validators(model.__pydantic_core_schema__),
     )
 
 
@@ -94,7 +107,30 @@ def _plain_form(parameters: list[Parameter], docstring: str) -> ToolSignature:
         for name, text in _ARGS_ENTRY.findall(textwrap.dedent(section[1])):
             schema["properties"].get(name, {}).setdefault("description", " ".join(text.split()))
         docstring = docstring.replace(section[0], "").strip()
-    return ToolSignature(docstring, schema, lambda given: adapter.validate_python(dict(given)))
+    return ToolSignature(docstring, schema, adapter.validate_python, _has_validators(adapter.core_schema))
+
+
+def _has_validators(core_schema: object) -> bool:
+    return bool(re.search("'function-|post_init", repr(core_schema)))
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        value = getattr(value, "__dict__", ())
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _reads_as_non_finite(leaf: object) -> bool:
+    try:
+        return isinstance(leaf, str | int) and not math.isfinite(float(leaf))
+    except ValueError:
+        return False
+    except OverflowError:
+        return True
 
 
 def _is_output(hint: Any) -> bool:

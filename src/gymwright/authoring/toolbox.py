@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gymwright.authoring.decorators import ToolMark, is_terminal, tool_mark
+from gymwright.authoring.decorators import ToolMark, is_terminal, lost_tools, tool_mark
 from gymwright.authoring.signature import ToolSignature, read_signature
 from gymwright.core.errors import DeclarationError
 from gymwright.core.ordering import Access
@@ -74,6 +73,10 @@ def _tools_of(owner: type, reserved: Collection[str]) -> Iterator[Tool]:
     members: dict[str, Any] = {}
     once_tools = set()
     for base in reversed(owner.__mro__):
+        for name in lost_tools(base):
+            raise DeclarationError(
+                f"{base.__name__}.{name} is defined twice, or another decorator hides @tool"
+            )
         members |= vars(base)
         once_tools |= {attribute for attribute, member in vars(base).items() if tool_mark(member)}
     for attribute, member in members.items():
@@ -87,8 +90,6 @@ def _tools_of(owner: type, reserved: Collection[str]) -> Iterator[Tool]:
                 raise DeclarationError("@terminal needs @tool as well")
             elif attribute in once_tools and member is not None:
                 raise DeclarationError("it overrides a tool; add @tool, or set it to None to remove the tool")
-            elif any(tool_mark(inner) and inner not in members.values() for inner in _wrapped_by(member)):
-                raise DeclarationError("another decorator hides @tool; make it a plain method, @tool on top")
         except NameError as error:
             raise _UnknownAnnotation(f"{where} cannot be a tool: {error}", error.name) from None
         except DeclarationError as error:
@@ -108,14 +109,3 @@ def _declare(name: str, owner: type, method: Callable[..., Any], mark: ToolMark)
 
 def _argument_names(signature: ToolSignature) -> list[str]:
     return list((signature.schema or {}).get("properties", ()))
-
-
-def _wrapped_by(member: object) -> Iterator[object]:
-    if isinstance(member, staticmethod | classmethod):
-        yield member.__func__
-    elif isinstance(member, property):
-        yield member.fget
-    elif inspect.isfunction(member):
-        for cell in member.__closure__ or ():
-            with suppress(ValueError):  # not filled yet
-                yield cell.cell_contents

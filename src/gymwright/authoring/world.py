@@ -7,13 +7,11 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
-from pydantic import ValidationError
-
 from gymwright.authoring.environment import Environment, overrides
-from gymwright.authoring.signature import explain
+from gymwright.authoring.signature import BadArguments
 from gymwright.authoring.threads import Worker, run_alone
 from gymwright.authoring.toolbox import Tool
-from gymwright.core.blocks import JSONObject, Message, TextBlock
+from gymwright.core.blocks import JSONObject, Message, user_turn
 from gymwright.core.errors import Breakage, ToolError
 from gymwright.core.ordering import Access
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome
@@ -35,6 +33,7 @@ class Blueprint:
     tools: Mapping[str, Tool]
     listing: ListToolsOutput
     hooks: frozenset[str]
+    grade_reads_message: bool
     keeps_thread: bool
     """Whether any sync code runs after the prompt."""
     warn: WarnOnce
@@ -42,18 +41,18 @@ class Blueprint:
     @classmethod
     def of(cls, environment: type[Environment], tools: Mapping[str, Tool]) -> Self:
         hooks = {hook for hook in (*_HOOKS, *_LATE_HOOKS) if overrides(environment, hook)}
+        grade_reads_message = "grade" in hooks and accepts(_bound(environment, "grade", object()), "message")
         # A ported environment may have helpers with the names of our two new hooks.
-        for hook, arguments in (("grade", ["message"]), ("reference", [])):
-            if hook in hooks and not accepts(_bound(environment, hook, object()), *arguments):
-                signature = ", ".join(["self", *arguments])
-                logger.warning(
-                    "%s.%s is not used: the hook is %s(%s)", environment.__name__, hook, hook, signature
-                )
+        for hook in hooks & ({"reference"} if grade_reads_message else {"grade", "reference"}):
+            if not accepts(_bound(environment, hook, object())):
+                logger.warning("%s.%s is not used: it takes too many arguments", environment.__name__, hook)
                 hooks.remove(hook)
         late = [getattr(environment, hook) for hook in _LATE_HOOKS if hook in hooks]
         keeps_thread = not all(map(inspect.iscoroutinefunction, late + [t.method for t in tools.values()]))
         listing = environment.list_tools()
-        return cls(environment, tools, listing, frozenset(hooks), keeps_thread, WarnOnce(logger))
+        return cls(
+            environment, tools, listing, frozenset(hooks), grade_reads_message, keeps_thread, WarnOnce(logger)
+        )
 
 
 class EnvironmentWorld(World):
@@ -94,11 +93,12 @@ class EnvironmentWorld(World):
         tool = self._blueprint.tools.get(name)
         if tool is None or not await self._offers(tool):
             return Refusal.of(f"There is no tool called {name!r}.", reason="not_found")
-        try:
-            keywords = tool.signature.bind(arguments)
-        except ValidationError as error:
-            return Refusal.of(explain(error), reason="input_validation")
         run = run_alone if tool.access is Access.CONCURRENT else self._worker.run
+        try:
+            bind = tool.signature.bind
+            keywords = await run(bind, arguments) if tool.signature.has_validators else bind(arguments)
+        except BadArguments as error:
+            return Refusal.of(str(error), reason="input_validation")
         output = await run(tool.method, self._instances[tool.owner], **keywords)
         if isinstance(output, str):
             return ToolOutput.of(output)
@@ -109,13 +109,16 @@ class EnvironmentWorld(World):
     async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
         if last_call and last_call.reward is not None:
             return None
+        arguments = [message] if self._blueprint.grade_reads_message else []
         try:
-            grade = await self._try_grade(message)
+            grade = await self._hook("grade", *arguments)
+        except ToolError:
+            raise
         except Exception as error:  # far cheaper than sampling the rollout again
             logger.warning(
                 "%s.grade raised %r; trying once more", self._blueprint.environment.__name__, error
             )
-            grade = await self._try_grade(message)
+            grade = await self._hook("grade", *arguments)
         if isinstance(grade, ToolOutput):
             return grade.reward
         if grade is None or isinstance(grade, Graded | Invalid):
@@ -163,17 +166,10 @@ class EnvironmentWorld(World):
             return None
         return await self._worker.run(_bound(self._blueprint.environment, name, self._instance), *arguments)
 
-    async def _try_grade(self, message: str) -> Any:
-        try:
-            return await self._hook("grade", message)
-        except ToolError:  # the agent's mistake, so it earns nothing
-            return None
-
     async def _prompt(self) -> list[Message]:
         if "get_messages" in self._blueprint.hooks:
             return [Message.model_validate(message) for message in await self._hook("get_messages")]
-        prompt = await self._hook("get_prompt")
-        return [Message(role="user", blocks=[TextBlock(text=prompt)] if isinstance(prompt, str) else prompt)]
+        return [user_turn(await self._hook("get_prompt"))]
 
     async def _task_tools(self) -> list[ToolSpec]:
         listed = await self._hook("list_task_tools") or ()

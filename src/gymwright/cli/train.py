@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from gymwright.cli.values import read_config, read_secrets
 
@@ -47,6 +47,9 @@ def train(
     seed: Annotated[
         int | None, Option(help="For sampling, shuffling and episodes.", show_default="42")
     ] = None,
+    timeout: Annotated[
+        float, Option(min=0.001, help="Seconds that set-up, a call or grading may take.")
+    ] = 3600,
     env_name: Annotated[str | None, Option(help="Which environment, where a target has several.")] = None,
     api_key: Annotated[str | None, Option(help="The server's key.")] = None,
     author_key: Annotated[str | None, Option(help="Lets a served reference be checked first.")] = None,
@@ -68,6 +71,7 @@ def train(
             "split": split,
             "num_tasks": num_tasks,
             "reward": reward and reward.value,
+            "timeout": timeout,
             "env_name": env_name,
             "api_key": api_key,
             "author_key": author_key,
@@ -84,3 +88,6 @@ def train(
     with redirect_stdout(sys.stderr):  # libraries and environments print; standard output is the report's
         report = training.train(plan)
     print(json.dumps(dataclasses.asdict(report)) if as_json else report)
+    if report.invalid > report.rollouts / 2:  # a run too short for the running check to stop it
+        print("error: most rollouts were invalid; the warnings above say why", file=sys.stderr)
+        raise Exit(1)

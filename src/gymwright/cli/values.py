@@ -11,7 +11,7 @@ from gymwright.core.errors import GymwrightError, needs_extra
 
 # YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
-_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_CONSTANTS = {"True": True, "False": False, "None": None}  # but "none" is a choice of several fields
 
 
 def read_config(entries: Iterable[str]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _value(text: str) -> Any:
         pass
     if re.fullmatch(r"[-+]?\.\d+", text):
         return float(text)
-    return _CONSTANTS.get(text.lower(), text)
+    return _CONSTANTS.get(text, text)
 
 
 def _read(path: Path) -> bytes:

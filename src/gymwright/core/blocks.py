@@ -79,6 +79,10 @@ class Message(BaseModel, extra="forbid"):
         return self
 
 
+def user_turn(content: str | Blocks) -> Message:
+    return Message(role="user", blocks=[TextBlock(text=content)] if isinstance(content, str) else content)
+
+
 def text_of(blocks: MessageBlocks) -> str:
     """The text blocks, one to a line."""
     return "\n".join(block.text for block in blocks if isinstance(block, TextBlock) and block.text)

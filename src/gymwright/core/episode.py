@@ -8,7 +8,8 @@ from functools import partial
 from typing import Self, TypeVar
 
 from gymwright.core.blocks import JSONObject, Message
-from gymwright.core.errors import Breakage, ToolError, UnknownTask, Unsupported
+from gymwright.core.errors import ToolError, UnknownTask, Unsupported
+from gymwright.core.guard import Guard
 from gymwright.core.ordering import Access, StepQueue
 from gymwright.core.outcome import (
     Graded,
@@ -21,12 +22,13 @@ from gymwright.core.outcome import (
 )
 from gymwright.core.tools import Refusal, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec, argument_problem
 from gymwright.core.warn import WarnOnce
-from gymwright.core.world import GymInfo, World
+from gymwright.core.world import EpisodeRequest, GymInfo, World
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 CLOSE_GRACE = 10.0
+STUCK_AFTER = 5.0
 BROKEN = "The environment failed, and this episode is over."
 OVER = "The episode is over, so this call was not run."
 
@@ -38,7 +40,7 @@ class Episode:
     grading and one teardown. Breakage never raises here: it makes the outcome `Invalid`.
     """
 
-    def __init__(self, world: World, info: GymInfo, *, dense: bool | None, warn: WarnOnce) -> None:
+    def __init__(self, world: World, info: GymInfo, request: EpisodeRequest, warn: WarnOnce) -> None:
         self.info = info
         self.messages: list[Message] = []
         self.tools: list[ToolSpec] = []
@@ -47,8 +49,9 @@ class Episode:
         self.outcome: Outcome | None = None
         """Set once, when the episode ends."""
         self._world = world
-        self.dense = info.dense if dense is None else dense
-        self._last_by_default = dense is None and not info.dense
+        self._dense = info.dense if request.dense is None else request.dense
+        self._last_by_default = request.dense is None and not info.dense
+        self._guard = Guard(info.name, request.timeout, warn)
         self._warn = warn
         self._steps = StepQueue()
         self._started: asyncio.Task[None] | None = None
@@ -69,7 +72,7 @@ class Episode:
 
     @property
     def reward_so_far(self) -> float | None:
-        return reward_of_steps(self.step_rewards, dense=self.dense)
+        return reward_of_steps(self.step_rewards, dense=self._dense)
 
     @property
     def grading_due(self) -> bool:
@@ -143,24 +146,27 @@ class Episode:
         self.messages, self.tools = list(opening.messages), list(opening.tools)
         self.terminal = opening.terminal
 
-    async def _call(self, name: str, arguments: JSONObject) -> ToolOutput:
+    async def _call(self, name: str, arguments: JSONObject, message: str = "") -> ToolOutput:
         problem = argument_problem(arguments) if isinstance(name, str) else "A tool's name must be a string."
-        if problem and not self._over:
-            return Refusal.of(problem, reason="input_validation")
-        terminal = self.terminal is not None and name == self.terminal.name
-        return await self._step(f"tool {name!r}", partial(self._world.call, name, arguments), last=terminal)
+        if problem:
+            return _too_late() if self._over else Refusal.of(problem, reason="input_validation")
+        answer = None
+        if self.terminal and name == self.terminal.name:
+            answer = str(arguments.get(self.terminal.arg or "", message))
+        return await self._step(f"tool {name!r}", partial(self._world.call, name, arguments), answer)
 
     async def _step(
-        self, what: str, act: Callable[[], Awaitable[ToolOutput]], *, last: bool = False
+        self, what: str, act: Callable[[], Awaitable[ToolOutput]], answer: str | None = None
     ) -> ToolOutput:
+        """`answer` is the agent's final message, if this step hands it in."""
         if self._over:
-            return Refusal.of(OVER, reason="episode_finished", finished=True)
+            return _too_late()
         try:
             output = await self._guard(what, act, expected=ToolError)
         except ToolError as mistake:
             output = ToolOutput.of(str(mistake), is_error=True)
         if self._ending:  # a call that overlapped this one ended the episode
-            return Refusal.of(OVER, reason="episode_finished", finished=True)
+            return _too_late()
         if isinstance(output, ToolOutput) and not (output.reward is None or is_reward(output.reward)):
             output = Invalid(f"{what} gave the reward {output.reward}")
         if isinstance(output, Invalid):
@@ -169,21 +175,26 @@ class Episode:
         if isinstance(output, Refusal):
             return output
         self.step_rewards.append(output.reward)
-        return await self._last_step(output) if output.finished or last else output
+        return await self._last_step(output, answer) if output.finished or answer is not None else output
 
-    async def _last_step(self, output: ToolOutput) -> ToolOutput:
+    async def _last_step(self, output: ToolOutput, answer: str | None) -> ToolOutput:
         """Grade now: a plain ORS client reads the reward from this output, and never asks again."""
-        paid = (self.reward_so_far or 0.0) if self.dense else 0.0
-        outcome = await self._grade("", output)
+        paid = (self.reward_so_far or 0.0) if self._dense else 0.0
+        rejected = answer is not None and output.is_error and output.reward is None
+        outcome = self._forfeit() if rejected else await self._grade(answer or "", output)
         if isinstance(outcome, Invalid):
             return _broken()
-        graded_here = output.reward is None and self.info.grades_at_end
+        graded_here = output.reward is None and (rejected or self.info.grades_at_end)
         reward = outcome.reward - paid if graded_here else output.reward
         return output.model_copy(update={"finished": True, "reward": reward})
 
     async def _finish(self, message: str) -> Outcome:
-        if self.terminal and not self._over:
-            await self._call(self.terminal.name, {self.terminal.arg: message} if self.terminal.arg else {})
+        if self.terminal and not (self._over or self._world.calls_terminal):
+            await self._call(
+                self.terminal.name, {self.terminal.arg: message} if self.terminal.arg else {}, message
+            )
+            if not self._over:
+                return self._forfeit()
         if self.outcome is not None:
             return self.outcome
         if self._over:
@@ -192,14 +203,22 @@ class Episode:
 
     async def _grade(self, message: str, last_call: ToolOutput | None) -> Outcome:
         self._ending = True
-        grade = await self._guard("grading", partial(self._world.grade, message, last_call))
+        try:
+            grade = await self._guard("grading", partial(self._world.grade, message, last_call), ToolError)
+        except ToolError:
+            return self._forfeit()
         if isinstance(grade, Invalid):
             return self._end(grade)
         graded = grade if isinstance(grade, Graded) else self._graded_by_steps(grade)
-        if not is_reward(graded.reward):
-            return self._end(Invalid(f"grading gave the reward {graded.reward}"))
+        for number in (graded.reward, *(verdict.score for verdict in graded.verdicts)):
+            if not is_reward(number):
+                return self._end(Invalid(f"grading gave the score {number!r}"))
         self._warn_of_dropped_rewards(graded)
-        return self._end(replace(graded, ended_by="environment" if last_call else "agent"))
+        return self._end(replace(graded, ended_by="environment") if last_call else graded)
+
+    def _forfeit(self) -> Outcome:
+        """The grader refused the answer. Keeping the step rewards would let junk beat an honest miss."""
+        return self._end(Graded(self.info.floor, floored=True))
 
     def _graded_by_steps(self, final_reward: float | None) -> Graded:
         if final_reward is not None:
@@ -246,26 +265,26 @@ class Episode:
         return list(scores)
 
     async def _close(self, grace: float) -> None:
+        stopped = asyncio.create_task(self._stop_steps(grace))
+        self._teardown = asyncio.create_task(self._tear_down(stopped))
+        if (await asyncio.wait([stopped], timeout=grace + STUCK_AFTER))[0]:
+            await self._teardown
+        else:
+            logger.warning("%s: a call cannot be stopped; teardown will run if it returns", self.info.name)
+
+    async def _stop_steps(self, grace: float) -> None:
         await self._steps.drain(grace)
+        if self._guard.overdue:
+            await asyncio.wait(self._guard.overdue)
+
+    async def _tear_down(self, stopped: Awaitable[None]) -> None:
+        await stopped
         if self._started:
             await self._guard("teardown", self._world.close)
 
-    async def _guard(
-        self, what: str, act: Callable[[], Awaitable[T]], expected: type[BaseException] = KeyboardInterrupt
-    ) -> T | Invalid:
-        """The one boundary at which a world's failure becomes `Invalid`."""
-        try:
-            return await act()
-        except (expected, KeyboardInterrupt, GeneratorExit):
-            raise
-        except Breakage as breakage:
-            logger.warning("%s: %s failed: %s", self.info.name, what, breakage)
-            return breakage.invalid
-        except BaseException as error:  # SystemExit and CancelledError too: the step has a task of its own
-            cause = f"{what} raised {type(error).__name__}"
-            if not (self._closed and isinstance(error, asyncio.CancelledError)):
-                logger.warning("%s: %s", self.info.name, cause, exc_info=error)
-            return Invalid(f"{cause}: {error}" if str(error) else cause, cause)
+
+def _too_late() -> ToolOutput:
+    return Refusal.of(OVER, reason="episode_finished", finished=True)
 
 
 def _broken() -> ToolOutput:

@@ -79,13 +79,14 @@ class Gym(ABC):
         seed: int | None = None,
         secrets: Secrets | None = None,
         dense: bool | None = None,
+        timeout: float | None = None,
     ) -> Episode:
-        """An episode of one task. `dense` overrules the Gym on whether step rewards add up."""
-        return self.episode(EpisodeRequest(TaskRef(split, index), seed, secrets or {}, dense))
+        """An episode of one task. `EpisodeRequest` explains the options."""
+        return self.episode(EpisodeRequest(TaskRef(split, index), seed, secrets or {}, dense, timeout))
 
     def episode(self, request: EpisodeRequest) -> Episode:
         """Like `open`, and also for a task given whole rather than by its place."""
-        return Episode(self.world(request), self.info, dense=request.dense, warn=self._warn)
+        return Episode(self.world(request), self.info, request, self._warn)
 
     async def check_split(self, split: str) -> None:
         names = [known.name for known in await self.splits()]

@@ -18,6 +18,9 @@ class Verdict:
     score: float
     evidence: str = ""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "score", float(self.score))
+
 
 @dataclass(frozen=True)
 class Graded:
@@ -32,6 +35,7 @@ class Graded:
     kind: Literal["graded"] = field(default="graded", repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "reward", float(self.reward))  # graders often give NumPy's numbers
         object.__setattr__(self, "verdicts", tuple(self.verdicts))
 
     def redacted(self) -> Self:

@@ -10,7 +10,7 @@ from gymwright.core.blocks import Blocks, JSONObject, TextBlock, text_of
 
 MAX_ARGUMENT_DEPTH = 32
 
-RefusalReason = Literal["not_found", "name_collision", "input_validation", "episode_finished"]
+RefusalReason = Literal["not_found", "input_validation", "episode_finished"]
 
 
 class ToolSpec(BaseModel, extra="forbid"):

@@ -11,6 +11,10 @@ class WarnOnce:
         self._said: set[str] = set()
 
     def __call__(self, message: str, *arguments: object) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if self.is_first(message):
             self._logger.warning(message, *arguments)
+
+    def is_first(self, key: str) -> bool:
+        first = key not in self._said
+        self._said.add(key)
+        return first

@@ -47,6 +47,8 @@ class EpisodeRequest:
     secrets: Secrets = field(default_factory=dict, repr=False)
     dense: bool | None = None
     """The caller's word on whether step rewards add up. None leaves it to the Gym."""
+    timeout: float | None = None
+    """Seconds that set-up, one call or grading may take before the episode is invalid."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class World(ABC):
     `start` is called once and first, `grade` at most once, and `close` once, when nothing else runs.
     """
 
+    calls_terminal = False
+    """True for a world whose `grade` gives the final message to the terminal tool itself."""
+
     @abstractmethod
     async def start(self) -> Opening:
         """Set up and prompt. Raises `UnknownTask` if the request named no task."""
@@ -77,6 +82,7 @@ class World(ABC):
         """Judge the end state. `last_call` is the output that ended the episode, if one did.
 
         A number counts as one more step reward, an outcome is final, and None leaves it to the steps.
+        `ToolError` rejects the answer, which earns the floor.
         """
         return None
 

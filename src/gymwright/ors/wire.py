@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter, model_validator
 from pydantic_core import to_jsonable_python
 
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message
+from gymwright.core.errors import Breakage
 from gymwright.core.outcome import GroupCandidate, Outcome
 from gymwright.core.tools import Refusal, RefusalReason, ToolOutput
 from gymwright.core.world import GymInfo
@@ -116,12 +117,18 @@ def result_of(output: ToolOutput) -> dict[str, Any]:
     fields = dict(output)
     if not output.is_error:
         del fields["is_error"]
+    try:
+        encode(output.metadata)
+    except (TypeError, ValueError, RecursionError) as error:  # side data must not cost the reward
+        fields["metadata"] = {"not_sent": f"the metadata is not JSON ({type(error).__name__})"}
     return {"ok": True, "output": fields}
 
 
 def read_result(result: JSONObject) -> ToolOutput:
     if not result["ok"]:
         reason = result.get("reason")
+        if reason == "name_collision":
+            raise Breakage(f"two of the environment's tools have one name: {result['error']}")
         known = reason if reason in get_args(RefusalReason) else "input_validation"
         return Refusal.of(result["error"], reason=known, finished=known == "episode_finished")
     return ToolOutput.model_validate(_known_blocks(result["output"]), extra="ignore")

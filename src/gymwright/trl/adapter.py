@@ -1,5 +1,6 @@
 """The objects that TRL pools, resets and calls tools on."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -32,10 +33,15 @@ class Adapter:
         task_index: int = 0,
         task_split: str | None = None,
         task_spec: JSONObject | None = None,
-        **_: Any,
+        **row: Any,
     ) -> Content:
         """Open an episode of this task, and return its prompt. A failure makes the rollout invalid."""
-        split = task_split or self._factory.source.settings.split
+        source = self._factory.source
+        split = task_split or source.settings.split
+        if split != "train" and not task_split and "prompt" in row:
+            source.warn(
+                'rows that name no split are played from %r; use the factory of the "train" spec', split
+            )
         return background().run(
             self._reset(TaskRef(split, int(task_index)) if task_spec is None else task_spec)
         )
@@ -116,6 +122,11 @@ class Adapter:
                 "it, wrap your reward function in gymwright.trl.guarded"
             )
             await rollout.finish("")
+        if rollout.episode.info.scores_groups and source.settings.group_weight and not rollout.settled:
+            source.warn(
+                "`reward` lacks its group score unless your function is wrapped in gymwright.trl.guarded"
+            )
+        source.lower_floor_to_running_rewards()
         if rollout.outcome is not None:
             self._factory.groups.leave(rollout)
             await source.discard(rollout.episode)
@@ -129,6 +140,7 @@ class ScoringAdapter(Adapter):
         async def score() -> float | None:
             rollout = self._current
             await rollout.finish("")
+            rollout.source.lower_floor_to_running_rewards()
             self._let_go()
             await rollout.source.discard(rollout.episode)
             return rollout.reward if rollout.is_graded else None
@@ -148,13 +160,18 @@ class AdapterFactory:
         if scores_itself and listing.terminal_tool:
             self._tools.append(_as_plain_tool(listing))
         self.tool_names = {tool.name for tool in self._tools}
-        self.groups = GroupOpener(source, images=source.settings.images and not scores_itself)
+        self.groups = GroupOpener(source, images=source.settings.images is not False and not scores_itself)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AdapterFactory, (self.source, self._listing, self._base)
 
     def __call__(self) -> Any:
         """An `Adapter` with one more method for each tool."""
+        # An image crashes a text-only model, and TRL tells a factory nothing of the model. But the trainer's
+        # constructor makes the first adapter, so its argument can be read.
+        processor = sys._getframe(1).f_locals.get("processing_class")
+        if self.source.settings.images is None and processor is not None:
+            self.groups.images &= hasattr(processor, "image_processor")
         return self._adapter_class(self)
 
     @cached_property

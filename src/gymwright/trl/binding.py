@@ -9,7 +9,7 @@ from inspect import Parameter
 from typing import Any
 
 from gymwright.core.tools import ToolSpec
-from gymwright.trl.hints import description_of, hint_of, inlined, takes_null
+from gymwright.trl.hints import description_of, hint_of, inlined, rules_across_arguments, takes_null
 
 # transformers cuts a docstring at these words, wherever they stand.
 _SECTIONS = ("Args", "Returns", "Raises")
@@ -59,8 +59,10 @@ def _method(tool: ToolSpec, is_async: bool) -> Callable[..., Any]:
     ]
     method = call_async if is_async else call
     method.__name__ = method.__qualname__ = tool.name
+    summary = inspect.cleandoc(tool.description).strip() or f"Call the {tool.name} tool."
     method.__doc__ = _docstring(
-        tool, {parameter_of[name]: description_of(properties[name]) for name in order}
+        f"{summary}\n\n{rules_across_arguments(schema)}".strip(),
+        {parameter_of[name]: description_of(properties[name]) for name in order},
     )
     method.__annotations__ = {p.name: p.annotation for p in parameters} | {"return": str}
     receiver = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
@@ -72,8 +74,8 @@ def _default(schema: Any) -> Any:
     return schema.get("default") if isinstance(schema, Mapping) else None
 
 
-def _docstring(tool: ToolSpec, descriptions: Mapping[str, str]) -> str:
-    summary = _inert(inspect.cleandoc(tool.description).strip() or f"Call the {tool.name} tool.")
+def _docstring(summary: str, descriptions: Mapping[str, str]) -> str:
+    summary = _inert(summary)
     lines = [f"{name}: {_inert(' '.join(text.split())) or name}" for name, text in descriptions.items()]
     lines = [f"{line}." if _CHOICES_SUFFIX.search(line) else line for line in lines]  # or it is read as JSON
     return f"{summary}\n\nArgs:\n" + textwrap.indent("\n".join(lines), "    ") if lines else summary

@@ -34,6 +34,8 @@ async def _probe(source: Source, task: TaskRef) -> list[ToolSpec]:
 
     try:
         found = await source.with_episode(task, read)
+        if isinstance(found, Invalid):  # a passing fault would cost the whole run these tools
+            found = await source.with_episode(task, read)
     except UnknownTask as error:
         found = Invalid(str(error))
     if isinstance(found, Invalid):

@@ -35,7 +35,7 @@ class GroupOpener:
 
     def __init__(self, source: Source, *, images: bool) -> None:
         self._source = source
-        self._images = images
+        self.images = images
         self._group: _Group | None = None
         self._last_size: dict[str | None, int] = {}
         self._turn = asyncio.Lock()
@@ -96,7 +96,7 @@ class GroupOpener:
             group.prompt = next((rollout.prompt for rollout in rollouts if rollout.prompt is not None), None)
 
     async def _new_rollout(self, group: _Group) -> Rollout:
-        return Rollout(self._source, group.task, await self._source.episode(group.task), images=self._images)
+        return Rollout(self._source, group.task, await self._source.episode(group.task), images=self.images)
 
     def _prompt_for(self, rollout: Rollout, group: _Group) -> Content:
         if rollout.prompt is None:

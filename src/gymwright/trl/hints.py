@@ -46,7 +46,7 @@ def hint_of(schema: Any) -> Any:
         return Any
     if choices := _choices(schema):
         return Literal[tuple(choices)]
-    if alternatives := _alternatives(schema):
+    if not isinstance(schema.get("type"), str) and (alternatives := _alternatives(schema)):
         hints = [hint_of(alternative) for alternative in alternatives]
         return Any if Any in hints else reduce(or_, hints)
     kind = schema.get("type", "object" if "properties" in schema else None)
@@ -62,9 +62,20 @@ def description_of(schema: Any) -> str:
     """The schema's own description, then whatever its hint does not say."""
     if not isinstance(schema, Mapping):
         return ""
-    unsaid = _unsaid(schema)
+    unsaid, options = (
+        _unsaid(schema),
+        [option for option in _alternatives(schema) if isinstance(option, Mapping)],
+    )
+    texts = dict.fromkeys(str(part.get("description") or "").strip() for part in (schema, *options))
     notes = "; ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in unsaid.items())
-    return " ".join(filter(None, [str(schema.get("description") or "").strip(), notes and f"({notes})"]))
+    return " ".join(filter(None, [*texts, notes and f"({notes})"]))
+
+
+def rules_across_arguments(schema: JSONObject) -> str:
+    """What a tool's schema says beyond its named arguments, such as "one of these two"."""
+    said = {"type", "properties", "required", *_NOT_CONSTRAINTS}
+    rest = {key: value for key, value in schema.items() if key not in said and value is not False}
+    return f"The arguments must also match: {json.dumps(rest, ensure_ascii=False)}" if rest else ""
 
 
 def takes_null(schema: Any) -> bool:
@@ -72,7 +83,7 @@ def takes_null(schema: Any) -> bool:
         return True
     if alternatives := _alternatives(schema):
         return any(map(takes_null, alternatives))
-    return None in schema["enum"] if "enum" in schema else schema.get("type", "null") == "null"
+    return None in schema["enum"] if schema.get("enum") else schema.get("type", "null") == "null"
 
 
 def _unsaid(schema: Any) -> dict[str, Any]:
@@ -84,14 +95,14 @@ def _unsaid(schema: Any) -> dict[str, Any]:
     if _choices(schema):
         unsaid.pop("enum", None)
         unsaid.pop("const", None)
-    for key in ("items", "additionalProperties"):
+    for key in ("items",) if "properties" in schema else ("items", "additionalProperties"):
         inner = schema.get(key)
         if inner is True or (
             isinstance(inner, Mapping) and not _unsaid(inner) and "description" not in inner
         ):
             del unsaid[key]
     for key in ("anyOf", "oneOf"):
-        given = [option for option in schema.get(key, ()) if option != {"type": "null"}]
+        given = [option for option in schema.get(key) or () if option != {"type": "null"}]
         if len(given) == 1:  # merely optional
             unsaid = _unsaid(given[0]) | {name: value for name, value in unsaid.items() if name != key}
         elif key in unsaid and not any(map(_unsaid, given)):
@@ -100,7 +111,7 @@ def _unsaid(schema: Any) -> dict[str, Any]:
 
 
 def _choices(schema: JSONObject) -> list[Any]:
-    choices = [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+    choices = [schema["const"]] if "const" in schema else list(schema.get("enum") or ())
     return choices if all(type(choice) in _SCALARS.values() for choice in choices) else []
 
 

@@ -35,7 +35,7 @@ class Ledger:
             self.floor = reward
 
     def cover(self, batch_size: int) -> None:
-        """Judge over a whole batch at least, so that one broken task cannot stop the run."""
+        """Judge over two batches at least, so that one broken task cannot stop the run."""
         if 2 * batch_size > (self._recent.maxlen or 0):
             self._recent = deque(self._recent, maxlen=2 * batch_size)
 
@@ -44,7 +44,7 @@ class Ledger:
 
     def check(self) -> None:
         invalid, seen = [outcome for outcome in self._recent if outcome], len(self._recent)
-        if seen >= WINDOW and len(invalid) / seen > self._max_invalid_share:
+        if seen == self._recent.maxlen and len(invalid) / seen > self._max_invalid_share:
             cause = Counter(outcome.cause for outcome in invalid).most_common(1)[0][0]
             reason = next(outcome.reason for outcome in reversed(invalid) if outcome.cause == cause)
             self._recent.clear()

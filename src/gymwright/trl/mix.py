@@ -72,7 +72,10 @@ class Mix:
         for name, count in self._counts().items():
             rows = self.specs[name].rows
             chosen = rows if count == len(rows) else islice(_shuffled_forever(rows, self._seed), count)
-            placed += [((n + 0.5) / count, {**row, "environment": name}) for n, row in enumerate(chosen)]
+            placed += [
+                ((n + 0.5) / count, {"task_split": "train", **row, "environment": name})
+                for n, row in enumerate(chosen)
+            ]
         return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
 
     def close(self) -> None:

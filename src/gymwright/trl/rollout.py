@@ -78,8 +78,6 @@ class Rollout:
         self.last_output = content if isinstance(content, str) else output.text
         if output.finished:
             self._catch_up()
-        elif not self.episode.dense and output.reward is not None:
-            self.source.ledger.lower_floor_to(output.reward)
         return content
 
     async def finish(self, message: str) -> None:

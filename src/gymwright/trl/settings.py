@@ -26,7 +26,8 @@ class Settings:
     group_size: int | None
     reward: Literal["last", "sum"] | None
     group_weight: float
-    images: bool
+    images: bool | None
+    timeout: float | None
     seed: int
     max_invalid_share: float
     author_key: str | None = field(repr=False)
@@ -40,5 +41,7 @@ class Settings:
             raise ValueError(f"group_size is GRPOConfig's num_generations, so at least 1: {self.group_size}")
         if self.reward not in (None, "last", "sum"):
             raise ValueError(f'reward must be "last" or "sum", not {self.reward!r}')
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds: {self.timeout}")
         if not 0 <= self.max_invalid_share <= 1:
             raise ValueError(f"max_invalid_share must be from 0 to 1: {self.max_invalid_share}")

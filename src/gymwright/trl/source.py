@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import zlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
@@ -29,20 +30,24 @@ class Source:
 
     ledger: Ledger
     """Known once connected."""
+    _gym: Gym | None
+    _connecting: asyncio.Lock
+    _open: set[Episode]
+    _closing: set[asyncio.Task[None]]
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.warn = WarnOnce(logger)
         self.warn_of_length = WarnOnce(logging.getLogger("gymwright.trl.length"))  # can be silenced alone
-        self._gym: Gym | None = None
-        self._connecting = asyncio.Lock()
-        self._open: set[Episode] = set()
-        self._closing: set[asyncio.Task[None]] = set()
+        self._disconnect()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.settings,)
 
     async def gym(self) -> Gym:
+        if self._process != os.getpid():  # forked: what is open belongs to the parent
+            self._inherited = self._gym, self._open  # kept, since collecting them would close its sockets
+            self._disconnect()
         async with self._connecting:
             if self._gym is None:
                 asked = self.settings
@@ -62,7 +67,7 @@ class Source:
         # A function of the task alone, so that a group agrees on it even when split across processes.
         seed = zlib.crc32(json.dumps([asked.seed, task], sort_keys=True, default=str).encode()) >> 1
         dense = asked.reward == "sum" if asked.reward else None
-        episode = (await self.gym()).episode(EpisodeRequest(task, seed, asked.secrets, dense))
+        episode = (await self.gym()).episode(EpisodeRequest(task, seed, asked.secrets, dense, asked.timeout))
         self._open.add(episode)
         return episode
 
@@ -85,6 +90,16 @@ class Source:
     async def closed_so_far(self) -> None:
         if self._closing:
             await asyncio.wait(self._closing)
+
+    def lower_floor_to_running_rewards(self) -> None:
+        """For a batch that is scored one rollout at a time, and whose episodes no tool has ended."""
+        for episode in self._open:
+            if not episode.grading_due and (reward := episode.reward_so_far) is not None:
+                self.ledger.lower_floor_to(reward)
+
+    def _disconnect(self) -> None:
+        self._process = os.getpid()
+        self._gym, self._connecting, self._open, self._closing = None, asyncio.Lock(), set(), set()
 
     async def close(self) -> None:
         background().at_exit.discard(self.close)

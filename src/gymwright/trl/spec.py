@@ -34,7 +34,8 @@ class OpenRewardSpec:
         group_size: GRPOConfig's `num_generations`. With `concurrent`, a group's episodes open together.
         reward: Whether the "last" step reward counts or their "sum". By default, as the environment says.
         group_weight: How much of the environment's `score_group` is added to each reward.
-        images: False puts a placeholder where a text-only model would be given an image.
+        images: Whether the model is shown images, or placeholders. By default, as GRPOTrainer's model allows.
+        timeout: Seconds that set-up, one call or grading may take before the rollout is invalid.
         seed: With the task, fixes each episode's seed.
         max_invalid_share: Training stops when more of the recent rollouts than this are invalid.
         author_key: Brings exceptions' text and the reference from a gymwright server.
@@ -57,7 +58,8 @@ class OpenRewardSpec:
         group_size: int | None = None,
         reward: Literal["last", "sum"] | None = None,
         group_weight: float = 1.0,
-        images: bool = True,
+        images: bool | None = None,
+        timeout: float | None = 3600.0,
         seed: int = 0,
         max_invalid_share: float = 0.5,
         author_key: str | None = None,
@@ -78,6 +80,7 @@ class OpenRewardSpec:
             reward=reward,
             group_weight=group_weight,
             images=images,
+            timeout=timeout,
             seed=seed,
             max_invalid_share=max_invalid_share,
             author_key=author_key,

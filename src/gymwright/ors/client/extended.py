@@ -17,6 +17,8 @@ _RESUME_BYTES = 64  # room for the task id that a resumed request adds
 
 
 class ExtendedWorld(RemoteWorld):
+    calls_terminal = True
+
     def __init__(self, link: Link, request: EpisodeRequest) -> None:
         super().__init__(link, request)
         assert link.extension is not None

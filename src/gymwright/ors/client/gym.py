@@ -46,6 +46,7 @@ class RemoteGym(Gym):
     async def close(self) -> None:
         link, self._connected = self._connected, None
         if link:
+            await asyncio.gather(*(world.close() for world in list(link.worlds)))
             await link.transport.close()
 
     async def splits(self) -> list[Split]:

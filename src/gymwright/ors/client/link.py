@@ -9,6 +9,7 @@ from urllib.parse import quote
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage, GymwrightError
 from gymwright.core.tools import ListToolsOutput
+from gymwright.core.world import World
 from gymwright.ors import wire
 from gymwright.ors.client.endpoint import Endpoint
 from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, ServerLost, Transport
@@ -27,6 +28,8 @@ class Link:
         self.listing = ListToolsOutput(tools=[])
         self.extension: wire.Extension | None = None
         self.missing_routes: set[str] = set()
+        self.worlds: set[World] = set()
+        """Those with a session open."""
 
     async def connect(self) -> None:
         try:
@@ -43,7 +46,9 @@ class Link:
         except ErrorReply as error:
             if error.status in (401, 403):
                 state = "refused the API key" if self.endpoint.api_key else "needs an API key"
-                raise GymwrightError(f"{self.endpoint.url} {state}; pass api_key= or --api-key") from error
+                raise GymwrightError(
+                    f"{self.endpoint.url} {state}; pass api_key=, or --api-key to train"
+                ) from error
             raise GymwrightError(f"cannot list the tools at {self.endpoint.url}: {error}") from error
         except ValueError as error:
             raise GymwrightError(f"{self.endpoint.url} does not answer like an ORS server") from error

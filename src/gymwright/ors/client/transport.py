@@ -75,8 +75,9 @@ class _Retries:
         if isinstance(error, ErrorReply):
             if error.status not in (429, 502, 503, 504):
                 return None
-            may_have_run = not (error.starting or error.status == 429)
-            if (error.starting or error.retry_after is not None) and (not may_have_run or self.may_repeat()):
+            turned_away = error.status == 429 or (error.status == 503 and error.retry_after is not None)
+            may_have_run = not (error.starting or turned_away)
+            if not may_have_run and (error.starting or error.retry_after is not None):
                 patience = STARTING_PATIENCE if error.starting else BUSY_PATIENCE
                 pause = min(max(error.retry_after or 0.0, 0.2), 10.0)
                 return pause if time.monotonic() - self.began < patience else None
@@ -179,10 +180,10 @@ class Transport:
 
 
 async def _read_events(response: aiohttp.ClientResponse, stream: Stream, retries: _Retries) -> bytes:
-    parser, pieces, outcome, began = EventParser(), [], None, time.monotonic()
+    parser, pieces, outcome = EventParser(), [], None
     async for received in response.content.iter_any():
-        if time.monotonic() - began > 1:
-            retries.failures = 0  # a long call may be cut any number of times, so long as it is alive
+        if received.startswith(b":"):
+            retries.failures = 0  # a long call may be cut any number of times, so long as heartbeats come
         for name, data in parser.feed(received):
             if name == "task_id":
                 stream.task_id = data.decode().strip()

@@ -1,6 +1,7 @@
 """A session on any ORS server, as the world of an episode."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,10 +31,14 @@ class RemoteWorld(World):
         self._pinging: asyncio.Task[None] | None = None
 
     async def start(self) -> Opening:
+        self._link.worlds.add(self)
         try:
             await self._create()
         except ErrorReply as error:
-            if error.status == 400 and isinstance(task := self._request.task, TaskRef):
+            about_the_task = error.status == 400 and re.search(
+                "split|index|task", error.detail, re.IGNORECASE
+            )
+            if about_the_task and isinstance(task := self._request.task, TaskRef):
                 raise UnknownTask(f"no task {task.position} in {task.split!r}: {error.detail}") from error
             raise
         self._pinging = asyncio.create_task(self._keep_alive())
@@ -55,6 +60,9 @@ class RemoteWorld(World):
         return [GroupScore.model_validate(score, extra="ignore") for score in result["scores"]]
 
     async def close(self) -> None:
+        if self not in self._link.worlds:  # the Gym closed first, and closed this
+            return
+        self._link.worlds.remove(self)
         if self._pinging:
             self._pinging.cancel()
         for sid in self._session_ids:
@@ -89,7 +97,8 @@ class RemoteWorld(World):
                 return
             except (ServerLost, ErrorReply) as error:
                 # Sent again under the same id, /create would race its first copy; so take a new id.
-                if not attempts_left or (isinstance(error, ErrorReply) and error.status < 502):
+                in_doubt = isinstance(error, ServerLost) or (error.status > 501 and error.retry_after is None)
+                if not (attempts_left and in_doubt):
                     raise
 
     async def _post_create(self) -> None:

@@ -1,11 +1,13 @@
 """The Gyms that a server holds, and which one a request means."""
 
+import logging
 from collections.abc import Sequence
 
 from starlette.requests import Request
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
+from gymwright.core.warn import WarnOnce
 from gymwright.ors import wire
 from gymwright.ors.server.http import Rejected
 
@@ -14,6 +16,7 @@ class Directory:
     def __init__(self, gyms: Sequence[Gym]) -> None:
         self._gyms = list(gyms)
         self.by_name: dict[str, Gym] = {}
+        self._warn = WarnOnce(logging.getLogger(__name__))
 
     async def connect(self) -> None:
         for gym in self._gyms:
@@ -28,14 +31,20 @@ class Directory:
         """The Gym named in the body, the path or `X-Deployment`; None if none is."""
         name = request.path_params.get("env") if name is None else name
         if name is None:
-            # A mere label to other servers, but the only place where TRL's own spec puts `env_name`.
-            return self.by_name.get(request.headers.get(wire.DEPLOYMENT_HEADER, "").split("/")[-1].lower())
+            return self._labelled(request.headers.get(wire.DEPLOYMENT_HEADER, ""))
         if name.lower() not in self.by_name:
             raise Rejected(404, f"no environment {name!r} here; there is {', '.join(self.by_name)}")
         return self.by_name[name.lower()]
 
     def chosen_by(self, request: Request, name: str | None = None) -> Gym:
         return self.named_by(request, name) or self._gyms[0]
+
+    def _labelled(self, deployment: str) -> Gym | None:
+        """A mere label to other servers, but the only place where TRL's own spec puts `env_name`."""
+        gym = self.by_name.get(deployment.split("/")[-1].lower())
+        if deployment and gym is None and len(self._gyms) > 1:
+            self._warn("a client asked for %r, which is not served here, and got the first", deployment)
+        return gym
 
 
 def index_by_name(gyms: Sequence[Gym]) -> dict[str, Gym]:

@@ -1,12 +1,15 @@
 """Reading requests within limits, and writing replies."""
 
+import asyncio
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from gymwright.core.tools import nests_deeper
 from gymwright.ors import wire
@@ -22,6 +25,25 @@ class Rejected(Exception):
         self, status: int, detail: object, headers: Mapping[str, str] | None = None, **extra: object
     ) -> None:
         self.response = reply({"detail": detail, **extra}, status, headers)
+
+
+class _Lingering(Response):
+    """Answers at once, then discards the upload for a while: a client cut off mid-send reads no answer."""
+
+    def __init__(self, answer: Response, *, unread: bool) -> None:
+        self._answer, self._unread = answer, unread
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._answer
+        await send(
+            {"type": "http.response.start", "status": answer.status_code, "headers": answer.raw_headers}
+        )
+        await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(5):
+                while self._unread:
+                    self._unread = (await receive()).get("more_body", False)
+        await send({"type": "http.response.body"})
 
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -49,16 +71,17 @@ async def read_body(request: Request, shape: type[B], limits: Limits) -> B:
 
 
 async def _read_bytes(request: Request, limit: int) -> bytes:
-    size, pieces = int(request.headers.get("content-length", 0)), []
-    if size <= limit:
-        size = 0
-        async for piece in request.stream():
-            size += len(piece)
-            if size > limit:
-                break
-            pieces.append(piece)
-    if size > limit:
-        raise Rejected(413, f"the body is larger than this server's limit of {limit:,} bytes")
+    declared, size, pieces, more = int(request.headers.get("content-length", 0)), 0, [], True
+    while more and max(declared, size) <= limit:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        pieces.append(message.get("body", b""))
+        size, more = size + len(pieces[-1]), message.get("more_body", False)
+    if max(declared, size) > limit:
+        rejected = Rejected(413, f"the body is larger than this server's limit of {limit:,} bytes")
+        rejected.response = _Lingering(rejected.response, unread=more)
+        raise rejected
     return b"".join(pieces)
 
 

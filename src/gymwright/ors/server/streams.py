@@ -33,10 +33,14 @@ class JobStream(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": list(_RAW_HEADERS)})
         await write(sse.event("task_id", self._job_id.encode()))
-        while not (await asyncio.wait([self._job], timeout=self._heartbeat))[0]:
-            if await Request(scope, receive).is_disconnected():
-                return
-            self._session.touch()
-            await write(sse.HEARTBEAT)
+        try:
+            while not (await asyncio.wait([self._job], timeout=self._heartbeat))[0]:
+                if await Request(scope, receive).is_disconnected():
+                    return
+                self._session.touch()
+                await write(sse.HEARTBEAT)
+        except asyncio.CancelledError:  # uvicorn would print it as a crash
+            await write(sse.event("error", b"The server is shutting down."), more=False)
+            return
         self._session.touch()
         await write(self._job.result(), more=False)

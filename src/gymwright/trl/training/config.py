@@ -2,9 +2,13 @@
 
 import dataclasses
 import difflib
+import typing
+from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from trl import GRPOConfig
 
 from gymwright.core.errors import GymwrightError
@@ -14,26 +18,45 @@ GROUP_SIZE = 8
 
 
 def grpo_config(plan: Plan) -> Any:
-    known = [field.name for field in dataclasses.fields(GRPOConfig) if field.init]
-    for name in plan.config.keys() - set(known):
-        close = difflib.get_close_matches(name, known, n=1)
-        raise GymwrightError(
-            f"GRPOConfig has no field {name!r}" + (f"; did you mean {close[0]}?" if close else "")
-        )
+    types = {field.name: field.type for field in dataclasses.fields(GRPOConfig) if field.init}
+    given = {name: _checked(name, value, types) for name, value in plan.config.items()}
+    if given.get("remove_unused_columns"):
+        raise GymwrightError("remove_unused_columns would drop the column that names each rollout's task")
     try:
-        return GRPOConfig(**(_defaults(plan) | dict(plan.config)))
+        return GRPOConfig(**(_defaults(plan, given) | given))
     except (ValueError, TypeError, ImportError) as error:
         raise GymwrightError(f"GRPOConfig: {error}") from error
 
 
-def _defaults(plan: Plan) -> dict[str, Any]:
-    group = plan.config.get("num_generations", GROUP_SIZE)
+def _checked(name: str, value: Any, types: Mapping[str, Any]) -> Any:
+    """GRPOConfig checks no types, and would take `use_vllm="no"` for a yes."""
+    if name not in types:
+        close = difflib.get_close_matches(name, types, n=1)
+        raise GymwrightError(
+            f"GRPOConfig has no field {name!r}" + (f"; did you mean {close[0]}?" if close else "")
+        )
+    kinds = set(typing.get_args(types[name]) or [types[name]])
+    if not (isinstance(value, str) and kinds <= {bool, int, float, NoneType}):
+        return value
+    if value == "none" and NoneType in kinds:
+        return None
+    try:
+        return TypeAdapter(types[name]).validate_python(value)
+    except ValidationError:
+        raise GymwrightError(
+            f"{name} takes {'true or false' if bool in kinds else 'a number'}, not {value!r}"
+        ) from None
+
+
+def _defaults(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    group = given.get("num_generations", GROUP_SIZE)
+    eval_group = given.get("num_generations_eval", 1) or group
     defaults = {
         "output_dir": str(plan.output),
         "num_generations": group,
         "per_device_train_batch_size": group,
         "num_generations_eval": 1,
-        "per_device_eval_batch_size": 16,
+        "per_device_eval_batch_size": eval_group * max(1, 16 // eval_group),
         "learning_rate": 1e-6 if plan.lora_rank is None else 1e-5,
         # An environment cannot end a TRL rollout, so a model that keeps calling needs a limit.
         "max_tool_calling_iterations": 32,
@@ -42,6 +65,6 @@ def _defaults(plan: Plan) -> dict[str, Any]:
         "save_total_limit": 2,
         "report_to": "none",
     }
-    if plan.config.get("use_cpu") or not torch.accelerator.is_available():
+    if given.get("use_cpu") or not torch.accelerator.is_available():
         defaults |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
     return defaults

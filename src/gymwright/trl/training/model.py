@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, ProcessorMixin
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
 from gymwright.core.errors import GymwrightError
@@ -41,10 +41,6 @@ def load_processor(plan: Plan, config: Any) -> Any:
                 "one that it ships, or save the tokenizer with a response_template"
             ) from None
         return processor
-
-
-def sees_images(processor: Any) -> bool:
-    return isinstance(processor, ProcessorMixin)
 
 
 def lora_config(plan: Plan) -> Any:

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
+from gymwright.trl.training.report import mean_and_invalid_share
+
 
 class ProgressBar(TrainerCallback):  # type: ignore[misc]
     """On standard error. Where that is not a terminal, one line for each logged step."""
@@ -46,6 +48,5 @@ class ProgressBar(TrainerCallback):  # type: ignore[misc]
 
 
 def _summary(logs: dict[str, Any], prefix: str) -> str:
-    total, graded, rollouts = (logs[f"{prefix}environment/{key}"] for key in ("total", "graded", "rollouts"))
-    reward = f"{total / graded:.2f}" if graded else "none"
-    return f"reward {reward}  invalid {1 - graded / rollouts:.0%}"
+    mean, invalid_share = mean_and_invalid_share(logs, prefix)
+    return f"reward {'none' if mean is None else format(mean, '.2f')}  invalid {invalid_share:.0%}"

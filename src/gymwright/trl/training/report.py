@@ -1,9 +1,11 @@
 """What a training run achieved."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
+from gymwright.core.outcome import Graded
+from gymwright.trl.adapter import Adapter
 from gymwright.trl.background import background
 from gymwright.trl.rewards import Rewards, environment_reward
 
@@ -15,14 +17,6 @@ class HeldOut:
     samples: int
     invalid: int
 
-    @classmethod
-    def from_metrics(cls, metrics: Mapping[str, float], samples: int) -> Self:
-        """TRL's `eval_reward` is a mean of batch means, which is off when batches differ in size."""
-        total, graded, rollouts = (
-            metrics[f"eval_environment/{key}"] for key in ("total", "graded", "rollouts")
-        )
-        return cls(total / graded if graded else None, samples, round(samples * (1 - graded / rollouts)))
-
     def __str__(self) -> str:
         mean = "none" if self.reward is None else f"{self.reward:.3f}"
         return f"{mean}  ({self.samples} samples, {self.invalid} invalid)"
@@ -33,6 +27,9 @@ class Report:
     before: HeldOut | None
     after: HeldOut | None
     steps: int
+    rollouts: int
+    """Played by this process, held-out ones included."""
+    invalid: int
     seconds: float
     seconds_waiting: float
     """The part of `seconds` in which the trainer waited on environments."""
@@ -41,14 +38,8 @@ class Report:
 
     @property
     def gain(self) -> float | None:
-        if (
-            self.before is None
-            or self.after is None
-            or self.before.reward is None
-            or self.after.reward is None
-        ):
-            return None
-        return self.after.reward - self.before.reward
+        before, after = (side.reward if side else None for side in (self.before, self.after))
+        return None if before is None or after is None else after - before
 
     def __str__(self) -> str:
         share = self.seconds_waiting / self.seconds if self.seconds else 0.0
@@ -56,6 +47,7 @@ class Report:
             "Held-out reward before": self.before or "not measured",
             "Held-out reward after": self.after or "not measured",
             "Steps": self.steps,
+            "Invalid rollouts": f"{self.invalid} of {self.rollouts}",
             "Time": f"{self.seconds:.0f} s",
             "Waiting on environments": f"{self.seconds_waiting:.1f} s ({share:.1%})",
             "Saved in": self.output,
@@ -68,21 +60,44 @@ class Tally:
 
     __name__ = "environment"
 
-    def __init__(self, transform: Callable[[Rewards], Rewards] | None) -> None:
-        self._transform = transform
+    def __init__(self, held_out_samples: int, transform: Callable[[Rewards], Rewards] | None) -> None:
+        self.rollouts = self.invalid = 0
+        self._held_out_samples, self._transform = held_out_samples, transform
         self._waited = background().waited
 
-    def __call__(self, log_metric: Callable[[str, float], None], **batch: Any) -> Rewards:
-        rewards = environment_reward(log_metric=log_metric, **batch)
-        graded = [reward for reward in rewards if reward is not None]
+    def __call__(
+        self, environments: Sequence[Adapter], log_metric: Callable[[str, float], None], **batch: Any
+    ) -> Rewards:
+        rewards = environment_reward(environments, log_metric=log_metric, **batch)
+        # At the declared floor: training may lower it, and "before" and "after" must share one scale.
+        graded = [
+            env.outcome.reward if env.outcome.floored and not env._current.group_score else reward
+            for env, reward in zip(environments, rewards, strict=True)
+            if isinstance(env.outcome, Graded) and reward is not None
+        ]
+        self.rollouts += len(rewards)
+        self.invalid += len(rewards) - len(graded)
+        earlier, self._waited = self._waited, background().waited
         log_metric("environment/total", sum(graded))
         log_metric("environment/graded", len(graded))
         log_metric("environment/rollouts", len(rewards))
-        earlier, self._waited = self._waited, background().waited
+        log_metric("environment/held_out_samples", self._held_out_samples)
         log_metric("environment/wait_seconds", self._waited - earlier)
         return self._transform(rewards) if self._transform else rewards
 
 
-def evaluation_at(step: int, history: Iterable[Mapping[str, Any]], samples: int) -> HeldOut | None:
+def mean_and_invalid_share(metrics: Mapping[str, float], prefix: str) -> tuple[float | None, float]:
+    """TRL's own `reward` is a mean of batch means, which is off when batches differ in size."""
+    total, graded, rollouts = (
+        metrics[f"{prefix}environment/{key}"] for key in ("total", "graded", "rollouts")
+    )
+    return total / graded if graded else None, 1 - graded / rollouts
+
+
+def evaluation_at(step: int, history: Iterable[Mapping[str, Any]]) -> HeldOut | None:
     found = [entry for entry in history if entry["step"] == step and "eval_environment/total" in entry]
-    return HeldOut.from_metrics(found[-1], samples) if found else None
+    if not found:
+        return None
+    mean, invalid_share = mean_and_invalid_share(found[-1], "eval_")
+    samples = round(found[-1]["eval_environment/held_out_samples"])
+    return HeldOut(mean, samples, round(samples * invalid_share))

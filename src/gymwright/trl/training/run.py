@@ -1,5 +1,6 @@
 """One training run."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -29,43 +30,49 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
         from trl import GRPOTrainer
 
         from gymwright.trl.training.config import grpo_config
-        from gymwright.trl.training.model import load_processor, lora_config, sees_images
+        from gymwright.trl.training.model import load_processor, lora_config
         from gymwright.trl.training.progress import ProgressBar
 
     config = grpo_config(plan)
     processor = load_processor(plan, config)
     with ExitStack() as closing:
-        settings = {
-            "group_size": config.num_generations,
-            "seed": config.seed,
-            "images": sees_images(processor),
-        }
+        settings = {"group_size": config.num_generations, "seed": config.seed}
         tasks = gather_tasks(plan, closing, **settings)
         _check_enough_tasks(tasks, config)
         # On resume the model is no longer the one from before; that figure is in the checkpoint's log.
         config.eval_on_start = tasks.held_out is not None and checkpoint is None
         began, waited = time.monotonic(), background().waited
-        trainer = GRPOTrainer(
-            model=plan.model,
-            args=config,
-            processing_class=processor,
-            peft_config=lora_config(plan),
-            train_dataset=tasks.train.train_dataset,
-            eval_dataset=tasks.held_out.train_dataset if tasks.held_out else None,
-            environment_factory=tasks.train.environment_factory,
-            reward_funcs=Tally(transform),
+        samples = (
+            len(tasks.held_out.rows) * (config.num_generations_eval or config.num_generations)
+            if tasks.held_out
+            else 0
         )
+        tally = Tally(samples, transform)
+        try:
+            trainer = GRPOTrainer(
+                model=plan.model,
+                args=config,
+                processing_class=processor,
+                peft_config=lora_config(plan),
+                train_dataset=tasks.train.train_dataset,
+                eval_dataset=tasks.held_out.train_dataset if tasks.held_out else None,
+                environment_factory=tasks.train.environment_factory,
+                reward_funcs=tally,
+            )
+        except (ImportError, OSError, ValueError) as error:
+            raise GymwrightError(f"cannot set the trainer up: {' '.join(str(error).split())}") from error
         with ProgressBar(trainer).display:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             trainer.save_model()
             if tasks.held_out:
                 trainer.evaluate()
-        samples = len(tasks.held_out.rows) * trainer.num_generations_eval if tasks.held_out else 0
         steps, history = trainer.state.global_step, trainer.state.log_history
         return Report(
-            before=evaluation_at(0, history, samples),
-            after=evaluation_at(steps, history, samples),
+            before=evaluation_at(0, history),
+            after=evaluation_at(steps, history),
             steps=steps,
+            rollouts=tally.rollouts,
+            invalid=tally.invalid,
             seconds=time.monotonic() - began,
             seconds_waiting=background().waited - waited,
             tasks_left_out=tasks.left_out,
@@ -75,8 +82,9 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
 
 def _checkpoint_to_resume(plan: Plan) -> Path | None:
     folder = Path(plan.config.get("output_dir", plan.output))
-    if folder.exists() and not folder.is_dir():
-        raise GymwrightError(f"{folder} is a file; --output takes a folder")
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise GymwrightError(f"cannot write in {nearest}; give --output a folder")
     # The trainer's state is written last, so a checkpoint that was cut short has none.
     whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json")]
     latest = max(whole, key=lambda path: (len(path.name), path.name), default=None)
@@ -85,6 +93,10 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
     if not plan.resume and (latest or any(folder.glob("*.safetensors"))):
         raise GymwrightError(
             f"{folder} holds an earlier run; pass --resume to go on with it, or another --output"
+        )
+    if latest and (latest / "adapter_config.json").exists() == (plan.lora_rank is None):
+        raise GymwrightError(
+            f"{latest} was trained {'with' if plan.lora_rank else 'without'} --full; resume it so"
         )
     return latest
 
@@ -96,7 +108,9 @@ def _check_targets(plan: Plan) -> None:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)
 
-    if plan.weights and (len(plan.weights) != len(plan.targets) or min(plan.weights) <= 0):
+    if plan.weights and (
+        len(plan.weights) != len(plan.targets) or not all(0 < w < math.inf for w in plan.weights)
+    ):
         raise GymwrightError(f"give one positive --weight for each of the {len(plan.targets)} targets")
     for target in plan.targets:
         background().run(reach(target))

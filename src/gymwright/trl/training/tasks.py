@@ -52,6 +52,10 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> Tasks:
 async def _held_out_split(gym: Gym, training_split: str, plan: Plan) -> str | None:
     if not plan.eval_tasks:
         return None
+    if plan.eval_split == training_split:
+        logger.warning(
+            "%s is measured on %r, which it trains on: that is not held out", gym.info.name, training_split
+        )
     others = [split for split in await gym.splits() if split.name != training_split]
     by_kind = [split.name for kind in ("test", "validation") for split in others if split.type == kind]
     for name in [plan.eval_split] if plan.eval_split else by_kind:

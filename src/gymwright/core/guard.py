@@ -1,0 +1,60 @@
+"""The one boundary at which a world's failure becomes `Invalid`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from gymwright.core.errors import Breakage
+from gymwright.core.outcome import Invalid
+from gymwright.core.warn import WarnOnce
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+class Guard:
+    def __init__(self, name: str, limit: float | None, warn: WarnOnce) -> None:
+        self.overdue: set[asyncio.Task[Any]] = set()
+        """Acts that ran out of time and were cancelled, but have not stopped yet."""
+        self._name, self._limit, self._warn = name, limit, warn
+
+    async def __call__(
+        self, what: str, act: Callable[[], Awaitable[T]], expected: type[BaseException] = KeyboardInterrupt
+    ) -> T | Invalid:
+        """The act's result, or why there is none. Only an `expected` exception gets through."""
+        if self._limit is None:
+            return await self._attempt(what, act, expected)
+        attempt = asyncio.create_task(self._attempt(what, act, expected))
+        try:
+            done, _ = await asyncio.wait([attempt], timeout=self._limit)
+            if done:
+                return attempt.result()
+            failure = Invalid(f"{what} took longer than {self._limit:g} s")
+            logger.warning("%s: %s", self._name, failure.reason)
+        except asyncio.CancelledError:
+            failure = Invalid(f"{what} was cut short when the episode closed")
+        attempt.cancel()
+        self.overdue.add(attempt)
+        attempt.add_done_callback(self.overdue.discard)
+        return failure
+
+    async def _attempt(
+        self, what: str, act: Callable[[], Awaitable[T]], expected: type[BaseException]
+    ) -> T | Invalid:
+        try:
+            return await act()
+        except (expected, KeyboardInterrupt, GeneratorExit):
+            raise
+        except Breakage as breakage:
+            logger.warning("%s: %s failed: %s", self._name, what, breakage)
+            return breakage.invalid
+        except BaseException as error:  # SystemExit and CancelledError too: the step has a task of its own
+            reason = cause = f"{what} raised {type(error).__name__}"
+            with suppress(Exception):  # even `str` runs the author's code
+                reason = f"{cause}: {error}".removesuffix(": ")
+            task = asyncio.current_task()
+            if not (task and task.cancelling()):
+                logger.warning("%s: %s", self._name, reason, exc_info=self._warn.is_first(cause))
+            return Invalid(reason, cause)
