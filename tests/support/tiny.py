@@ -4,9 +4,19 @@ import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
+from transformers import (
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    Gemma3ImageProcessorPil,
+    Gemma3Processor,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    set_seed,
+)
 
 END = "<|im_end|>"
+SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 CHAT_TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content or '' }}"
@@ -48,13 +58,12 @@ def tiny_model(utterances):
     )
     tokenizer.add_tokens(utterances)
     tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     ends = {
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
         "bos_token_id": None,
     }
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **shape, **ends))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **SHAPE, **ends))
     sayable = set(tokenizer.convert_tokens_to_ids([*utterances, END]))
     config = {
         "generation_kwargs": {"suppress_tokens": sorted(set(range(len(tokenizer))) - sayable)},
@@ -70,3 +79,25 @@ def save_tiny_model(folder, utterances):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return config
+
+
+def tiny_vision_model(utterances):
+    _, tokenizer, config = tiny_model(utterances)
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
+    tokenizer.add_special_tokens({"extra_special_tokens": list(marks.values())})
+    tokenizer._set_model_specific_special_tokens(marks)
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()}
+    config["generation_kwargs"]["suppress_tokens"] += ids.values()
+    parts = "{% for p in turn.content or [] %}{{ '<boi>' if p.type == 'image' else p.text }}{% endfor %}"
+    template = CHAT_TEMPLATE.replace("{{ turn.content or '' }}", parts)
+    pixels = Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
+    processor = Gemma3Processor(pixels, tokenizer, chat_template=template, image_seq_length=4)
+    text = {"vocab_size": len(tokenizer), "head_dim": 16, "num_key_value_heads": 2, **SHAPE}
+    vision = {"image_size": 8, "patch_size": 4, **SHAPE}
+    model = Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, **ids)
+    )
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model._validate_model_kwargs = lambda _: None  # after a tool's image, TRL passes on an unused `num_crops`
+    return model, processor, config

@@ -1,15 +1,18 @@
 """Real GRPOTrainer steps on a tiny model."""
 
+import base64
+import io
 import math
 
 import pytest
 import torch
+from PIL import Image
 from trl import GRPOConfig, GRPOTrainer
 
 from gymwright import Environment, ImageBlock, Server, ToolOutput, tool
 from gymwright.trl import Mix, guarded
 from tests.support.lab import ANSWER, EVENTS, SETUP_FAILURES, Exam, Lab
-from tests.support.tiny import call, tiny_model
+from tests.support.tiny import call, tiny_model, tiny_vision_model
 
 WIN, LOSE, CRASH = (
     call("pay", reward=1, finished=True),
@@ -30,8 +33,10 @@ class Watched(GRPOTrainer):
 
 @pytest.fixture
 def trainer_for(tmp_path):
-    def build(spec, utterances, *, reward_funcs=None, factory=None, eval_dataset=None, **fields):
-        model, tokenizer, config = tiny_model(utterances)
+    def build(
+        spec, utterances, *, make=tiny_model, reward_funcs=None, factory=None, eval_dataset=None, **fields
+    ):
+        model, tokenizer, config = make(utterances)
         config |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
         config |= {"max_steps": 1, "num_generations": 16, "per_device_train_batch_size": 16}
         config |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "scale_rewards": "none"}
@@ -167,3 +172,24 @@ def test_a_text_only_model_is_given_placeholders_for_images(make_spec, trainer_f
     trainer = trainer_for(make_spec(Visual), [WIN])
     trainer.train()
     assert all("(image)" in text for text in trainer.texts("prompt_ids", trainer.batch["prompt_mask"]))
+
+
+def test_a_vision_model_is_trained_on_the_images_of_prompts_and_results(make_spec, trainer_for):
+    Image.new("RGB", (8, 8), "red").save(png := io.BytesIO(), "PNG")
+    picture = ImageBlock(data=base64.b64encode(png.getvalue()).decode(), mimeType="image/png")
+
+    class Visual(Lab):
+        def get_prompt(self):
+            return [picture]
+
+        @tool
+        def look(self) -> ToolOutput:
+            return ToolOutput(blocks=[picture], reward=1)
+
+    trainer = trainer_for(make_spec(Visual), [call("look")], make=tiny_vision_model, temperature=5.0)
+    projection = trainer.model.model.multi_modal_projector.mm_input_projection_weight
+    before = projection.clone()
+    trainer.train()
+    looks = sum(len(env.rewards) for env in trainer.environments)
+    assert looks and len(trainer.batch["pixel_values"]) == 16 + looks
+    assert not torch.equal(before, projection)

@@ -88,6 +88,7 @@ def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
         ({"fields": {"beta": "abc"}}, "beta takes a number"),
         ({"fields": {"use_vllm": True}}, "cannot set the trainer up.*vLLM"),
         ({"fields": {"remove_unused_columns": "yes"}}, "would drop the column"),
+        ({"fields": {"beta": None}}, "beta takes a number"),
         ({"resume": True}, "no checkpoint"),
         ({"eval_split": "dev"}, "no split 'dev'"),
         ({"weights": [1, 2]}, "one positive --weight"),

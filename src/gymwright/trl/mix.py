@@ -2,18 +2,17 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
 
 from gymwright.trl.adapter import AdapterFactory
-from gymwright.trl.dataset import Row, dataset_of
-from gymwright.trl.rewards import Rewards, environment_reward
+from gymwright.trl.dataset import Row
 from gymwright.trl.spec import OpenRewardSpec
+from gymwright.trl.trainable import Trainable
 
 
-class Mix:
+class Mix(Trainable):
     """Specs by name, used like one spec. Each prompt shows only its own environment's tools.
 
     Args:
@@ -43,30 +42,15 @@ class Mix:
         self.specs = dict(specs)
         self._weights, self._size, self._seed = weights, size, seed
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @cached_property
-    def train_dataset(self) -> Any:
-        return dataset_of(self.rows)
-
     @cached_property
     def environment_factory(self) -> dict[str, AdapterFactory]:
         return {name: spec.environment_factory for name, spec in self.specs.items()}
-
-    @property
-    def reward_funcs(self) -> Callable[..., Rewards]:
-        return environment_reward
 
     @cached_property
     def get_reward_factory(self) -> dict[str, AdapterFactory]:
         return {name: spec.get_reward_factory for name, spec in self.specs.items()}
 
-    @cached_property
-    def rows(self) -> list[Row]:
+    def _fetch_rows(self) -> list[Row]:
         """Evenly interleaved, so the shares hold even if the trainer does not shuffle."""
         placed: list[tuple[float, Row]] = []
         for name, count in self._counts().items():

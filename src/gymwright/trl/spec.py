@@ -1,22 +1,22 @@
 """One environment, in the three pieces that GRPOTrainer takes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Literal
 
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import Secrets
 from gymwright.targets import Target
 from gymwright.trl.adapter import Adapter, AdapterFactory, ScoringAdapter
 from gymwright.trl.background import background
-from gymwright.trl.dataset import Row, dataset_of, fetch_rows
+from gymwright.trl.dataset import Row, fetch_rows
 from gymwright.trl.discovery import discover_tools
-from gymwright.trl.rewards import Rewards, environment_reward
 from gymwright.trl.settings import Settings
 from gymwright.trl.source import Source
+from gymwright.trl.trainable import Trainable
 
 
-class OpenRewardSpec:
+class OpenRewardSpec(Trainable):
     """A drop-in for TRL's `OpenRewardSpec`, for any target. Nothing is fetched until a property is read.
 
     Args:
@@ -87,37 +87,19 @@ class OpenRewardSpec:
         )
         self.source = Source(settings)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @cached_property
-    def train_dataset(self) -> Any:
-        """A `datasets.Dataset` of `prompt` (empty, for `reset` to fill), `task_index` and task fields."""
-        return dataset_of(self.rows)
-
     @cached_property
     def environment_factory(self) -> AdapterFactory:
         return AdapterFactory(self.source, self._listing, Adapter)
-
-    @property
-    def reward_funcs(self) -> Callable[..., Rewards]:
-        return environment_reward
 
     @cached_property
     def get_reward_factory(self) -> AdapterFactory:
         """For AsyncGRPOTrainer: adapters with `get_reward`, in place of the two above. Untested on GPUs."""
         return AdapterFactory(self.source, self._listing, ScoringAdapter)
 
-    @cached_property
-    def rows(self) -> list[Row]:
-        """The rows of `train_dataset`."""
+    def _fetch_rows(self) -> list[Row]:
         return background().run(fetch_rows(self.source))
 
     def close(self) -> None:
-        """Close open episodes and the connection now, rather than when the process exits."""
         background().run(self.source.close())
 
     @cached_property

@@ -2,8 +2,10 @@
 
 import dataclasses
 import difflib
+import math
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from types import NoneType
 from typing import Any
 
@@ -23,7 +25,7 @@ def grpo_config(plan: Plan) -> Any:
     if given.get("remove_unused_columns"):
         raise GymwrightError("remove_unused_columns would drop the column that names each rollout's task")
     try:
-        return GRPOConfig(**(_defaults(plan, given) | given))
+        return GRPOConfig(**(_defaults(plan, given) | given | {"output_dir": str(plan.folder)}))
     except (ValueError, TypeError, ImportError) as error:
         raise GymwrightError(f"GRPOConfig: {error}") from error
 
@@ -36,23 +38,21 @@ def _checked(name: str, value: Any, types: Mapping[str, Any]) -> Any:
             f"GRPOConfig has no field {name!r}" + (f"; did you mean {close[0]}?" if close else "")
         )
     kinds = set(typing.get_args(types[name]) or [types[name]])
-    if not (isinstance(value, str) and kinds <= {bool, int, float, NoneType}):
+    if not kinds <= {bool, int, float, NoneType}:
         return value
     if value == "none" and NoneType in kinds:
         return None
-    try:
-        return TypeAdapter(types[name]).validate_python(value)
-    except ValidationError:
-        raise GymwrightError(
-            f"{name} takes {'true or false' if bool in kinds else 'a number'}, not {value!r}"
-        ) from None
+    with suppress(ValidationError):
+        checked = TypeAdapter(types[name]).validate_python(value)
+        if not (isinstance(checked, float) and math.isnan(checked)):
+            return checked if isinstance(value, str) else value
+    raise GymwrightError(f"{name} takes {'true or false' if bool in kinds else 'a number'}, not {value!r}")
 
 
 def _defaults(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
     group = given.get("num_generations", GROUP_SIZE)
     eval_group = given.get("num_generations_eval", 1) or group
     defaults = {
-        "output_dir": str(plan.output),
         "num_generations": group,
         "per_device_train_batch_size": group,
         "num_generations_eval": 1,

@@ -30,3 +30,7 @@ class Plan:
     chat_template: str | None = None
     """A Jinja file, or the name of one that TRL ships."""
     resume: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.get("output_dir") or self.output)

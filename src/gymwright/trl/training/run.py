@@ -81,7 +81,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
 
 
 def _checkpoint_to_resume(plan: Plan) -> Path | None:
-    folder = Path(plan.config.get("output_dir", plan.output))
+    folder = plan.folder
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise GymwrightError(f"cannot write in {nearest}; give --output a folder")
