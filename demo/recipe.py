@@ -35,7 +35,9 @@ LORA = {
 }
 
 
-def learn(folder: Path, seed: int, transform: Callable[[Rewards], Rewards] | None = None) -> Report:
+def learn(
+    folder: Path, seed: int, transform: Callable[[Rewards], Rewards] | None = None, **config: float
+) -> Report:
     """Warm start, then GRPO against a server in another process. "Before" is measured between the two."""
     transformers.logging.disable_progress_bar()
     logging.getLogger("gymwright.trl.length").setLevel(logging.ERROR)  # the result is cut on purpose
@@ -49,7 +51,7 @@ def learn(folder: Path, seed: int, transform: Callable[[Rewards], Rewards] | Non
             model=str(folder / "warm-start"),
             output=folder / "trained",
             spec={"indices": _balanced_order(seed)},
-            config={**CONFIG, "seed": seed},
+            config={**CONFIG, "seed": seed, **config},
             lora_rank=8,
             lora=LORA,
         )
