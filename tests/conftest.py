@@ -4,7 +4,8 @@ from contextlib import ExitStack
 import pytest
 
 from gymwright import Server
-from tests.support import lab
+from gymwright.sandbox import get_backend
+from tests.support import engine, lab
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1", TRL_EXPERIMENTAL_SILENCE="1")
 for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYMWRIGHT_"))]:
@@ -14,9 +15,45 @@ for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYM
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("GYMWRIGHT_IMAGE_TOOL", "skopeo")  # the one that keeps no state on the machine
     lab.reset()
     yield
     lab.GATE.set()
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    yield tmp_path_factory.mktemp("cache")
+    # Files of other users, which an ordinary user cannot remove without the keeper.
+    for cache in tmp_path_factory.getbasetemp().glob("**/gymwright/roots"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(cache.parents[1]))
+            get_backend("bubblewrap").clear_cache()
+
+
+@pytest.fixture
+def sandboxed(isolated, shared_cache, monkeypatch):
+    """For tests that start sandboxes: images are unpacked once for all of them."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(shared_cache))
+
+
+@pytest.fixture(scope="session")
+def engine_variables():
+    with engine.engine() as variables:
+        yield variables
+
+
+@pytest.fixture
+def with_engine(sandboxed, engine_variables, monkeypatch):
+    """The engine has `engine.IMAGE`, and is the tool that bubblewrap takes images from."""
+    for name, value in {**engine_variables, "GYMWRIGHT_IMAGE_TOOL": engine.NAME}.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(params=["bubblewrap", engine.NAME])
+def backend(request, with_engine, monkeypatch):
+    monkeypatch.setenv("GYMWRIGHT_SANDBOX", request.param)
+    return get_backend()
 
 
 @pytest.fixture

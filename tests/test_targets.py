@@ -92,7 +92,8 @@ def test_a_bad_file_names_its_fault(tmp_path, source, message):
         ("owner/name", "set OPENREWARD_API_KEY"),
         ("localhost:8080", "a target is"),
         ("ftp://localhost", "not a server's URL"),
-        (".", "not a Python file"),
+        ("README.md", "not a Python file"),
+        ("docs", "holds no task"),
         (3, "expected an Environment class"),
     ],
 )

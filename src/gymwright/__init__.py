@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from gymwright.authoring.decorators import terminal, tool
 from gymwright.authoring.environment import Environment
+from gymwright.authoring.sandbox_tools import SandboxTools
 from gymwright.authoring.toolset import Toolset
 from gymwright.core.blocks import (
     SUPPORTED_MESSAGE_BLOCK_TYPES,
@@ -51,6 +52,7 @@ __all__ = [
     "Outcome",
     "ReasoningBlock",
     "Role",
+    "SandboxTools",
     "Server",
     "Split",
     "TerminalToolSpec",

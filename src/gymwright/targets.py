@@ -2,66 +2,118 @@
 
 import importlib
 import inspect
+import logging
 import os
 import pkgutil
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypedDict, Unpack
 
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import EnvironmentGym, as_gym, can_be_played
 from gymwright.authoring.importing import import_file
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
+from gymwright.tasks.options import TaskOptions
+
+logger = logging.getLogger(__name__)
 
 Target = str | os.PathLike[str] | type[Environment] | Gym
 
-_FORMS = "file.py[:Class], a URL, a catalog name (owner/name) or example:NAME"
+_FORMS = "file.py[:Class], a task folder, a URL, a catalog name (owner/name) or example:NAME"
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
 
 
-def load(
-    target: Target, *, env_name: str | None = None, api_key: str | None = None, author_key: str | None = None
-) -> Gym:
+class LoadOptions(TypedDict, total=False):
+    env_name: str | None
+    """Which environment, where a file or server has several. `URL#name` says the same."""
+    api_key: str | None
+    """The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`."""
+    author_key: str | None
+    """The key with which a gymwright server gives its reference and evidence."""
+    # For task folders: see `TaskOptions`.
+    sandbox: str | None
+    image: str | None
+    network: str | None
+    allow_env: Sequence[str]
+    skip_unsupported: bool
+
+
+def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:
     """The Gym that a target names, not yet connected: use it with `async with`.
 
     Args:
-        target: `file.py[:Class]`, a URL, a catalog name, `example:NAME`, an `Environment` class or a Gym.
-        env_name: Which environment, where a file or server has several. `URL#name` says the same.
-        api_key: The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`.
-        author_key: The key with which a gymwright server gives its reference and evidence.
+        target: `file.py[:Class]`, a task folder or a folder of them, a URL, a catalog name, `example:NAME`,
+            an `Environment` class or a Gym.
+        options: See `LoadOptions`.
     """
-    gyms = load_all(target, env_name=env_name, api_key=api_key, author_key=author_key)
+    gyms = load_all(target, **options)
     if len(gyms) > 1:
         names = ", ".join(gym.info.name for gym in gyms)
         raise GymwrightError(f"{target} has several environments ({names}); choose one, as {target}:NAME")
     return gyms[0]
 
 
-def load_all(
-    target: Target, *, env_name: str | None = None, api_key: str | None = None, author_key: str | None = None
-) -> list[Gym]:
+def load_all(target: Target, **options: Unpack[LoadOptions]) -> list[Gym]:
     """Like `load`, but a file gives every environment in it."""
+    gyms = load_unlocked(target, **options)
+    if (path := local_path(target)) and (file := lock_file(path)).exists():
+        from gymwright.tasks.lock import LockedGym
+
+        return [LockedGym(gym, file.absolute()) for gym in gyms]
+    return gyms
+
+
+def load_unlocked(
+    target: Target,
+    *,
+    env_name: str | None = None,
+    api_key: str | None = None,
+    author_key: str | None = None,
+    **for_tasks: Any,
+) -> list[Gym]:
+    """Like `load_all`, whatever a lock file says."""
+    task_options, path = TaskOptions(**for_tasks), local_path(target)
+    if path and path.is_dir():
+        from gymwright.tasks.gym import FolderGym
+
+        return _named([FolderGym(path, task_options)], env_name, str(path))
+    if given := [name for name, value in vars(task_options).items() if value]:
+        logger.warning("%s is not a task folder, so %s is not used for it", target, " and ".join(given))
     if not isinstance(target, str | os.PathLike):
         return _named([as_gym(target)], env_name, "the target")
     text = os.fspath(target)
     if text.startswith("example:"):
         return _in_module(_example(text.removeprefix("example:")), env_name, text)
-    if "://" not in text and (file := _PYTHON_FILE.fullmatch(text)):
-        return _in_module(
-            import_file(Path(file["path"]).expanduser()), file["name"] or env_name, file["path"]
-        )
+    if path and (file := _PYTHON_FILE.fullmatch(text)):
+        return _in_module(import_file(path), file["name"] or env_name, file["path"])
     if "://" not in text and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
-        raise GymwrightError(f"{text} is not a Python file; a target is {_FORMS}")
+        raise GymwrightError(f"{text} is not a Python file or a folder; a target is {_FORMS}")
     if "://" not in text and not _CATALOG_NAME.fullmatch(text):
-        raise GymwrightError(f"{text!r} is not a file here; a target is {_FORMS}")
+        raise GymwrightError(f"{text!r} is not a file or folder here; a target is {_FORMS}")
 
     from gymwright.ors.client import Endpoint, RemoteGym  # aiohttp is slow to import
 
     address, _, fragment = text.partition("#")
     locate = Endpoint.of_url if "://" in text else Endpoint.of_catalog
     return [RemoteGym(locate(address, fragment or env_name, api_key, author_key))]
+
+
+def local_path(target: Target) -> Path | None:
+    """The folder or Python file that a target names, if it names one."""
+    text = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else ""  # noqa: PTH111
+    if "://" in text or text.startswith("example:"):
+        return None
+    if os.path.isdir(text):  # noqa: PTH112
+        return Path(text)
+    return Path(file["path"]) if (file := _PYTHON_FILE.fullmatch(text)) else None
+
+
+def lock_file(path: Path) -> Path:
+    return path / "gymwright.lock" if path.is_dir() else path.with_suffix(".lock")
 
 
 def _example(name: str) -> ModuleType:

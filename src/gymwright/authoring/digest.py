@@ -3,30 +3,40 @@
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 
-def source_digest(classes: Iterable[type]) -> str | None:
-    """Covers the files that define these classes and their bases, and the modules they use from beside them.
+def source_digest(classes: Sequence[type]) -> str | None:
+    if (files := source_files(classes)) is None:
+        return None
+    parts = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    return hashlib.sha256(" ".join([*(cls.__qualname__ for cls in classes), *parts]).encode()).hexdigest()
 
-    Data files and installed packages are not covered. None if a class has no file, as in a notebook.
+
+def source_files(classes: Sequence[type]) -> set[Path] | None:
+    """The files that define these classes and their bases, and the modules they use from beside them.
+
+    Data files, installed packages and our own base classes are not covered. None if a class has no file, as
+    in a notebook.
     """
-    bases = [base for cls in classes for base in cls.__mro__ if base.__module__ not in ("builtins", "abc")]
     files: set[Path] = set()
-    for base in bases:
+    for base in (base for cls in classes for base in cls.__mro__):
+        if base.__module__ in ("builtins", "abc") or base.__module__.startswith("gymwright.authoring."):
+            continue
         module = sys.modules.get(base.__module__)
         if module is None or (file := _file_of(module)) is None:
             return None
         _gather(module, file.parent, files)
-    parts = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
-    return hashlib.sha256(" ".join([*(base.__qualname__ for base in bases), *parts]).encode()).hexdigest()
+    return files
 
 
 def _gather(module: ModuleType, folder: Path, files: set[Path]) -> None:
     file = _file_of(module)
     if file is None or file in files or not file.is_relative_to(folder):
+        return
+    if module.__name__.partition(".")[0] == "gymwright" and files:  # its source may be inside the project
         return
     if "site-packages" in file.relative_to(folder).parts:  # a virtual environment inside the project
         return

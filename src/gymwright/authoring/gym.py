@@ -26,9 +26,10 @@ class EnvironmentGym(Gym):
         self._splits = _splits_of(environment)
         self._counts: dict[str, int] = {}
         self._counting = {split.name: asyncio.Lock() for split in self._splits}
+        self.classes = [environment, *(environment.toolsets or ())]
         self.info = GymInfo(
             name=environment.name().lower(),
-            digest=source_digest([environment, *(environment.toolsets or ())]),
+            digest=source_digest(self.classes),
             floor=float(environment.reward_floor),
             maximum=float(environment.reward_maximum),
             dense=environment.dense_rewards,

@@ -1,15 +1,16 @@
 """Finding a class's tools, and refusing any declaration that would leave one out."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gymwright.authoring.decorators import ToolMark, is_terminal, lost_tools, tool_mark
-from gymwright.authoring.signature import ToolSignature, read_signature
-from gymwright.core.errors import DeclarationError
+from gymwright.authoring.signature import BadArguments, ToolSignature, read_signature
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage, DeclarationError
 from gymwright.core.ordering import Access
-from gymwright.core.tools import TerminalToolSpec, ToolSpec
+from gymwright.core.tools import Refusal, TerminalToolSpec, ToolOutput, ToolSpec
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,26 @@ class Tool:
     def terminal_spec(self) -> TerminalToolSpec:
         argument = next(iter(_argument_names(self.signature)), None)
         return TerminalToolSpec(name=self.name, arg=argument, description=self.signature.description)
+
+    async def call(
+        self, instance: object, arguments: JSONObject, run: Callable[..., Awaitable[Any]]
+    ) -> ToolOutput:
+        """`run` calls the author's code, which may be sync."""
+        try:
+            bind = self.signature.bind
+            keywords = await run(bind, arguments) if self.signature.has_validators else bind(arguments)
+        except BadArguments as error:
+            return Refusal.of(str(error), reason="input_validation")
+        output = await run(self.method, instance, **keywords)
+        if isinstance(output, str):
+            return ToolOutput.of(output)
+        if not isinstance(output, ToolOutput):
+            raise Breakage(f"tool {self.name!r} returned {type(output).__name__}, not str or ToolOutput")
+        return output
+
+
+def no_such_tool(name: str) -> Refusal:
+    return Refusal.of(f"There is no tool called {name!r}.", reason="not_found")
 
 
 class _UnknownAnnotation(DeclarationError):

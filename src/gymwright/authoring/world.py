@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
 from gymwright.authoring.environment import Environment, overrides
-from gymwright.authoring.signature import BadArguments
 from gymwright.authoring.threads import Worker, run_alone
-from gymwright.authoring.toolbox import Tool
+from gymwright.authoring.toolbox import Tool, no_such_tool
 from gymwright.core.blocks import JSONObject, Message, user_turn
 from gymwright.core.errors import Breakage, ToolError
 from gymwright.core.ordering import Access
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome
-from gymwright.core.tools import ListToolsOutput, Refusal, ToolCall, ToolOutput, ToolSpec
+from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
 
@@ -92,19 +91,9 @@ class EnvironmentWorld(World):
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
         tool = self._blueprint.tools.get(name)
         if tool is None or not await self._offers(tool):
-            return Refusal.of(f"There is no tool called {name!r}.", reason="not_found")
+            return no_such_tool(name)
         run = run_alone if tool.access is Access.CONCURRENT else self._worker.run
-        try:
-            bind = tool.signature.bind
-            keywords = await run(bind, arguments) if tool.signature.has_validators else bind(arguments)
-        except BadArguments as error:
-            return Refusal.of(str(error), reason="input_validation")
-        output = await run(tool.method, self._instances[tool.owner], **keywords)
-        if isinstance(output, str):
-            return ToolOutput.of(output)
-        if not isinstance(output, ToolOutput):
-            raise Breakage(f"tool {name!r} returned {type(output).__name__}, not str or ToolOutput")
-        return output
+        return await tool.call(self._instances[tool.owner], arguments, run)
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
         if last_call and last_call.reward is not None:

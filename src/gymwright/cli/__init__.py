@@ -6,14 +6,17 @@ from typing import Annotated
 
 import typer
 
+from gymwright.cli.doctor import doctor
+from gymwright.cli.lock import lock
+from gymwright.cli.new import new
 from gymwright.cli.serve import serve
 from gymwright.cli.train import train
 from gymwright.core.errors import GymwrightError
 from gymwright.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(train)
+for command in (new, serve, lock, train, doctor):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from gymwright.cli import flags
 from gymwright.targets import load_all
 
 
 def serve(
-    targets: Annotated[list[str], Argument(help="file.py\\[:Class], example:NAME, a URL or a catalog name.")],
+    targets: flags.Targets,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in; set an API key.")] = "127.0.0.1",
     api_key: Annotated[
@@ -24,11 +25,17 @@ def serve(
     idle_timeout: Annotated[
         float | None, Option(min=0.1, help="Seconds until a silent session expires.", show_default="900")
     ] = None,
+    sandbox: flags.SandboxName = None,
+    image: flags.ImageName = None,
+    network: flags.NetworkRule = None,
+    allow_env: flags.AllowEnv = None,
+    skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
     """Serve environments over the Open Reward Standard."""
     from gymwright.ors.server import Limits, Server
 
     given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    gyms = [gym for target in targets for gym in load_all(target)]
+    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
+    gyms = [gym for target in targets for gym in load_all(target, **options)]
     Server(gyms, api_key=api_key, author_key=author_key, limits=limits).run(host, port)

@@ -8,8 +8,9 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
+from gymwright.cli import flags
 from gymwright.cli.values import read_config, read_secrets
 
 
@@ -19,7 +20,7 @@ class Reward(StrEnum):
 
 
 def train(
-    targets: Annotated[list[str], Argument(help="file.py\\[:Class], example:NAME, a URL or a catalog name.")],
+    targets: flags.Targets,
     model: Annotated[str, Option(help="A Hugging Face model's name, or a folder.")],
     output: Annotated[Path, Option(help="Folder for checkpoints and the trained model.")] = Path(
         "checkpoints"
@@ -56,16 +57,23 @@ def train(
     secret: Annotated[
         list[str] | None, Option(help="NAME=value, or a variable's name, for each episode. Repeatable.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    as_json: flags.AsJSON = False,
+    sandbox: flags.SandboxName = None,
+    image: flags.ImageName = None,
+    network: flags.NetworkRule = None,
+    allow_env: flags.AllowEnv = None,
+    skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
     """Train a model with TRL's GRPOTrainer, and report its held-out reward before and after."""
     from gymwright.trl import training
 
-    flags = {"max_steps": steps, "num_generations": group, "seed": seed}
+    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
+    fields = {"max_steps": steps, "num_generations": group, "seed": seed}
     plan = training.Plan(
         targets=targets,
         model=model,
         output=output,
+        load_options=options,
         weights=weight,
         spec={
             "split": split,
@@ -78,7 +86,7 @@ def train(
             "secrets": read_secrets(secret or ()),
         },
         config=read_config(config or ())
-        | {name: value for name, value in flags.items() if value is not None},
+        | {name: value for name, value in fields.items() if value is not None},
         eval_split=eval_split,
         eval_tasks=eval_tasks,
         lora_rank=None if full else lora_rank,

@@ -100,7 +100,7 @@ class Episode:
         return await self._in_turn(Access.EXCLUSIVE, partial(self._finish, _encodable(message or "")))
 
     async def next_reference_step(self) -> ToolCall | str | None:
-        """What the reference would do now, where `info.has_reference`. None once it is done."""
+        """What the reference would do now, or None once it is done. Raises `Unsupported` if there is none."""
         self._require(self.info.has_reference, "has no reference, or gives it only to its author")
         return await self._in_turn(Access.EXCLUSIVE, self._next_reference_step)
 
@@ -236,7 +236,11 @@ class Episode:
 
     def _end(self, outcome: Outcome) -> Outcome:
         self._ending = True
-        self.outcome = replace(outcome, step_rewards=tuple(outcome.step_rewards or self.step_rewards))
+        steps, hand_over = (
+            outcome.step_rewards or self.step_rewards,
+            outcome.hand_over or self._world.hand_over,
+        )
+        self.outcome = replace(outcome, step_rewards=tuple(steps), hand_over=hand_over)
         return self.outcome
 
     async def _next_reference_step(self) -> ToolCall | str | None:
@@ -244,7 +248,7 @@ class Episode:
             self._reference = self._reference or self._world.reference()
             return await anext(self._reference, None)
 
-        step = None if self._over else await self._guard("the reference", advance)
+        step = None if self._over else await self._guard("the reference", advance, expected=Unsupported)
         if isinstance(step, Invalid):
             self._end(step)
             return None

@@ -32,15 +32,20 @@ class Graded:
     ended_by: Literal["environment", "agent"] = "agent"
     floored: bool = False
     """Nothing gave a reward, so `reward` is the floor."""
+    hand_over: str | None = None
+    """How a sandbox's end state reached the grader. None where there is no such thing."""
+    notes: Sequence[str] = ()
+    """For the author: what was left out of the hand-over, or refused by the network rule."""
     kind: Literal["graded"] = field(default="graded", repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reward", float(self.reward))  # graders often give NumPy's numbers
         object.__setattr__(self, "verdicts", tuple(self.verdicts))
+        object.__setattr__(self, "notes", tuple(self.notes))
 
     def redacted(self) -> Self:
         """Without what only the environment's author may read."""
-        return replace(self, verdicts=tuple(replace(verdict, evidence="") for verdict in self.verdicts))
+        return replace(self, verdicts=[replace(verdict, evidence="") for verdict in self.verdicts], notes=())
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Invalid:
     cause: str = ""
     """`reason` without any exception's text: safe to send, and the same for failures of one kind."""
     step_rewards: Sequence[float | None] = ()
+    hand_over: str | None = None
     kind: Literal["invalid"] = field(default="invalid", repr=False)
 
     def __post_init__(self) -> None:

@@ -33,6 +33,8 @@ class GymInfo:
     has_reference: bool = False
     scores_groups: bool = False
     converses: bool = False
+    seed: int | None = None
+    """Where a lock file fixes it: what episodes' seeds come from."""
 
 
 class TaskRef(NamedTuple):
@@ -69,6 +71,8 @@ class World(ABC):
 
     calls_terminal = False
     """True for a world whose `grade` gives the final message to the terminal tool itself."""
+    hand_over: str | None = None
+    """Named in every outcome."""
 
     @abstractmethod
     async def start(self) -> Opening:

@@ -63,11 +63,12 @@ class Source:
 
     async def episode(self, task: TaskRef | JSONObject) -> Episode:
         """A new episode, not yet started. Give it back with `discard`."""
-        asked = self.settings
+        asked, gym = self.settings, await self.gym()
+        base = asked.seed if gym.info.seed is None else gym.info.seed
         # A function of the task alone, so that a group agrees on it even when split across processes.
-        seed = zlib.crc32(json.dumps([asked.seed, task], sort_keys=True, default=str).encode()) >> 1
+        seed = zlib.crc32(json.dumps([base, task], sort_keys=True, default=str).encode()) >> 1
         dense = asked.reward == "sum" if asked.reward else None
-        episode = (await self.gym()).episode(EpisodeRequest(task, seed, asked.secrets, dense, asked.timeout))
+        episode = gym.episode(EpisodeRequest(task, seed, asked.secrets, dense, asked.timeout))
         self._open.add(episode)
         return episode
 

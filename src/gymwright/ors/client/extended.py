@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Unsupported
 from gymwright.core.outcome import Outcome
 from gymwright.core.tools import Refusal, ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest
@@ -40,8 +41,10 @@ class ExtendedWorld(RemoteWorld):
         return wire.read_outcome(result["outcome"])
 
     async def reference(self) -> AsyncIterator[ToolCall | str]:
-        while (step := (await self._stream("/reference", {}))["step"]) is not None:
+        while (step := (reply := await self._stream("/reference", {}))["step"]) is not None:
             yield step if isinstance(step, str) else ToolCall.model_validate(step)
+        if "unsupported" in reply:
+            raise Unsupported(reply["unsupported"])
 
     @property
     def _ping_interval(self) -> float:

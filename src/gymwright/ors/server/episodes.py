@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, flatten
 from gymwright.core.episode import BROKEN, Episode
+from gymwright.core.errors import Unsupported
 from gymwright.core.outcome import Invalid
 from gymwright.core.tools import ListToolsOutput, ToolOutput
 from gymwright.core.world import EpisodeRequest, TaskRef
@@ -132,7 +133,10 @@ class EpisodeRoutes:
         _require(session.episode.info.has_reference, "a reference")
 
         async def work(episode: Episode) -> object:
-            step = await episode.next_reference_step()
+            try:
+                step = await episode.next_reference_step()
+            except Unsupported as error:  # other tasks have one
+                return {"step": None, "unsupported": str(error)}
             return episode.outcome if isinstance(episode.outcome, Invalid) else {"step": step}
 
         return self._stream(request, session, body, work)

@@ -13,6 +13,8 @@ class Plan:
     targets: Sequence[Target]
     model: str
     output: Path
+    load_options: Mapping[str, Any] = field(default_factory=dict)
+    """For targets that are task folders: keywords of `load`."""
     weights: Sequence[float] | None = None
     """One for each target."""
     spec: Mapping[str, Any] = field(default_factory=dict, repr=False)

@@ -4,14 +4,14 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from gymwright.core.cache import cache_folder
 from gymwright.core.episode import Episode
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, Unsupported
 from gymwright.core.outcome import Invalid
+from gymwright.core.version import __version__
 from gymwright.core.world import TaskRef
 from gymwright.trl.source import Source, for_each
 
@@ -27,19 +27,26 @@ async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
         return set()
     memory = _Memory(info.digest)
     distinct = list(dict.fromkeys(indices))
+    unchecked: set[int] = set()
 
     async def shortfall(index: int) -> str | None:
         key = memory.key([await gym.task(settings.split, index), settings.reward, info.maximum])
         if key in memory.passed:
             return None
         task = TaskRef(settings.split, index)
-        outcome = await source.with_episode(task, Episode.play_reference)
+        try:
+            outcome = await source.with_episode(task, Episode.play_reference)
+        except Unsupported:  # other tasks have one
+            unchecked.add(index)
+            return None
         if isinstance(outcome, Invalid):  # perhaps a passing fault
             outcome = await source.with_episode(task, Episode.play_reference)
         if isinstance(outcome, Invalid):
             return outcome.reason
         if outcome.reward < info.maximum and not math.isclose(outcome.reward, info.maximum):
-            return f"it earned {outcome.reward:g} of {info.maximum:g}"
+            return f"it earned {outcome.reward:g} of {info.maximum:g}" + "".join(
+                f"; {note}" for note in outcome.notes[:1]
+            )
         memory.passed.add(key)
         return None
 
@@ -56,7 +63,11 @@ async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
             *(info.name, len(failures), len(distinct), examples),
         )
     else:
-        logger.info("%s: the reference earns full marks on all %d tasks", info.name, len(distinct))
+        logger.info(
+            "%s: the reference earns full marks on all %d tasks", info.name, len(distinct) - len(unchecked)
+        )
+    if unchecked:
+        logger.info("%s: reference check skipped for %d tasks that have none", info.name, len(unchecked))
     return set(failures)
 
 
@@ -64,8 +75,7 @@ class _Memory:
     """A cache and no more: if it cannot be read or written, the references are played again."""
 
     def __init__(self, digest: str | None) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._file = cache / "gymwright" / "references" / self.key(digest) if digest else None
+        self._file = cache_folder("references", self.key([digest, __version__])) if digest else None
         self.passed: set[str] = set()
         with suppress(OSError, ValueError):
             self.passed = set(self._file.read_text().split()) if self._file else set()

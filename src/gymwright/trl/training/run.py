@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
-from gymwright.targets import load
+from gymwright.targets import Target, load, local_path
 from gymwright.trl.background import background
 from gymwright.trl.rewards import Rewards
 from gymwright.trl.training.plan import Plan
@@ -23,6 +24,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     `transform` changes each batch's rewards on their way to the trainer, but not in the report.
     """
     checkpoint = _checkpoint_to_resume(plan)
+    plan = replace(plan, targets=[_loaded(target, plan) for target in plan.targets])
     _check_targets(plan)
     for switch in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "TRL_EXPERIMENTAL_SILENCE"):
         os.environ.setdefault(switch, "1")
@@ -101,9 +103,15 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
     return latest
 
 
+def _loaded(target: Target, plan: Plan) -> Target:
+    """A folder is read once, and its images are shared by training and evaluation."""
+    path = local_path(target)
+    return load(target, **plan.load_options) if path and path.is_dir() else target
+
+
 def _check_targets(plan: Plan) -> None:
     async def reach(target: Any) -> None:
-        where = {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
+        where: Any = {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
         async with load(target, **where) as gym:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)

@@ -1,0 +1,157 @@
+"""What a sandbox costs, beside Harbor on Docker and bare bubblewrap, in one run."""
+
+import argparse
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from gymwright import Graded, Gym, load
+from gymwright.sandbox import Image, SandboxSpec, get_backend, start_sandbox
+from tests.support import engine
+
+Work = Callable[[], Awaitable[object]]
+
+TASK = {
+    "instruction.md": "Write 42 to /app/answer.",
+    "task.toml": f'[environment]\ndocker_image = "{engine.IMAGE}"\nworkdir = "/app"\n',
+    "environment/docker-compose.yaml": "services:\n  main:\n    stop_grace_period: 0s\n",
+    "solution/solve.sh": "#!/bin/bash\necho 42 > /app/answer\n",
+    "tests/test.sh": '#!/bin/bash\n[ "$(< /app/answer)" = 42 ]; echo $((! $?)) > /logs/verifier/reward.txt\n',
+}
+BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /dev true".split()
+
+
+async def milliseconds(rounds: int, *works: Work) -> list[float]:
+    """The median of each. They take turns, so that a busy moment slows them all alike."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(rounds + 1):
+        for work, taken in zip(works, times, strict=True):
+            began = time.perf_counter()
+            await work()
+            taken.append(time.perf_counter() - began)
+    return [median(taken[1:]) * 1000 for taken in times]
+
+
+async def plainly(*commands: list[str]) -> None:
+    for command in commands:
+        subprocess.run(command, check=True)  # noqa: ASYNC221 (an event loop would only add to the baseline)
+
+
+async def rollout(gym: Gym) -> None:
+    async with gym.open("train", 0) as episode:
+        outcome = await episode.play_reference()
+    assert isinstance(outcome, Graded) and outcome.reward == 1, outcome
+
+
+async def start(spec: SandboxSpec) -> None:
+    async with await start_sandbox(spec) as sandbox:
+        assert (await sandbox.run("true")).ok
+
+
+def harbor_milliseconds(program: str, task: Path, trials: int) -> float:
+    """By its own clock, so without its start-up."""
+    jobs = task.parent / "jobs"
+    flags = [
+        "-p",
+        str(task),
+        "-a",
+        "oracle",
+        "-e",
+        "docker",
+        "-n",
+        "1",
+        "-k",
+        str(trials),
+        "-o",
+        str(jobs),
+        "-y",
+    ]
+    engine.run(program, "run", *flags, env={**os.environ, "HARBOR_TELEMETRY": "off"})
+    results = [json.loads(file.read_text()) for file in jobs.glob("*/*/result.json")]
+    assert [(result["verifier_result"] or {}).get("rewards") for result in results] == [
+        {"reward": 1}
+    ] * trials
+    spans = [
+        [datetime.fromisoformat(result[key]) for key in ("started_at", "finished_at")] for result in results
+    ]
+    return median((end - began).total_seconds() for began, end in spans) * 1000
+
+
+def report(work: str, ours: float, against: str, theirs: float, goal: float) -> bool:
+    """The goal is the most that ours may take, as a share of theirs."""
+    met = ours / theirs <= goal
+    ratio, bar = (
+        (f"{theirs / ours:.0f} times faster", 1 / goal) if goal < 1 else (f"{ours / theirs:.2f} times", goal)
+    )
+    print(
+        f"| {work} | {ours:.2f} | {against} | {theirs:.2f} | {ratio} | {bar:g} | {'yes' if met else 'NO'} |"
+    )
+    return met
+
+
+async def measure(folder: Path, harbor: str, rounds: int) -> bool:
+    for name, text in TASK.items():
+        (file := folder / "task" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        file.chmod(0o755)
+    for number in range(20_000):
+        (file := folder / "large" / str(number % 200) / str(number)).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(os.urandom(10_000))
+    small, large = (
+        SandboxSpec(Image(engine.IMAGE, files=folder / name)) for name in ("task/environment", "large")
+    )
+    await get_backend().prepare(large.image)
+    os.sync()
+
+    task = folder / "task"
+    async with load(task) as gym, load(task, image="host") as on_host, await start_sandbox(small) as sandbox:
+        ours, hosted, bare = await milliseconds(
+            rounds, partial(rollout, gym), partial(rollout, on_host), partial(plainly, BARE, BARE)
+        )
+        command, bash = await milliseconds(
+            5 * rounds, partial(sandbox.run, "true"), partial(plainly, ["bash", "-c", "true"])
+        )
+    with_large, with_small = await milliseconds(rounds, partial(start, large), partial(start, small))
+    async with load(task, sandbox=engine.NAME) as gym:
+        [contained] = await milliseconds(5, partial(rollout, gym))
+    theirs = harbor_milliseconds(harbor, task, 5)
+
+    print("| Work | Ours, ms | Against | Theirs, ms | Ratio | Goal | Met |\n" + "|---" * 7 + "|")
+    met = [
+        report("Two-phase rollout", ours, "Harbor, one phase", theirs, 1 / 40),
+        report("Two-phase rollout", ours, "Two bare bubblewrap starts", bare, 3),
+        report("The same on the host image", hosted, "Two bare bubblewrap starts", bare, 3),
+        report("Command in a live sandbox", command, "`bash -c`", bash, 2),
+        report("Start with a 200 MB world", with_large, "Start with an empty one", with_small, 1.1),
+    ]
+    print(f"\nThe same rollout with --sandbox {engine.NAME}: {contained:.0f} ms")
+    return all(met)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--harbor", default="harbor", help="Harbor's command")
+    parser.add_argument("--rounds", type=int, default=200)
+    options = parser.parse_args()
+    if engine.NAME != "docker" or not shutil.which(options.harbor):
+        sys.exit("This needs Harbor, and root to start a Docker daemon of its own.")
+    engine.run("docker", "compose", "version")
+    with tempfile.TemporaryDirectory() as folder, engine.engine() as variables:
+        os.environ.update(
+            variables, XDG_CACHE_HOME=folder, GYMWRIGHT_SANDBOX="bubblewrap", GYMWRIGHT_IMAGE_TOOL="docker"
+        )
+        sys.exit(0 if asyncio.run(measure(Path(folder), options.harbor, options.rounds)) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""`gymwright doctor`."""
+
+import asyncio
+import json
+from typing import Annotated
+
+from typer import Exit, Option
+
+from gymwright.cli import flags
+from gymwright.core.errors import GymwrightError
+from gymwright.sandbox import Image, get_backend
+from gymwright.sandbox.backends import NAMES, backend_name
+from gymwright.sandbox.probes import PROBES, examine
+from gymwright.sandbox.spec import HOST
+
+
+def doctor(
+    sandbox: Annotated[str | None, Option(help="The one to examine: bubblewrap, docker or podman.")] = None,
+    image: Annotated[str, Option(help="The image to try it with.")] = HOST,
+    clear_cache: Annotated[bool, Option("--clear-cache", help="Remove its cached images instead.")] = False,
+    as_json: flags.AsJSON = False,
+) -> None:
+    """Say which sandboxes work here, which limits they really enforce, and how to mend the rest."""
+    name = backend_name(sandbox)
+    backend = get_backend(name)
+    if clear_cache:
+        backend.check()
+        backend.clear_cache()
+        print(json.dumps({"cleared": name}) if as_json else f"Removed the images cached for {name}.")
+        return
+    findings = asyncio.run(examine(backend, Image(image)))
+    others = {other: _problem(other) for other in NAMES if other != name}
+    fine = all(finding.ok for finding in findings[: len(PROBES) + 1])
+    if as_json:
+        rows = [finding._asdict() | {"remedy": "" if finding.ok else finding.remedy} for finding in findings]
+        print(json.dumps({"sandbox": name, "ok": fine, "findings": rows, "others": others}))
+    else:
+        print(name)
+        for finding in findings:
+            print(f"  {'ok' if finding.ok else 'NO':<3} {finding.subject:<14} {finding.detail}")
+            if finding.remedy and not finding.ok:
+                print(f"{'':<21}mend: {finding.remedy}")
+        for other, problem in others.items():
+            print(
+                f"{other}\n  "
+                + (f"NO  {problem}" if problem else f"it answers; examine it with --sandbox {other}")
+            )
+    if not fine:
+        raise Exit(1)
+
+
+def _problem(name: str) -> str | None:
+    try:
+        get_backend(name).check()
+    except GymwrightError as error:
+        return str(error)
+    return None

@@ -1,0 +1,71 @@
+"""`gymwright lock`."""
+
+import asyncio
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from gymwright.cli import flags
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+from gymwright.targets import load_unlocked, local_path, lock_file
+
+if TYPE_CHECKING:
+    from gymwright.tasks.contents import Pins
+
+
+def lock(
+    target: Annotated[str, Argument(help="A task folder, a folder of them, or file.py.")],
+    seed: Annotated[
+        int | None, Option(min=0, help="For episodes.", show_default="as locked before, or 0")
+    ] = None,
+    check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if it has drifted.")] = False,
+    as_json: flags.AsJSON = False,
+    sandbox: flags.SandboxName = None,
+    image: flags.ImageName = None,
+    allow_env: flags.AllowEnv = None,
+    skip_unsupported: flags.SkipUnsupported = False,
+) -> None:
+    """Record what a target is made of. From then on, a run stops if it has drifted."""
+    from gymwright.tasks.lock import Lock, differences
+
+    if not (path := local_path(target)):
+        raise GymwrightError(f"{target} is not a folder or Python file here, and only those can be locked")
+    gyms = load_unlocked(path, **flags.task_options(sandbox, image, None, allow_env, skip_unsupported))
+    file, earlier = lock_file(path), None
+    with suppress(*([] if check else [GymwrightError])):
+        earlier = Lock.read(file)
+    pins = asyncio.run(_pins(gyms, file))
+    now = Lock(seed=seed if seed is not None else earlier.seed if earlier else 0, pins=pins)
+    changes = differences(earlier.pins, pins) if earlier else []
+    if not check:
+        now.write(file)
+    if as_json:
+        report = {
+            "file": str(file),
+            "seed": now.seed,
+            "locked": list(pins),
+            "unpinned": now.unpinned,
+            "changes": changes,
+        }
+        print(json.dumps(report))
+    else:
+        verdict = ("Drifted from" if changes else "Matches") if check else "Wrote"
+        print(f"{verdict} {file}: {len(pins)} locked, seed {now.seed}", *changes, sep="\n  ")
+        if now.unpinned:
+            print(f"Unpinned, since the host image is this machine's own programs: {', '.join(now.unpinned)}")
+    if check and changes:
+        raise Exit(1)
+
+
+async def _pins(gyms: list[Gym], file: Path) -> "dict[str, Pins]":
+    from gymwright.tasks.lock import pins_of_gym
+
+    pins: dict[str, Pins] = {}
+    for gym in gyms:
+        async with gym:
+            pins |= await pins_of_gym(gym, file.absolute())
+    return pins

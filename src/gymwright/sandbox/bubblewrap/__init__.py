@@ -1,0 +1,1 @@
+"""Sandboxes on bubblewrap: rootless, with no daemon, in milliseconds."""

@@ -1,0 +1,135 @@
+"""The `host` image: this system's programs and this Python, read-only, with no installed package in sight."""
+
+import os
+import re
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+
+from gymwright.sandbox.bubblewrap.launch import Mount
+from gymwright.sandbox.images.config import DEFAULT_PATH, ImageConfig
+from gymwright.sandbox.images.packages import required_by
+from gymwright.sandbox.packing import Packer, digest_of, is_litter, walk
+from gymwright.sandbox.spec import Image, is_root
+
+VENV, PYTHON = "/opt/venv", "/opt/python"
+
+_TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_NOT_THE_SYSTEMS = ("/usr/local", "/usr/src")
+_PACKAGE_FOLDERS = ("lib*/python*/*-packages", "lib*/pypy*/*-packages", "lib/node_modules")
+# All that is taken from /etc: what programs need to find libraries, alternatives and certificates.
+_SETTINGS = """ld.so.cache alternatives os-release protocols services ssl/certs ssl/openssl.cnf pki/tls/certs
+pki/ca-trust/extracted""".split()
+
+
+class HostImage:
+    def __init__(self, image: Image) -> None:
+        self._user = (image.user or "root").partition(":")[0]
+        self._packages = required_by(image.packages)
+        self._python = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+        self._prefix = Path(os.path.realpath(sys.base_prefix))
+        self._moved = self._prefix != Path("/usr")
+        self._version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+
+    @property
+    def key(self) -> str:
+        """Changes when what `pack` copies may have."""
+        watched = [self._python, *(Path("/etc", name) for name in _SETTINGS)]
+        times = [path.stat().st_mtime for path in watched if path.exists()]
+        packages = [f"{package.name} {package.version}" for package in self._packages]
+        return digest_of([str(self._python), times, packages, self._user])[:32]
+
+    @property
+    def config(self) -> ImageConfig:
+        variables = {"PATH": f"{VENV}/bin:{DEFAULT_PATH}", "LANG": "C.UTF-8"}
+        return ImageConfig(
+            variables | ({"LD_LIBRARY_PATH": f"{PYTHON}/shared"} if self._shared_library else {})
+        )
+
+    @property
+    def mounts(self) -> list[Mount]:
+        folders = [path for path in _TOP_FOLDERS if Path(path).is_dir() and not Path(path).is_symlink()]
+        shown = {Path(path): path for path in ("/usr", *folders)}
+        if self._moved:  # its `lib` alone: the prefix may hold other environments
+            shown |= {self._prefix / name: f"{PYTHON}/{name}" for name in {"lib", sys.platlibdir}}
+        mounts: list[Mount] = [(str(source), target) for source, target in shown.items()]
+        hidden = {path for path in _NOT_THE_SYSTEMS if Path(path).is_dir()}
+        for prefix, place in {Path("/usr"): "/usr", self._prefix: PYTHON if self._moved else "/usr"}.items():
+            found = {path.resolve() for pattern in _PACKAGE_FOLDERS for path in prefix.glob(pattern)}
+            hidden |= {
+                f"{place}/{p.relative_to(prefix)}"
+                for p in found
+                if p.is_relative_to(prefix) and any(p.iterdir())
+            }
+        return mounts + [(None, path) for path in sorted(hidden)]
+
+    def pack(self) -> Packer:
+        with Packer() as packer:
+            for path, mode in {
+                "/usr": 0o755,
+                "/root": 0o700,
+                "/tmp": 0o1777,
+                "/var/tmp": 0o1777,
+                "/run": 0o755,
+            }.items():
+                packer.folder(path, mode)
+            for top in map(Path, _TOP_FOLDERS):
+                if top.exists():
+                    packer.copy(top, str(top))
+            self._pack_settings(packer)
+            self._pack_python(packer)
+            for package in self._packages:
+                self._pack_package(packer, package)
+            self._pack_accounts(packer)
+        return packer
+
+    @property
+    def _shared_library(self) -> Path | None:
+        """A moved Python would look for it in the old place, and then take the system's."""
+        library = self._prefix / "lib" / str(sysconfig.get_config_var("INSTSONAME"))
+        return library if self._moved and ".so" in library.name and library.exists() else None
+
+    def _pack_settings(self, packer: Packer) -> None:
+        for source in (Path("/etc", name) for name in _SETTINGS):
+            inside = [path for _, path in walk(source)] if source.is_dir() and not source.is_symlink() else []
+            for path in [source, *inside]:
+                if path.is_symlink() or (path.exists() and path.stat().st_mode & 0o004):
+                    packer.copy(path, str(path))
+
+    def _pack_python(self, packer: Packer) -> None:
+        program = f"{PYTHON}/bin/{self._version}" if self._moved else str(self._python)
+        if self._moved:
+            packer.copy(self._python, program)
+            packer.folder(f"{PYTHON}/lib")
+        if library := self._shared_library:
+            packer.link(f"{PYTHON}/shared/{library.name}", f"../lib/{library.name}")
+        packer.files(
+            {f"{VENV}/pyvenv.cfg": f"home = {Path(program).parent}\ninclude-system-site-packages = false\n"}
+        )
+        packer.folder(f"{VENV}/lib/{self._version}/site-packages")
+        for name in ("python", "python3", self._version):
+            packer.link(f"{VENV}/bin/{name}", program)
+
+    def _pack_package(self, packer: Packer, package: metadata.Distribution) -> None:
+        for file in package.files or ():
+            source = Path(str(package.locate_file(file)))
+            if ".." not in file.parts and source.is_file() and not is_litter(file.name):
+                packer.copy(source.resolve(), f"{VENV}/lib/{self._version}/site-packages/{file}")
+        for script in package.entry_points.select(group="console_scripts"):
+            module = script.module
+            text = f"#!{VENV}/bin/python\nimport sys, {module}\nsys.exit({module}.{script.attr}())\n"
+            packer.files({f"{VENV}/bin/{script.name}": text}, 0o755)
+
+    def _pack_accounts(self, packer: Packer) -> None:
+        accounts = {"root": (0, "/root"), "nobody": (65534, "/")}
+        if not is_root(self._user) and not re.fullmatch(r"\d+|nobody", self._user):
+            accounts[self._user] = (1000, home := f"/home/{self._user}")
+            packer.owner = (1000, 1000)
+            packer.folder(home)
+            packer.owner = (0, 0)
+        passwd = "".join(
+            f"{name}:x:{uid}:{uid}::{home}:/bin/bash\n" for name, (uid, home) in accounts.items()
+        )
+        group = "".join(f"{name}:x:{uid}:\n" for name, (uid, _) in accounts.items())
+        packer.files({"/etc/passwd": passwd, "/etc/group": group})

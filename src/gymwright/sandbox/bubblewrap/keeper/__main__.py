@@ -1,0 +1,71 @@
+"""Run with the number of a packet socket. Each socket that arrives on it is served by a thread of its own."""
+
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+from gymwright.sandbox.bubblewrap.keeper.cell import BUSY_INTERVAL, Cell
+from gymwright.sandbox.bubblewrap.keeper.identity import become_root
+from gymwright.sandbox.bubblewrap.keeper.layers import has_overlay
+from gymwright.sandbox.bubblewrap.keeper.spawn import wait_readable
+from gymwright.sandbox.bubblewrap.keeper.stage import Stage
+from gymwright.sandbox.bubblewrap.keeper.store import Store
+from gymwright.sandbox.bubblewrap.launch import receive, send
+
+
+def serve(link: socket.socket, stage: Stage) -> None:
+    """Answer requests until the link is closed, and then free whatever they made."""
+    with link, ExitStack() as cleanup, suppress(ConnectionError):
+        cell, store = Cell(stage, cleanup), Store(stage.users)
+        while True:
+            interval: float | None = BUSY_INTERVAL
+            while not wait_readable(link.fileno(), interval):
+                interval = cell.watch()
+            request, descriptors = receive(link)
+            if request is None:
+                return
+            name, *arguments = request
+            try:
+                reply = {
+                    "value": getattr(cell if hasattr(cell, name) else store, name)(*arguments, *descriptors)
+                }
+            except Exception as error:
+                reply = {"error": str(error)[:2000] or repr(error), "kind": type(error).__name__}
+            sent, cell.to_send = cell.to_send, []
+            try:
+                send(link, reply, sent)
+            finally:
+                for descriptor in descriptors + sent:
+                    os.close(descriptor)
+
+
+def main() -> None:
+    parent = socket.socket(fileno=int(sys.argv[1]))
+    # The socket alone would not do: a child that the parent forked may hold its other end.
+    parent_ended = os.pidfd_open(os.getppid())
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    try:
+        stage = Stage(become_root())
+    except OSError as error:
+        send(parent, {"error": str(error)})
+        return
+    send(parent, {"users": stage.users, "overlay": has_overlay(stage.new_place(), stage.empty)})
+    try:
+        while parent_ended not in select.select([parent.fileno(), parent_ended], [], [])[0] and (
+            links := receive(parent)[1]
+        ):
+            threading.Thread(target=serve, args=(socket.socket(fileno=links[0]), stage), daemon=True).start()
+    finally:
+        os.killpg(0, signal.SIGKILL)  # with any bubblewrap that is too young to die with us
+
+
+if __name__ == "__main__":
+    main()

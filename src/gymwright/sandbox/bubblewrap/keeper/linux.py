@@ -1,0 +1,49 @@
+"""The system calls that Python 3.11 lacks."""
+
+import ctypes
+import os
+from typing import Any
+
+NEW_MOUNTS, NEW_USERS, NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
+_NO_SUID, _NO_DEVICES, _BIND, _RECURSIVE, _PRIVATE = 0x2, 0x4, 0x1000, 0x4000, 0x40000
+_DETACH = 0x2
+_SET_DUMPABLE = 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def enter(namespace: int, kind: int) -> None:
+    _call("setns", namespace, kind)
+
+
+def mount(kind: str, target: str, options: str) -> None:
+    flags = ctypes.c_ulong(_NO_SUID | _NO_DEVICES)
+    _call("mount", kind.encode(), os.fsencode(target), kind.encode(), flags, os.fsencode(options))
+
+
+def bind(source: str, target: str) -> None:
+    _call("mount", os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_BIND | _RECURSIVE), None)
+
+
+def make_mounts_private() -> None:
+    _call("mount", None, b"/", None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None)
+
+
+def detach(target: str) -> None:
+    """Take a mount out of sight. It lives on for as long as a file in it is open."""
+    _call("umount2", os.fsencode(target), _DETACH)
+
+
+def own_proc_entries() -> None:
+    """A change of user gives them to the machine's root."""
+    _call("prctl", _SET_DUMPABLE, 1, 0, 0, 0)
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if getattr(_libc, name)(*arguments) == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")

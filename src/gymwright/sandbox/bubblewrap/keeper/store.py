@@ -1,0 +1,116 @@
+"""Writing the cache's folders. The keeper does it, since only there can files have the image's owners."""
+
+import json
+import os
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from gymwright.sandbox.bubblewrap.keeper.tree import FOLDER, Tree, opened, split
+from gymwright.sandbox.snapshot import reader_of
+
+_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+
+
+class Store:
+    def __init__(self, users: int) -> None:
+        self._users = users
+
+    def unpack(self, folder: str, archive: int) -> None:
+        """From what `docker save` writes."""
+        with tarfile.open(fileobj=reader_of(archive), mode="r:") as image, self._making(folder) as tree:
+            for name in json.load(_member(image, "manifest.json"))[0]["Layers"]:
+                with tarfile.open(fileobj=_member(image, name)) as layer:
+                    _apply_layer(tree, layer)
+
+    def extend(self, folder: str, base: str, snapshot: int) -> None:
+        """A folder to lay over `base`. It repeats those above its files, or it would hide their owners."""
+        with (
+            tarfile.open(fileobj=reader_of(snapshot), mode="r:") as archive,
+            self._making(folder) as tree,
+            opened(base, FOLDER) as root,
+        ):
+            below, known = Tree(root, self._users), {"": ""}
+            for entry in archive:
+                parent, name = split(entry.name)
+                entry.name = f"{_repeat(below, tree, parent, known)}/{name}"
+                with suppress(OSError), below.folder(entry.name) as (_, real):
+                    entry.name = real if entry.isdir() else entry.name
+                tree.add(entry, archive.extractfile(entry) if entry.isreg() else None)
+
+    def inspect(self, base: str, paths: list[str]) -> list[str]:
+        """The start of each of the image's files; "" for a missing one."""
+        texts = dict.fromkeys(paths, "")
+        with opened(base, FOLDER) as root:
+            for path in paths:
+                parent, name = split(path)
+                with (
+                    suppress(OSError),
+                    Tree(root, self._users).folder(parent) as (folder, _),
+                    opened(name, os.O_RDONLY | os.O_NOFOLLOW, folder) as file,
+                ):
+                    texts[path] = os.read(file, 30_000).decode("ascii", "ignore")
+        return list(texts.values())
+
+    def has_folder(self, base: str, path: str) -> bool:
+        with opened(base, FOLDER) as root:
+            return Tree(root, self._users).has_folder(path)
+
+    def remove(self, path: str) -> None:
+        with opened(str(Path(path).parent), FOLDER) as parent:
+            Tree(parent, self._users).remove(Path(path).name)
+
+    @contextmanager
+    def _making(self, folder: str) -> Iterator[Tree]:
+        """The caller holds a lock, so a partial folder is what a killed process left."""
+        self.remove(partial := f"{folder}.partial")
+        os.mkdir(partial, 0o755)
+        try:
+            with opened(partial, FOLDER) as root:
+                yield Tree(root, self._users)
+            os.rename(partial, folder)
+        finally:
+            self.remove(partial)
+
+
+def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:
+    if (content := archive.extractfile(name)) is None:
+        raise ValueError(f"{name} is not a file in the image's archive")
+    return content
+
+
+def _apply_layer(tree: Tree, layer: tarfile.TarFile) -> None:
+    """A layer's removals are of what lies beneath it, wherever in the layer they stand."""
+    for entry in layer:
+        parent, name = split(entry.name)
+        if name == _OPAQUE:
+            with suppress(FileNotFoundError, NotADirectoryError), tree.folder(parent) as (folder, _):
+                for child in os.listdir(folder):
+                    tree.remove(f"{parent}/{child}")
+        elif name.startswith(_WHITEOUT):
+            tree.remove(f"{parent}/{name.removeprefix(_WHITEOUT)}")
+    for entry in layer:
+        if not split(entry.name)[1].startswith(_WHITEOUT):
+            tree.add(entry, layer.extractfile(entry) if entry.isreg() else None)
+
+
+def _repeat(below: Tree, tree: Tree, path: str, known: dict[str, str]) -> str:
+    """Give `tree` the folder as `below` has it, and return its real path."""
+    if path not in known:
+        parent, name = split(path)
+        known[path] = f"{_repeat(below, tree, parent, known)}/{name}"
+        with suppress(FileNotFoundError), below.folder(path) as (folder, real):
+            _repeat(below, tree, split(real)[0].lstrip("/"), known)
+            known[path], status, entry = real, os.fstat(folder), tarfile.TarInfo(real)
+            entry.type, entry.mode, entry.mtime = (
+                tarfile.DIRTYPE,
+                stat.S_IMODE(status.st_mode),
+                status.st_mtime,
+            )
+            entry.uid, entry.gid = status.st_uid, status.st_gid
+            if not tree.has_folder(real):
+                tree.add(entry, None)
+    return known[path]

@@ -1,0 +1,130 @@
+"""Writing into a root file system from outside it. No link in it, old or new, leads out of it."""
+
+import errno
+import os
+import shutil
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from gymwright.sandbox.snapshot import is_removal
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_LINKS = 40
+
+
+class Tree:
+    def __init__(self, root: int, users: int) -> None:
+        self._root, self._users = root, users
+
+    @contextmanager
+    def folder(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        """Open a folder, following links as a process inside would. Also gives its real path."""
+        trail: list[tuple[int, str]] = [(self._root, "")]
+        pending, links = path.split("/")[::-1], 0
+        try:
+            while pending:
+                name, (here, real) = pending.pop(), trail[-1]
+                if name == ".." and len(trail) > 1:
+                    os.close(trail.pop()[0])
+                if name in ("", ".", ".."):
+                    continue
+                try:
+                    trail.append((os.open(name, FOLDER, dir_fd=here), f"{real}/{name}"))
+                except FileNotFoundError:
+                    if not create:
+                        raise
+                    os.mkdir(name, 0o755, dir_fd=here)
+                    pending.append(name)
+                except NotADirectoryError:
+                    if (links := links + 1) > _MAX_LINKS or not stat.S_ISLNK(mode_of(here, name)):
+                        raise NotADirectoryError(errno.ENOTDIR, "Not a directory", f"{real}/{name}") from None
+                    target = os.readlink(name, dir_fd=here)
+                    pending += target.split("/")[::-1] + [".."] * len(trail) * target.startswith("/")
+            yield trail[-1]
+        finally:
+            for descriptor, _ in trail[1:]:
+                os.close(descriptor)
+
+    def has_folder(self, path: str) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError), self.folder(path):
+            return True
+        return False
+
+    def apply(self, archive: tarfile.TarFile) -> None:
+        """Apply a snapshot."""
+        for entry in archive:
+            if is_removal(entry):
+                self.remove(entry.name)
+            else:
+                self.add(entry, archive.extractfile(entry) if entry.isreg() else None)
+
+    def remove(self, path: str) -> None:
+        parent, name = split(path)
+        with suppress(FileNotFoundError, NotADirectoryError), self.folder(parent) as (here, _):
+            if name:
+                _remove(here, name)
+
+    def add(self, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
+        """Put a file, folder or link in place of what is there. Other kinds are passed over."""
+        parent, name = split(entry.name)
+        if not name or not (entry.isreg() or entry.isdir() or entry.issym() or entry.islnk()):
+            return
+        with self.folder(parent, create=True) as (here, _):
+            if not (entry.isdir() and stat.S_ISDIR(mode_of(here, name))):
+                _remove(here, name)
+            if entry.issym():
+                os.symlink(entry.linkname, name, dir_fd=here)
+            elif entry.islnk():
+                source_parent, source = split(entry.linkname)
+                with self.folder(source_parent) as (there, _):
+                    os.link(source, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
+            elif content is not None:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                with open(os.open(name, flags, 0o600, dir_fd=here), "wb") as file:
+                    shutil.copyfileobj(content, file)
+                    file.flush()
+                    self._describe(file.fileno(), entry)
+            else:
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=here)
+                with opened(name, FOLDER, here) as folder:
+                    self._describe(folder, entry)
+
+    def _describe(self, descriptor: int, entry: tarfile.TarInfo) -> None:
+        if self._users > 1:
+            os.fchown(descriptor, min(entry.uid, self._users - 2), min(entry.gid, self._users - 2))
+        os.fchmod(descriptor, entry.mode & (0o3777 if entry.isdir() else 0o777))
+        os.utime(descriptor, (entry.mtime, entry.mtime))
+
+
+@contextmanager
+def opened(name: str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(name, flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def mode_of(folder: int, name: str) -> int:
+    """0 if there is nothing of that name."""
+    try:
+        return os.lstat(name, dir_fd=folder).st_mode
+    except FileNotFoundError:
+        return 0
+
+
+def split(path: str) -> tuple[str, str]:
+    """The parent and the name. The name is empty if the path has none of its own, as `.` and `a/..`."""
+    parent, _, name = path.rstrip("/").rpartition("/")
+    return parent, "" if name in (".", "..") else name
+
+
+def _remove(folder: int, name: str) -> None:
+    if stat.S_ISDIR(mode := mode_of(folder, name)):
+        shutil.rmtree(name, dir_fd=folder)
+    elif mode:
+        os.unlink(name, dir_fd=folder)

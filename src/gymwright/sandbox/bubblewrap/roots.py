@@ -1,0 +1,118 @@
+"""Images as folders in the cache: each unpacked once, with a task's files in a thin folder over it."""
+
+import json
+import os
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gymwright.core.cache import cache_folder
+from gymwright.sandbox.bubblewrap.accounts import Accounts
+from gymwright.sandbox.bubblewrap.host import HostImage
+from gymwright.sandbox.bubblewrap.launch import Mount
+from gymwright.sandbox.bubblewrap.link import Keeper
+from gymwright.sandbox.errors import ImageError
+from gymwright.sandbox.images.config import AGENT_FOLDERS, ImageConfig
+from gymwright.sandbox.images.records import Record, locked
+from gymwright.sandbox.images.tools import fetch
+from gymwright.sandbox.packing import Packer, digest_of, folder_digest
+from gymwright.sandbox.protocol import PreparedImage
+from gymwright.sandbox.spec import Image
+
+_LAYOUT = 1
+_HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
+
+
+@dataclass(frozen=True)
+class Root:
+    folders: Sequence[str]
+    mounts: Sequence[Mount]
+    accounts: Accounts
+
+
+class Roots:
+    """Every method blocks."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        # Owners on disk depend on how ids are mapped.
+        self._folder = Path(
+            os.path.realpath(cache_folder("roots", f"{_LAYOUT}-{os.geteuid()}-{keeper.users}"))
+        )
+
+    def prepare(self, image: Image) -> PreparedImage:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        mounts: Sequence[Mount] = ()
+        if image.is_host:
+            host = HostImage(image)
+            digest, base, config, mounts = None, self._host(host), host.config, host.mounts
+        else:
+            digest = self._unpacked(image)
+            base = self._folder / digest.removeprefix("sha256:")
+            config = ImageConfig.read(json.loads(base.with_suffix(".json").read_text()).get("config"))
+        passwd, group = self._keeper.ask("inspect", str(base), ["/etc/passwd", "/etc/group"])
+        accounts = Accounts(passwd, group, self._keeper.users)
+        workdir, user = config.workdir_for(image), config.user_for(image)
+        account = accounts.find(user)
+        world = self._world(base, image, workdir, (account.uid, account.gid))
+        root = Root([str(base), str(world)], mounts, accounts)
+        variables = {"HOME": "/root", **config.env}
+        return PreparedImage(digest, workdir, user, config.user or "root", variables, config.entrypoint, root)
+
+    def clear(self) -> None:
+        if self._folder.parent.exists():
+            self._keeper.ask("remove", str(self._folder.parent))
+
+    def _host(self, host: HostImage) -> Path:
+        with locked(folder := self._folder / f"host-{host.key}"):
+            if not folder.exists():
+                (empty := self._folder / "empty").mkdir(exist_ok=True)
+                self._extend(folder, empty, host.pack())
+        return folder
+
+    def _unpacked(self, image: Image) -> str:
+        """The digest of the image's configuration, which covers its layers. Every tool agrees on it."""
+        with Record(image) as record:
+            archive = record.path.with_suffix(".tar")
+            try:
+                record.digest = fetch(image, record.digest, self._has, archive) or self._unpack(archive)
+            finally:
+                archive.unlink(missing_ok=True)
+            return record.digest
+
+    def _has(self, digest: str) -> bool:
+        return (self._folder / digest.removeprefix("sha256:")).exists()
+
+    def _unpack(self, archive: Path) -> str:
+        try:
+            digest, config = ImageConfig.in_archive(archive)
+        except (tarfile.TarError, LookupError, ValueError) as error:
+            raise ImageError(f"the image's archive cannot be read: {error!r}") from error
+        with locked(folder := self._folder / digest.removeprefix("sha256:")), archive.open("rb") as file:
+            if not folder.exists():
+                folder.with_suffix(".json").write_bytes(config)
+                self._keeper.ask("unpack", str(folder), descriptors=[file.fileno()])
+        return digest
+
+    def _world(self, base: Path, image: Image, workdir: str, owner: tuple[int, int]) -> Path:
+        files = Path(image.files) if image.files else None
+        key = digest_of([base.name, workdir, owner, files and folder_digest(files)])
+        with locked(folder := self._folder / f"world-{key[:32]}"):
+            if not folder.exists():
+                with Packer() as packer:
+                    packer.files({"/etc/hosts": _HOSTS, "/etc/resolv.conf": ""})
+                    for path in ("/proc", "/dev"):
+                        packer.folder(path)
+                    for path in AGENT_FOLDERS:
+                        packer.folder(path, 0o777)
+                    packer.owner = owner
+                    if workdir != "/" and not self._keeper.ask("has_folder", str(base), workdir):
+                        packer.folder(workdir)
+                    if files:
+                        packer.copy_all(files, workdir)
+                self._extend(folder, base, packer)
+        return folder
+
+    def _extend(self, folder: Path, base: Path, packer: Packer) -> None:
+        self._keeper.ask("extend", str(folder), str(base), descriptors=[packer.snapshot.file.fileno()])

@@ -1,0 +1,109 @@
+"""A sandbox on bubblewrap, from its user's side."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from gymwright.sandbox.bubblewrap.helper import Helper, HelperGone
+from gymwright.sandbox.bubblewrap.launch import Launch, Mount
+from gymwright.sandbox.bubblewrap.link import Keeper, Link
+from gymwright.sandbox.bubblewrap.roots import Root
+from gymwright.sandbox.command import Command, Result
+from gymwright.sandbox.errors import SandboxError, SandboxWrecked
+from gymwright.sandbox.network import PROXY_PORT
+from gymwright.sandbox.protocol import PreparedImage, Sandbox
+from gymwright.sandbox.snapshot import Selection, Snapshot
+from gymwright.sandbox.spec import MIB, SandboxSpec
+
+_RESOLVER = "/etc/resolv.conf"
+
+
+class BubblewrapSandbox(Sandbox):
+    def __init__(self, spec: SandboxSpec, image: PreparedImage, program: str, overlay: bool) -> None:
+        super().__init__(spec, image)
+        self._program, self._overlay = program, overlay
+        self._link: Link | None = None
+        self._helper: Helper | None = None
+        self._listener: socket.socket | None = None
+
+    async def put(self, snapshot: Snapshot) -> None:
+        await self._ask("put", snapshot=snapshot)
+
+    async def _start(self, agent_tree: Snapshot | None) -> None:
+        keeper = Keeper.running() or await asyncio.to_thread(Keeper.get)
+        self._link = link = Link(keeper)
+        await self._ask("start", vars(self._launch(keeper)), snapshot=agent_tree)
+        (line, control, *listener), link.received = link.received, []
+        self._helper = Helper(line, control, self.image.handle.accounts, self._kill_command)
+        self._helper.configure(self.spec.limits, self.image.workdir, self._variables)
+        if listener:
+            self._listener = socket.socket(fileno=listener[0])
+            self._listener.setblocking(False)
+            asyncio.get_running_loop().add_reader(listener[0], self._accept, self._listener)
+
+    async def _run(self, command: Command) -> Result:
+        assert self._helper
+        try:
+            return await self._helper.run(command)
+        except HelperGone:
+            if await self._ask("was_killed"):
+                raise SandboxError("the sandbox was killed from outside") from None
+            raise SandboxWrecked("the shell that runs commands was broken") from None
+
+    async def _snapshot(self, selection: Selection) -> Snapshot:
+        snapshot = Snapshot()
+        snapshot.notes = await self._ask("snapshot", asdict(selection), snapshot=snapshot)
+        return snapshot
+
+    async def _stop(self) -> None:
+        try:
+            await self._ask("stop")
+        finally:
+            self._hang_up()
+
+    async def _close(self) -> None:
+        self._hang_up()
+        if self._link:
+            await self._link.close()
+
+    def _launch(self, keeper: Keeper) -> Launch:
+        root: Root = self.image.handle
+        limits, network = self.spec.limits, self.spec.network.mode
+        resolver: list[Mount] = []
+        if network == "open" and os.path.exists(_RESOLVER):
+            resolver.append((_RESOLVER, _RESOLVER))
+        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Launch(
+            bubblewrap=self._program,
+            overlay=self._overlay and keeper.overlay,
+            folders=root.folders,
+            mounts=[*root.mounts, *resolver],
+            path=self.image.env["PATH"],
+            disk_bytes=min(limits.disk_mb * MIB, machine_bytes // 4),  # the layer is in memory
+            memory_bytes=limits.memory_mb * MIB,
+            processes=limits.processes,
+            shares_network=network == "open",
+            proxy_port=PROXY_PORT if network == "allowlist" else None,
+        )
+
+    async def _ask(self, *request: object, snapshot: Snapshot | None = None) -> Any:
+        assert self._link
+        return await self._link.ask(*request, descriptors=[snapshot.file.fileno()] if snapshot else [])
+
+    async def _kill_command(self, leader: int) -> None:
+        await self._ask("kill_command", leader)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            self._proxy.accept(listener.accept()[0])
+
+    def _hang_up(self) -> None:
+        if self._helper:
+            self._helper.close()
+        if self._listener:
+            asyncio.get_running_loop().remove_reader(self._listener.fileno())
+            self._listener.close()
+            self._listener = None

@@ -1,0 +1,135 @@
+"""Docker or Podman as a back end."""
+
+import json
+import logging
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gymwright.sandbox.engine.cli import CommandLine
+from gymwright.sandbox.engine.sandbox import EngineSandbox
+from gymwright.sandbox.errors import ImageError, SandboxError
+from gymwright.sandbox.images.config import AGENT_FOLDERS, ImageConfig
+from gymwright.sandbox.images.packages import required_by
+from gymwright.sandbox.images.records import Record, locked
+from gymwright.sandbox.images.tools import TAG_PREFIX, Tool, obtain
+from gymwright.sandbox.packing import Packer, digest_of, folder_digest
+from gymwright.sandbox.protocol import Backend, Finding, PreparedImage, Sandbox
+from gymwright.sandbox.spec import Image, SandboxSpec
+
+logger = logging.getLogger(__name__)
+
+HOST_STAND_IN = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
+"""A container cannot use the host's programs, which may not even be Linux's."""
+
+_DOCKER_FEATURES = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
+
+
+@dataclass(frozen=True)
+class World:
+    name: str
+    volumes: tuple[str, ...]
+
+
+class Engine(Backend):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self._tool, self._command_line = Tool(name), CommandLine(name)
+        self._enforced: set[str] | None = None
+
+    def check(self) -> None:
+        if self._enforced is None:
+            if problem := self._tool.problem():
+                raise SandboxError(f"{problem}; install and start {self.name}, or choose another --sandbox")
+            self._enforced = _enforced(json.loads(self._tool.run("info", "--format", "{{json .}}")))
+
+    def findings(self) -> list[Finding]:
+        remedy = f"run {self.name} as root, or on cgroups v2 with the controllers delegated to your user"
+        weaker = {
+            "memory": "only for each process",
+            "pids": "shared by all containers",
+            "cpu": "not enforced",
+        }
+        subjects = {"memory": "memory cgroup", "pids": "process count", "cpu": "cpu limit"}
+        return [
+            Finding(subjects[limit], held, "for each sandbox" if held else weaker[limit], remedy)
+            for limit in weaker
+            for held in [limit in (self._enforced or ())]
+        ]
+
+    def clear_cache(self) -> None:
+        for tag in self._tool.run("images", "--format", "{{.Repository}}:{{.Tag}}").split():
+            if tag.startswith(f"{TAG_PREFIX}-"):
+                self._tool.run("rmi", tag)
+        self._prepared.clear()
+
+    def _prepare(self, image: Image) -> PreparedImage:
+        self.check()
+        if image.is_host:
+            logger.warning("%s has no host image; %s stands in for it", self.name, HOST_STAND_IN)
+        source = replace(image, name=HOST_STAND_IN, packages=()) if image.is_host else image
+        with Record(source) as record:
+            name = f"{TAG_PREFIX}-build:{record.path.name}" if image.build else source.name
+            digest = self._tool.digest_of(name) or self._obtain(source, record.path.name)
+        config = ImageConfig.read(json.loads(self._tool.run("image", "inspect", digest))[0]["Config"])
+        workdir, user = config.workdir_for(image), config.user_for(image)
+        volumes = tuple(config.volumes) if self.name == "docker" else ()
+        world = World(self._world(image, digest, workdir, user, record.path), volumes)
+        pinned = None if image.is_host else digest
+        return PreparedImage(
+            pinned, workdir, user, config.user or "root", config.env, config.entrypoint, world
+        )
+
+    def _sandbox(self, spec: SandboxSpec, image: PreparedImage) -> Sandbox:
+        return EngineSandbox(spec, image, self._command_line, self._enforced or ())
+
+    def _obtain(self, image: Image, key: str) -> str:
+        name = obtain(self._tool, image, key)
+        if not (digest := self._tool.digest_of(name)):
+            raise ImageError(f"{self.name} does not have {name}, which it has just made")
+        return digest
+
+    def _world(self, image: Image, digest: str, workdir: str, user: str, lock: Path) -> str:
+        """The image with the task's files in it, so that no start has to copy them."""
+        base = f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}"
+        folders = " ".join(AGENT_FOLDERS)
+        setup = f"set -e; mkdir -p {folders}; chmod 777 {folders}; "
+        setup += f'if [ ! -d "$0" ]; then mkdir -p "$0"; chown {user} "$0"; fi'
+        steps = [f"FROM {base}", "USER 0", f"RUN {json.dumps(['sh', '-c', setup, workdir])}"]
+        if packages := [f"{package.name}=={package.version}" for package in required_by(image.packages)]:
+            steps.append(f"RUN {json.dumps(['python', '-m', 'pip', 'install', '--no-deps', *packages])}")
+        if image.files:
+            steps.append(f"COPY --chown={user} {json.dumps(['files', workdir])}")
+        tag = (
+            f"{TAG_PREFIX}-world:{digest_of([steps, image.files and folder_digest(Path(image.files))])[:32]}"
+        )
+        with locked(lock):
+            if not self._tool.digest_of(tag):
+                self._tool.run("tag", digest.removeprefix("sha256:"), base)
+                with tempfile.TemporaryDirectory() as context:
+                    Path(context, "Dockerfile").write_text("\n".join(steps))
+                    if image.files:
+                        _copy_files(Path(image.files), Path(context, "files"))
+                    self._tool.build(Path(context), tag, image.build_timeout, offline=not packages)
+        return tag
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """With the modes that `Packer` gives, so that a task is the same on every back end."""
+    target.mkdir(mode=0o755)
+    with Packer() as packer:
+        packer.copy_all(source, "/")
+    with packer.snapshot.open() as archive:
+        archive.extractall(target, filter="fully_trusted")
+
+
+def _enforced(info: dict[str, object]) -> set[str]:
+    """Which of its own means the engine has: memory, pids, cpu and pause."""
+    if not isinstance(host := info.get("host"), dict):
+        found = {limit for limit, feature in _DOCKER_FEATURES.items() if info.get(feature)}
+    else:
+        powerless = host["security"]["rootless"] and host["cgroupVersion"] == "v1"
+        found = set() if powerless else set(host["cgroupControllers"]) & _DOCKER_FEATURES.keys()
+    return found | {"pause"} if found else found

@@ -1,0 +1,191 @@
+"""A sandbox in a container. Each command is an `exec`."""
+
+import asyncio
+from asyncio.subprocess import Process
+from collections.abc import Collection
+from contextlib import suppress
+from shlex import quote
+
+from gymwright.sandbox.command import CANNOT_START, KILLED, Command, Output, Result, exports
+from gymwright.sandbox.engine import transfer
+from gymwright.sandbox.engine.cli import CommandLine, end
+from gymwright.sandbox.engine.container import Container
+from gymwright.sandbox.engine.relay import Relay
+from gymwright.sandbox.errors import BadSnapshot, SandboxError, SandboxWrecked
+from gymwright.sandbox.protocol import AGENT_ROOT, PreparedImage, Sandbox
+from gymwright.sandbox.snapshot import Selection, Snapshot
+from gymwright.sandbox.spec import CAPABILITIES, MIB, SandboxSpec
+
+DISK_INTERVAL = 3.0
+
+# The script comes by standard input, since any user of the machine can read a command line.
+_READ_SCRIPT = """echo "$$"; exec 2>&1; IFS= read -r -d '' script; eval "$script" """
+_COPY_ROOT = f"""shopt -s dotglob
+for top in /*; do
+  case $top in {AGENT_ROOT}|/proc|/sys|/dev) ;; *) cp -a "$top" {AGENT_ROOT} || exit ;; esac
+done"""
+_PROXY_VARIABLES = [
+    name
+    for kind in ("http", "https", "ftp", "all", "no")
+    for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")
+]
+
+
+class EngineSandbox(Sandbox):
+    def __init__(
+        self, spec: SandboxSpec, image: PreparedImage, engine: CommandLine, enforced: Collection[str]
+    ) -> None:
+        super().__init__(spec, image)
+        self._engine, self._enforced = engine, enforced
+        self._container, self._tree_holder = Container(engine), Container(engine)
+        self._relay = Relay(self._proxy.accept)
+        self._disk_watch: asyncio.Task[None] | None = None
+        self._overfull = self._used = False
+
+    async def put(self, snapshot: Snapshot) -> None:
+        await self._put(self._container, snapshot, "")
+        self._used = True
+
+    async def _put(self, container: Container, snapshot: Snapshot, prefix: str) -> None:
+        try:
+            await transfer.put(self._engine, container.name, snapshot, prefix)
+        except SandboxError as error:
+            await container.check_alive()
+            raise BadSnapshot(str(error)) from error
+
+    async def _start(self, agent_tree: Snapshot | None) -> None:
+        flags = self._flags()
+        if agent_tree:
+            holder = self._tree_holder.name
+            await self._tree_holder.start(
+                self.image.handle.name, ["--network", "none", "--volume", AGENT_ROOT]
+            )
+            await self._engine("exec", holder, "bash", "-c", _COPY_ROOT)
+            await self._put(self._tree_holder, agent_tree, AGENT_ROOT)
+            flags += ["--volumes-from", f"{holder}:ro"]
+        await self._container.start(self.image.handle.name, flags)
+        if self.spec.network.mode == "allowlist":
+            await self._relay.start(self._engine, self._container.name)
+        self._disk_watch = asyncio.create_task(self._watch_disk())
+
+    async def _run(self, command: Command) -> Result:
+        if self.spec.network.mode == "allowlist" and not self._relay.is_up:
+            with suppress(SandboxError):  # a command killed it, and may have removed Perl too
+                await self._relay.start(self._engine, self._container.name)
+        words = [
+            "exec",
+            "--interactive",
+            "--user",
+            command.user,
+            self._container.name,
+            "bash",
+            "-c",
+            _READ_SCRIPT,
+        ]
+        process = await self._engine.spawn(*words)
+        try:
+            result = await self._follow(process, command)
+        finally:
+            await end(process)
+        if self._overfull:
+            raise SandboxWrecked("it went over its disk limit")
+        if result.exit_code >= CANNOT_START:
+            await self._container.check_alive()
+        return result
+
+    async def _follow(self, process: Process, command: Command) -> Result:
+        assert process.stdin and process.stdout
+        process.stdin.write(self._script(command).encode(errors="replace") + b"\0" + command.stdin)
+        process.stdin.close()
+        leader, output = b"", Output(command.output_bytes)
+        with suppress(TimeoutError, ValueError):
+            leader = (await asyncio.wait_for(process.stdout.readline(), 60)).strip()
+        if not (leader.isdigit() or self._used):
+            raise self._engine.failure("exec", leader)
+        self._used = True
+        if not leader.isdigit():  # most likely, what runs in the background has used up a limit
+            await self._container.tell("kill -KILL -1")
+            return Result(
+                CANNOT_START, b"The command could not be started. All other processes were killed.\n"
+            )
+        try:
+            async with asyncio.timeout(command.timeout):
+                while data := await process.stdout.read(65536):
+                    output.add(data)
+                status = await process.wait()
+        except TimeoutError:
+            await self._container.tell(f"kill -KILL -- -{int(leader)}")
+            return output.result(KILLED, timed_out=True)
+        if status < 0:
+            raise SandboxError("the engine's client was killed")
+        return output.result(status)
+
+    async def _snapshot(self, selection: Selection) -> Snapshot:
+        name, volumes = self._container.name, self.image.handle.volumes
+        capture = transfer.Capture(self._engine.program, name, volumes, selection)
+        can_pause = "pause" in self._enforced
+        if self._running:
+            await (self._engine("pause", name) if can_pause else self._container.tell("kill -STOP -1"))
+        try:
+            return await asyncio.to_thread(capture.run, self.spec.limits.disk_mb * MIB)
+        finally:
+            if self._running:
+                await (self._engine("unpause", name) if can_pause else self._container.tell("kill -CONT -1"))
+
+    async def _stop(self) -> None:
+        await self._stop_helpers()
+        await self._container.stop()
+
+    async def _close(self) -> None:
+        await self._stop_helpers()
+        await self._container.remove()
+        await self._tree_holder.remove()
+
+    async def _stop_helpers(self) -> None:
+        if self._disk_watch:
+            self._disk_watch.cancel()
+        await self._relay.close()
+
+    async def _watch_disk(self) -> None:
+        """Engines limit a container's disk only on XFS with quotas."""
+        words = ("inspect", "--size", "--format", "{{.SizeRw}}", self._container.name)
+        while not self._overfull:
+            await asyncio.sleep(DISK_INTERVAL)
+            with suppress(SandboxError, ValueError):
+                self._overfull = int(await self._engine(*words)) > 2 * self.spec.limits.disk_mb * MIB
+        with suppress(SandboxError):
+            await self._container.stop()
+
+    def _flags(self) -> list[str]:
+        limits = self.spec.limits
+        flags = ["--cap-drop", "ALL", *(f"--cap-add={name}" for name in CAPABILITIES)]
+        flags += [
+            "--security-opt",
+            "no-new-privileges",
+            "--ulimit",
+            "core=0",
+            "--ulimit",
+            f"fsize={limits.disk_mb * MIB}",
+        ]
+        flags += [] if self.spec.network.mode == "open" else ["--network", "none"]
+        flags += (
+            ["--image-volume", "ignore", "--http-proxy=false"] if self._engine.program == "podman" else []
+        )
+        wanted = {
+            "memory": [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"],
+            "pids": [f"--pids-limit={limits.processes + 16}"],  # an `exec` needs some threads to get in
+            "cpu": [f"--cpus={limits.cpus}"] if limits.cpus else [],
+        }
+        return flags + [flag for limit in wanted if limit in self._enforced for flag in wanted[limit]]
+
+    def _script(self, command: Command) -> str:
+        limits = self.spec.limits
+        # Without cgroups, as for rootless Podman on version 1, limits are for each process or user.
+        data_kb = limits.data_kb if "memory" in self._enforced else limits.memory_mb * 1024
+        processes = "" if "pids" in self._enforced else f" -u {limits.processes}"
+        variables = exports(self._variables | dict(command.env))
+        return (
+            f"unset {' '.join(_PROXY_VARIABLES)}; {variables}"  # Docker's client adds the host's proxies
+            f"ulimit -d {data_kb}{processes}; cd -- {quote(self.image.workdir)}; "
+            f"exec bash -c {quote(command.text)}"
+        )

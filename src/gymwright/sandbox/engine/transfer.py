@@ -1,0 +1,148 @@
+"""Snapshots out of a container and into one, with `diff` and `cp`."""
+
+import asyncio
+import os
+import posixpath
+import subprocess
+import tarfile
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import IO
+
+from gymwright.sandbox.engine.cli import PATIENCE, CommandLine
+from gymwright.sandbox.errors import SandboxError, SandboxWrecked
+from gymwright.sandbox.snapshot import ENTRY_BYTES, Selection, Snapshot, Writer, is_removal
+from gymwright.sandbox.spec import within
+
+_MISSING = (
+    "no such container:path",
+    "could not find the file",
+    "no such file or directory",
+    "not a directory",
+)
+_OWN_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/mtab", "/run/.containerenv")
+
+# `cp` will not put a file where a folder is, or the reverse. Only builtins run until the one `rm`, which
+# may be about to remove itself.
+_CLEAR = """gone=()
+while IFS= read -r -d '' entry; do
+  path=${entry:1}
+  case $entry in
+    -*) [[ -e $path || -L $path ]] ;;
+    d*) [[ -L $path || ( -e $path && ! -d $path ) ]] ;;
+    *) [[ -d $path ]] ;;
+  esac && gone+=("$path")
+done
+(( ${#gone[@]} )) && printf '%s\\0' "${gone[@]}" | xargs -0 rm -rf --; true"""
+
+
+async def put(engine: CommandLine, container: str, snapshot: Snapshot, prefix: str = "") -> None:
+    with tempfile.TemporaryFile() as plain:
+        listing = await asyncio.to_thread(_separate, snapshot, plain, prefix)
+        await engine("exec", "--interactive", container, "bash", "-c", _CLEAR, stdin=listing)
+        keep_owners = ["--archive=false"] if engine.program == "podman" else []
+        await engine("cp", *keep_owners, "-", f"{container}:{prefix or '/'}", stdin=plain)
+
+
+def _separate(snapshot: Snapshot, plain: IO[bytes], prefix: str) -> bytes:
+    """Write the snapshot without its removals. Returns every path, marked with its kind."""
+    listing = []
+    with snapshot.open() as archive, tarfile.open(fileobj=plain, mode="w") as out:
+        for entry in archive:
+            listing.append(
+                f"{'-' if is_removal(entry) else 'd' if entry.isdir() else 'f'}{prefix}/{entry.name}\0"
+            )
+            if not is_removal(entry):
+                out.addfile(entry, archive.extractfile(entry) if entry.isreg() else None)
+    plain.seek(0)
+    return os.fsencode("".join(listing))
+
+
+class Capture:
+    """Blocks. The container must be stopped or paused."""
+
+    def __init__(self, program: str, container: str, volumes: Sequence[str], selection: Selection) -> None:
+        self._program, self._container, self._selection = program, container, selection
+        # `diff` does not see into a volume.
+        self._whole = selection.paths if selection.whole else volumes
+        self._changed: set[str] = set()
+
+    def run(self, max_bytes: int) -> Snapshot:
+        snapshot = Snapshot()
+        self._writer = Writer(snapshot.file, self._selection, max_bytes)
+        self._patience = 2 * max_bytes  # `cp` sends a sparse file in full, and none can be skipped
+        removed = [] if self._selection.whole else self._compare()
+        for path in (*removed, *self._whole):
+            for gone in [inner for inner in self._selection.paths if within(inner, path)] or [path]:
+                self._writer.remove(gone)
+        for path in self._sources():
+            self._copy(path)
+        self._writer.close()
+        snapshot.notes = self._writer.notes
+        return snapshot
+
+    def _compare(self) -> list[str]:
+        """Note what was written, and return what was removed."""
+        done = subprocess.run([self._program, "diff", self._container], capture_output=True, timeout=PATIENCE)
+        if done.returncode:
+            raise _failure(done.stderr)
+        lines = [line.partition(" ") for line in os.fsdecode(done.stdout).split("\n")]
+        changes = [(kind, posixpath.normpath(path)) for kind, _, path in lines if path.startswith("/")]
+        self._changed = {path for kind, path in changes if kind != "D" and path not in _OWN_FILES}
+        return sorted(path for kind, path in changes if kind == "D")
+
+    def _sources(self) -> list[str]:
+        """The selected paths that have anything to give. For `/`, the changed ones just beneath it."""
+        paths = set(self._selection.paths)
+        if paths == {"/"}:
+            paths = {"/" + path.split("/")[1] for path in (*self._changed, *self._whole)}
+        touched = [
+            p for p in paths if p in self._changed or any(within(p, w) or within(w, p) for w in self._whole)
+        ]
+        return sorted(filter(self._selection.takes, touched))
+
+    def _copy(self, source: str) -> None:
+        with tempfile.TemporaryFile() as errors:
+            command = [self._program, "cp", f"{self._container}:{source}", "-"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as process:
+                timer = threading.Timer(PATIENCE, process.kill)
+                timer.start()
+                try:
+                    with tarfile.open(fileobj=process.stdout, mode="r|") as archive:
+                        for entry in archive:
+                            self._take(archive, entry, source)
+                    readable = process.stdout is not None and not process.stdout.read().strip(b"\0")
+                except tarfile.TarError:
+                    readable = False
+                except BaseException:
+                    process.kill()
+                    raise
+                finally:
+                    timer.cancel()
+            said = os.pread(errors.fileno(), 4000, 0)
+            if (process.returncode or not readable) and not any(
+                words in said.decode(errors="replace").lower() for words in _MISSING
+            ):
+                raise _failure(said)
+
+    def _take(self, archive: tarfile.TarFile, entry: tarfile.TarInfo, source: str) -> None:
+        def place(name: str) -> str:
+            return posixpath.normpath(f"{source}/{name.lstrip('/').partition('/')[2]}")
+
+        path = place(entry.name)
+        if not (path in self._changed or within(path, *self._whole) or "\n" in path):
+            return
+        if entry.islnk():
+            entry.linkname = place(entry.linkname)
+        if not self._writer.add(path, entry, archive.extractfile(entry) if entry.isreg() else None):
+            self._patience -= (entry.size + ENTRY_BYTES) * self._selection.takes(path)
+            if self._patience < 0:
+                raise SandboxWrecked("what was left is far larger than the disk limit")
+
+
+def _failure(said: bytes) -> Exception:
+    text = " ".join(said.decode(errors="replace").split())
+    if "name too long" in text or "too many levels" in text:
+        return SandboxWrecked("what was left lies too deep for the engine to read")
+    return SandboxError(f"the container's files could not be read: {text[-300:]}")

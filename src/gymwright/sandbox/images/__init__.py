@@ -1,0 +1,1 @@
+"""Getting images, with the tools that the machine already has."""

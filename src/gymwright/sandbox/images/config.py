@@ -1,0 +1,52 @@
+"""What an image says about how to run it."""
+
+import hashlib
+import json
+import tarfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gymwright.sandbox.spec import DEFAULT_WORKDIR, Image, absolute, is_variable
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+AGENT_FOLDERS = ("/logs/agent", "/logs/artifacts")
+"""Every sandbox has these, open to every user."""
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    env: Mapping[str, str]
+    workdir: str = ""
+    user: str = ""
+    entrypoint: Sequence[str] = ()
+    volumes: Sequence[str] = ()
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any] | None) -> Self:
+        """From the `config` object of an OCI image."""
+        config = config or {}
+        pairs = (entry.partition("=") for entry in config.get("Env") or ())
+        env = {"PATH": DEFAULT_PATH} | {name: value for name, _, value in pairs if is_variable(name)}
+        volumes = [absolute(f"/{path}") for path in config.get("Volumes") or ()]
+        entrypoint = config.get("Entrypoint") or ()
+        return cls(env, config.get("WorkingDir") or "", config.get("User") or "", entrypoint, volumes)
+
+    @staticmethod
+    def in_archive(path: Path) -> tuple[str, bytes]:
+        """The digest and the configuration file of what `docker save` wrote."""
+        with tarfile.open(path) as archive:
+
+            def read(name: str) -> bytes:
+                return content.read() if (content := archive.extractfile(name)) else b""
+
+            config = read(json.loads(read("manifest.json"))[0]["Config"])
+        return f"sha256:{hashlib.sha256(config).hexdigest()}", config
+
+    def workdir_for(self, image: Image) -> str:
+        """Never `/` unasked: the work directory is what a grader is handed."""
+        return image.workdir or (absolute(self.workdir) if self.workdir.strip("/") else DEFAULT_WORKDIR)
+
+    def user_for(self, image: Image) -> str:
+        return image.user or self.user or "root"

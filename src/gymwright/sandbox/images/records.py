@@ -1,0 +1,41 @@
+"""Which digest a name or a Dockerfile last gave, so that it is pulled or built once."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from gymwright.core.cache import cache_folder
+from gymwright.sandbox.packing import digest_of, folder_digest
+from gymwright.sandbox.spec import Image
+
+
+class Record:
+    """Locked against other processes while in use. `digest` is saved when the block ends well."""
+
+    digest: str | None = None
+
+    def __init__(self, image: Image) -> None:
+        source = ["build", folder_digest(Path(image.build))] if image.build else ["pull", image.name]
+        self.path = cache_folder("images", digest_of(source)[:32])
+        self._lock = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._lock.enter_context(locked(self.path))
+        with suppress(FileNotFoundError):
+            self.digest = self.path.read_text() or None
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._lock:
+            if self.digest and not error:
+                self.path.write_text(self.digest)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,190 @@
+"""Docker, Podman, buildah and skopeo: whichever is here builds or pulls an image."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gymwright.sandbox.errors import ImageError
+from gymwright.sandbox.protocol import Finding
+from gymwright.sandbox.spec import Image
+
+logger = logging.getLogger(__name__)
+
+TAG_PREFIX = "localhost/gymwright"
+_QUICK = 60.0
+_LOOPBACK_REGISTRY = re.compile(r"(localhost|127\.\d+\.\d+\.\d+|\[::1\])(:\d+)?/")
+
+
+class Tool:
+    """Docker and Podman, which share a command line. Every method blocks."""
+
+    builds = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def problem(self) -> str | None:
+        """Why it cannot be used here."""
+        if not shutil.which(self.name):
+            return f"{self.name} is not installed"
+        try:
+            self.run("info")
+        except ImageError as error:
+            return str(error)
+        return None
+
+    def digest_of(self, name: str) -> str | None:
+        """If it has the image already."""
+        with suppress(ImageError):
+            return _digest(self.run("image", "inspect", "--format", "{{.Id}}", name))
+        return None
+
+    def build(self, folder: Path, tag: str, seconds: float, *, offline: bool = False) -> str:
+        with tempfile.TemporaryDirectory() as scratch:
+            written = Path(scratch, "id")
+            flags = ["--iidfile", str(written), "--tag", tag, *(["--network", "none"] if offline else [])]
+            self.run(*self._build_words, *flags, str(folder), seconds=seconds)
+            return _digest(written.read_text())
+
+    def pull(self, name: str, seconds: float) -> str:
+        """Returns what to call the image from now on."""
+        self.run("pull", *self._plain_http("--tls-verify=false", name), name, seconds=seconds)
+        return name
+
+    def save(self, name: str, archive: Path, seconds: float) -> None:
+        self.run("save", "--output", str(archive), name, seconds=seconds)
+
+    def run(self, *words: str, seconds: float = _QUICK) -> str:
+        what = f"{self.name} {words[0]}"
+        try:
+            done = subprocess.run(
+                [self.name, *words],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=seconds,
+                text=True,
+                errors="replace",
+            )
+        except subprocess.TimeoutExpired:
+            raise ImageError(f"{what} took longer than {seconds:g} s") from None
+        if done.returncode:
+            lines = (
+                done.stdout.strip().splitlines()[-3:] * (words[0] != "info")
+                + done.stderr.strip().splitlines()[-2:]
+            )
+            raise ImageError(f"{what} failed: {' | '.join(line.strip()[:300] for line in lines)}")
+        return done.stdout.strip()
+
+    @property
+    def _build_words(self) -> Sequence[str]:
+        return ["build", "--force-rm"]
+
+    def _plain_http(self, flag: str, name: str) -> list[str]:
+        """Docker allows it on loopback by itself."""
+        return [flag] if self.name != "docker" and _LOOPBACK_REGISTRY.match(name) else []
+
+
+class Buildah(Tool):
+    def digest_of(self, name: str) -> str | None:
+        with suppress(ImageError):
+            return _digest(self.run("inspect", "--type", "image", "--format", "{{.FromImageID}}", name))
+        return None
+
+    def save(self, name: str, archive: Path, seconds: float) -> None:
+        self.run("push", name.removeprefix("sha256:"), f"docker-archive:{archive}", seconds=seconds)
+
+    @property
+    def _build_words(self) -> Sequence[str]:
+        return ["bud", "--force-rm", "--isolation", os.environ.get("BUILDAH_ISOLATION", "chroot")]
+
+
+class Skopeo(Tool):
+    """It keeps no images, and copies one straight from its registry."""
+
+    builds = False
+
+    def problem(self) -> str | None:
+        return None if shutil.which(self.name) else f"{self.name} is not installed"
+
+    def digest_of(self, name: str) -> str | None:
+        return None
+
+    def pull(self, name: str, seconds: float) -> str:
+        return name
+
+    def save(self, name: str, archive: Path, seconds: float) -> None:
+        flags = self._plain_http("--src-tls-verify=false", name)
+        source = re.sub(r":[\w.-]+@", "@", name)  # it refuses a tag beside a digest
+        self.run("copy", *flags, f"docker://{source}", f"docker-archive:{archive}", seconds=seconds)
+
+
+def working_tools() -> list[Tool]:
+    tools = [Tool("docker"), Tool("podman"), Buildah("buildah"), Skopeo("skopeo")]
+    if chosen := os.environ.get("GYMWRIGHT_IMAGE_TOOL"):
+        if chosen not in (names := [tool.name for tool in tools]):
+            raise ImageError(f"GYMWRIGHT_IMAGE_TOOL is {chosen!r}; it can be {', '.join(names)}")
+        tools = [tool for tool in tools if tool.name == chosen]
+    return [tool for tool in tools if not tool.problem()]
+
+
+def fetch(image: Image, known: str | None, is_unpacked: Callable[[str], bool], archive: Path) -> str | None:
+    """The image's digest if it is unpacked already. Otherwise None, and `archive` holds the image.
+
+    `known` is the digest it had last time. It stands unless a tool now has another image under that name.
+    """
+    known = known if known and is_unpacked(known) else None
+    if known and (image.build or "@" in image.name):
+        return known
+    archive.unlink(missing_ok=True)
+    tools = working_tools()
+    for tool in [] if image.build else tools:
+        if digest := tool.digest_of(image.name):
+            if is_unpacked(digest):
+                return digest
+            tool.save(image.name, archive, image.build_timeout)
+            return None
+    if known:
+        return known
+    failures = []
+    # Any of them may be the one that has the base image, or the credentials.
+    for tool in [tool for tool in tools if tool.builds] if image.build else tools[::-1]:
+        try:
+            tool.save(obtain(tool, image, archive.stem), archive, image.build_timeout)
+            return None
+        except ImageError as error:
+            archive.unlink(missing_ok=True)
+            failures.append(str(error))
+    what = f"build {image.build}/Dockerfile" if image.build else f"pull {image.name}"
+    missing = "install Docker, Podman or buildah" if image.build else "install skopeo, Docker or Podman"
+    raise ImageError(f"cannot {what}: {failures[0] if failures else missing + ', or pass --image host'}")
+
+
+def obtain(tool: Tool, image: Image, key: str) -> str:
+    """Build or pull. Returns what the tool calls the image."""
+    logger.info(
+        "%s %s with %s", *(("building", image.build) if image.build else ("pulling", image.name)), tool.name
+    )
+    if image.build:
+        return tool.build(Path(image.build), f"{TAG_PREFIX}-build:{key}", image.build_timeout)
+    return tool.pull(image.name, image.build_timeout)
+
+
+def findings() -> list[Finding]:
+    tools = working_tools()
+    pullers, builders = (
+        ", ".join(tool.name for tool in tools if tool.builds or any_tool) for any_tool in (True, False)
+    )
+    return [
+        Finding("pull images", bool(pullers), pullers or "no tool", "sudo apt-get install skopeo"),
+        Finding("build images", bool(builders), builders or "no tool", "sudo apt-get install buildah"),
+    ]
+
+
+def _digest(text: str) -> str:
+    return f"sha256:{text.strip().removeprefix('sha256:')}"

@@ -1,0 +1,117 @@
+"""Folders of the host: reading them into a snapshot, and telling when they have changed."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import stat
+import tarfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Self
+
+from gymwright.core.errors import GymwrightError
+from gymwright.sandbox.snapshot import Snapshot
+
+Ignore = Callable[[str], bool]
+"""Given a path relative to the folder, with a `/` after a folder's."""
+
+
+def is_litter(name: str) -> bool:
+    """What tools leave beside a task's files unasked. It would change digests, and can hold answers."""
+    return name.rstrip("/").rpartition("/")[2] in ("__pycache__", ".pytest_cache", ".DS_Store")
+
+
+def walk(folder: Path, ignore: Ignore = is_litter, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    """Files, links and folders in a fixed order, each with its relative name. Links are not followed."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        name, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
+        if ignore(f"{name}/" if is_folder else name):
+            continue
+        if not (is_folder or entry.is_symlink() or entry.is_file()):
+            raise GymwrightError(f"{entry.path} is a device, FIFO or socket, which cannot go in a sandbox")
+        yield name, Path(entry.path)
+        if is_folder:
+            yield from walk(Path(entry.path), ignore, f"{name}/")
+
+
+def fingerprint(path: Path) -> str:
+    """Of what a clone keeps: content, a link's text and whether a file can be run."""
+    mode = path.lstat().st_mode
+    if not stat.S_ISREG(mode):
+        return digest_of(str(path.readlink()) if stat.S_ISLNK(mode) else None)
+    with path.open("rb") as file:
+        return digest_of([hashlib.file_digest(file, "sha256").hexdigest(), bool(mode & stat.S_IXUSR)])
+
+
+def folder_digest(folder: Path) -> str:
+    return digest_of({name: fingerprint(path) for name, path in walk(folder)})
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def _plain(value: object) -> object:
+    """Never a memory address, which would differ in the next process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(sorted(map(repr, value)) if isinstance(value, set) else value))
+
+
+class Packer:
+    """Makes a snapshot to put into sandboxes. `with Packer() as packer: ...`, then use `packer.snapshot`."""
+
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self.owner = (0, 0)
+        """Of what is added next."""
+        self._archive = tarfile.TarFile(fileobj=self.snapshot.file, mode="w", format=tarfile.GNU_FORMAT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._archive.close()
+        self.snapshot.file.flush()
+
+    def remove(self, path: str) -> None:
+        self._archive.addfile(self._entry(path, tarfile.CHRTYPE, 0))
+
+    def folder(self, path: str, mode: int = 0o755) -> None:
+        self._archive.addfile(self._entry(path, tarfile.DIRTYPE, mode))
+
+    def link(self, path: str, target: str) -> None:
+        entry = self._entry(path, tarfile.SYMTYPE, 0o777)
+        entry.linkname = target
+        self._archive.addfile(entry)
+
+    def files(self, contents: Mapping[str, str], mode: int = 0o644) -> None:
+        for path, text in contents.items():
+            entry = self._entry(path, tarfile.REGTYPE, mode)
+            entry.size = len(data := text.encode())
+            self._archive.addfile(entry, io.BytesIO(data))
+
+    def copy(self, source: Path, path: str, *, runnable: bool = False) -> None:
+        """One file, link or folder, without what is in the folder."""
+        status = source.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            self.folder(path)
+        elif stat.S_ISLNK(status.st_mode):
+            self.link(path, str(source.readlink()))
+        else:
+            mode = 0o755 if runnable or status.st_mode & stat.S_IXUSR else 0o644
+            entry = self._entry(path, tarfile.REGTYPE, mode)
+            entry.size, entry.mtime = status.st_size, int(status.st_mtime)
+            with source.open("rb") as content:
+                self._archive.addfile(entry, content)
+
+    def copy_all(self, folder: Path, path: str, ignore: Ignore = is_litter) -> None:
+        for name, source in walk(folder, ignore):
+            self.copy(source, f"{path.rstrip('/')}/{name}", runnable=name.endswith(".sh"))
+
+    def _entry(self, path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
+        entry = tarfile.TarInfo(path.lstrip("/") or ".")
+        entry.type, entry.mode, entry.mtime = kind, mode, int(time.time())
+        entry.uid, entry.gid = self.owner
+        return entry

@@ -1,0 +1,247 @@
+"""What a back end implements, and what every sandbox offers its user."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from shlex import quote
+from typing import Any, NamedTuple, Self
+
+from gymwright.core.errors import ToolError
+from gymwright.sandbox.command import Command, Result
+from gymwright.sandbox.errors import SandboxError, SandboxWrecked
+from gymwright.sandbox.proxy import Proxy
+from gymwright.sandbox.snapshot import Selection, Snapshot
+from gymwright.sandbox.spec import MIB, Image, SandboxSpec, check_user, check_variables
+
+AGENT_ROOT = "/agent"
+MAX_COMMAND_BYTES = 120_000  # Linux passes no longer argument
+MAX_FILE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    digest: str | None
+    """Of the image before `files` are added. None for `host`, which is unpinned."""
+    workdir: str
+    user: str
+    own_user: str
+    """Who the image itself names, whoever `user` is."""
+    env: Mapping[str, str]
+    entrypoint: Sequence[str]
+    handle: Any
+    """The back end's own way to find it."""
+
+
+class Finding(NamedTuple):
+    """One line of `gymwright doctor`."""
+
+    subject: str
+    ok: bool
+    detail: str
+    remedy: str = ""
+
+
+class Sandbox(ABC):
+    """A place to run commands, one at a time. Close it, or use it with `async with`.
+
+    A method raises `SandboxError` if the sandbox was killed from outside, and `SandboxWrecked` if it was
+    ruined from within.
+    """
+
+    backend: "Backend"
+
+    def __init__(self, spec: SandboxSpec, image: PreparedImage) -> None:
+        self.spec, self.image = spec, image
+        self.user = image.user
+        """Who runs commands, unless one says otherwise."""
+        self._proxy = Proxy(spec.network)
+        self._turn = asyncio.Lock()
+        self._running = True
+        self._wreck: SandboxWrecked | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def refused(self) -> list[str]:
+        """Each `host:port` that the allow-list has turned away."""
+        return self._proxy.refused
+
+    async def run(
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109 (running out of time is a result)
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        output_bytes: int | None = None,
+    ) -> Result:
+        """Run `bash -c command` in the work directory. What it leaves in the background goes on running."""
+        limits, user = self.spec.limits, user or self.user
+        check_user(user)
+        check_variables(env or {})
+        if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
+            raise ToolError(f"A command may have at most {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
+        seconds = limits.command_seconds if timeout is None else timeout
+        asked = Command(command, seconds, user, env or {}, stdin, output_bytes or limits.output_bytes)
+        async with self._turn:
+            if self._wreck:
+                raise self._wreck
+            if not self._running:
+                raise SandboxError("the sandbox has been stopped")
+            try:
+                return await self._run(asked)
+            except SandboxWrecked as wreck:
+                self._wreck = wreck
+                await self.stop()
+                raise
+            except asyncio.CancelledError:
+                await asyncio.shield(self.stop())  # the command would go on, and answer for the next one
+                raise
+
+    async def read_file(self, path: str) -> bytes:
+        """As the sandbox's user. Raises `ToolError` unless it is a readable, plain file of up to 16 MiB."""
+        file = quote(path)
+        check = f"[[ -f {file} ]] || {{ echo 'There is no such file.'; exit 1; }}"
+        result = await self.run(
+            f"{check}; head -c {MAX_FILE_BYTES + 1} < {file}", output_bytes=MAX_FILE_BYTES
+        )
+        if result.cut or not result.ok:
+            why = "It is larger than 16 MiB." if result.cut else result.text[-300:].strip()
+            raise ToolError(f"Cannot read {path}: {why}")
+        return result.output
+
+    async def write_file(self, path: str, content: bytes | str) -> None:
+        """As the sandbox's user, making the folders above it. Raises `ToolError` if that fails."""
+        file, folder = quote(path), quote(path.rpartition("/")[0] or ".")
+        check = f"[[ -f {file} || ! -e {file} ]] || {{ echo 'It is not a plain file.'; exit 1; }}"
+        data = content.encode(errors="replace") if isinstance(content, str) else content
+        result = await self.run(f"{check}; mkdir -p -- {folder} && cat > {file}", stdin=data)
+        if not result.ok:
+            raise ToolError(f"Cannot write {path}: {result.text[-300:].strip()}")
+
+    async def snapshot(self, selection: Selection | None = None) -> Snapshot:
+        """What has changed, by default in the work directory. Any processes are frozen meanwhile."""
+        async with self._turn:
+            return await self._snapshot(selection or Selection([self.image.workdir]))
+
+    async def hand_over(self, selection: Selection | None = None) -> "Sandbox":
+        """Stop, and start a fresh sandbox with only the selected changes. Grade in it, and close it."""
+        await self.stop()
+        return await self.backend.start_grader(self.spec, self.image, [await self.snapshot(selection)])
+
+    async def stop(self) -> None:
+        """Kill every process. The files stay until `close`, for snapshots."""
+        if self._running:
+            self._running = False
+            await self._proxy.close()
+            await self._stop()
+
+    async def close(self) -> None:
+        self._running = False
+        await asyncio.shield(asyncio.gather(self._close(), self._proxy.close()))
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        return {**self.image.env, **self.spec.network.variables, **self.spec.env}
+
+    @abstractmethod
+    async def put(self, snapshot: Snapshot) -> None:
+        """Apply a snapshot, as root. Raises `BadSnapshot` if it does not go in."""
+
+    @abstractmethod
+    async def _start(self, agent_tree: Snapshot | None) -> None: ...
+
+    @abstractmethod
+    async def _run(self, command: Command) -> Result: ...
+
+    @abstractmethod
+    async def _snapshot(self, selection: Selection) -> Snapshot: ...
+
+    @abstractmethod
+    async def _stop(self) -> None: ...
+
+    @abstractmethod
+    async def _close(self) -> None:
+        """Also called after a `_start` that failed, and perhaps twice."""
+
+
+class Backend(ABC):
+    """A way to make sandboxes. One serves every thread and event loop of a process."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self._prepared: dict[Image, PreparedImage] = {}
+        self._preparing: defaultdict[Image, threading.Lock] = defaultdict(threading.Lock)
+
+    async def prepare(self, image: Image, *, again: bool = False) -> PreparedImage:
+        """Build, pull or unpack, unless that is cached. Only `again` looks for changes a second time."""
+
+        def once() -> PreparedImage:
+            with self._preparing[image]:
+                if again or image not in self._prepared:
+                    self._prepared[image] = self._prepare(image)
+                return self._prepared[image]
+
+        return (
+            self._prepared[image] if image in self._prepared and not again else await asyncio.to_thread(once)
+        )
+
+    async def start(
+        self,
+        spec: SandboxSpec,
+        image: PreparedImage | None = None,
+        changes: Sequence[Snapshot] = (),
+        agent_tree: Snapshot | None = None,
+    ) -> Sandbox:
+        """A running sandbox. With `agent_tree`, the image with those changes is at /agent, read-only."""
+        if agent_tree:
+            spec = replace(spec, env={**spec.env, "AGENT_ROOT": AGENT_ROOT})
+        sandbox = self._sandbox(spec, image or await self.prepare(spec.image))
+        sandbox.backend = self
+        try:
+            await sandbox._start(agent_tree)
+            for snapshot in changes:
+                await sandbox.put(snapshot)
+        except BaseException:
+            await sandbox.close()
+            raise
+        return sandbox
+
+    async def start_grader(
+        self,
+        spec: SandboxSpec,
+        image: PreparedImage,
+        changes: Sequence[Snapshot],
+        agent_tree: Snapshot | None = None,
+    ) -> Sandbox:
+        """Like `start`, with room to work in even if the agent filled its disk."""
+        limits = replace(spec.limits, disk_mb=2 * spec.limits.disk_mb)
+        return await self.start(replace(spec, limits=limits), image, changes, agent_tree)
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise `SandboxError`, with the remedy, if this back end cannot work here. Blocks."""
+
+    @abstractmethod
+    def findings(self) -> list[Finding]:
+        """What is enforced here, once `check` has passed. Blocks."""
+
+    @abstractmethod
+    def clear_cache(self) -> None:
+        """Remove the images that `prepare` made. Blocks."""
+
+    @abstractmethod
+    def _prepare(self, image: Image) -> PreparedImage:
+        """Blocks."""
+
+    @abstractmethod
+    def _sandbox(self, spec: SandboxSpec, image: PreparedImage) -> Sandbox: ...

@@ -1,0 +1,194 @@
+"""An end state, as a tar file of changes to an image.
+
+A removal is a character device, as in an overlay file system. No other kind of device is ever stored. What
+an agent leaves is hostile, so every entry passes through `Writer`, whichever back end found it.
+"""
+
+import io
+import posixpath
+import tarfile
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import dropwhile
+from os import pread
+from typing import IO
+
+from gymwright.sandbox.spec import absolute, within
+
+GRADER_ONLY = ("/tests", "/solution", "/logs/verifier")
+KERNEL_PATHS = ("/proc", "/sys", "/dev")
+MAX_DEPTH = 64
+MAX_PATH_BYTES = 1024
+MAX_NOTES = 20
+ENTRY_BYTES = 4096
+"""A disk limit allows one file, folder or link for each this many bytes."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to take."""
+
+    paths: Sequence[str]
+    exclude: Sequence[str] = ()
+    """Patterns for absolute paths. `*` also matches `/`."""
+    hidden: Sequence[str] = GRADER_ONLY
+    """Never taken, and no link may lead there."""
+    whole: bool = False
+    """Unchanged files too, for a grader with another image. Links must then stay within `paths`."""
+    movable: bool = False
+    """Make links relative, so that they hold when the tree is shown in a sub-folder."""
+
+    def __post_init__(self) -> None:
+        paths = sorted({absolute(path) for path in self.paths})
+        outermost = [path for index, path in enumerate(paths) if not within(path, *paths[:index])]
+        object.__setattr__(self, "paths", tuple(outermost))
+
+    def takes(self, path: str) -> bool:
+        return (
+            within(path, *self.paths)
+            and not within(path, *self.hidden, *KERNEL_PATHS)
+            and not any(fnmatchcase(path, p) or fnmatchcase(path, f"{p}/*") for p in self.exclude)
+        )
+
+    def holds_hidden(self, path: str) -> bool:
+        return any(within(hidden, path) for hidden in (*self.hidden, *KERNEL_PATHS))
+
+    def may_link_to(self, target: str) -> bool:
+        if within(target, *self.hidden, *KERNEL_PATHS) or self.holds_hidden(target):
+            return target == "/dev/null"
+        return not self.whole or within(target, *self.paths)
+
+
+class Snapshot:
+    """Lives in a file with no name, so it goes when this object or the process does."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        """What was left out, and why."""
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    @contextmanager
+    def open(self) -> Iterator[tarfile.TarFile]:
+        with tarfile.open(fileobj=reader_of(self.file.fileno()), mode="r:") as archive:
+            yield archive
+
+    def changes(self) -> list[str]:
+        """Every path that was written or removed. Folders are left out."""
+        with self.open() as archive:
+            return sorted({f"/{entry.name}" for entry in archive if not entry.isdir()})
+
+    def read(self, path: str, limit: int = -1) -> bytes | None:
+        """The content of a plain file, if the snapshot has it."""
+        with self.open() as archive:
+            entry = {entry.name: entry for entry in archive}.get(path.lstrip("/"))
+            content = archive.extractfile(entry) if entry and (entry.isreg() or entry.islnk()) else None
+            return content.read(limit) if content else None
+
+
+class Writer:
+    """Writes the entries that are selected and safe, and notes those that are not safe."""
+
+    def __init__(self, out: IO[bytes], selection: Selection, max_bytes: int) -> None:
+        self.notes: list[str] = []
+        self._archive = tarfile.TarFile(fileobj=out, mode="w", format=tarfile.GNU_FORMAT)
+        self._out, self._selection, self._room = out, selection, max_bytes
+        self._entries_left = max_bytes // ENTRY_BYTES + 1024
+        self._files: set[str] = set()
+
+    def close(self) -> None:
+        self._archive.close()
+        self._out.flush()
+
+    def remove(self, path: str) -> None:
+        entry = tarfile.TarInfo()
+        entry.type = tarfile.CHRTYPE
+        if self._selection.takes(path) and not self._selection.holds_hidden(path) and _is_shallow(path):
+            self._write(path, entry, None)
+
+    def add(self, path: str, found: tarfile.TarInfo, content: IO[bytes] | None = None) -> bool:
+        """Whether it was taken. A hard link's `linkname` is the absolute path of an earlier entry."""
+        if not self._selection.takes(path):
+            return False
+        if problem := self._problem(path, found):
+            if len(self.notes) < MAX_NOTES:
+                self.notes.append(f"{path[:200]!r} was not handed over: {problem}")
+            self.remove(path)  # or the image's own file would stand in for it
+            return False
+        entry = tarfile.TarInfo()
+        entry.type = tarfile.REGTYPE if found.isreg() else found.type
+        entry.size = found.size if found.isreg() else 0
+        entry.mode = found.mode & 0o1777
+        entry.uid, entry.gid, entry.mtime = found.uid, found.gid, min(max(int(found.mtime), 0), 2**33 - 1)
+        entry.linkname = found.linkname.lstrip("/") if found.islnk() else found.linkname
+        if found.issym() and self._selection.movable:
+            entry.linkname = posixpath.relpath(_target(path, found.linkname), posixpath.dirname(path))
+        if found.isreg():
+            self._files.add(path)
+        self._write(path, entry, content)
+        return True
+
+    def _write(self, path: str, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
+        entry.name = path.lstrip("/") or "."
+        self._room -= entry.size
+        self._entries_left -= 1
+        self._archive.addfile(entry, content)
+        self._archive.members.clear()  # type: ignore[attr-defined]
+
+    def _problem(self, path: str, entry: tarfile.TarInfo) -> str | None:
+        if not _is_shallow(path):
+            return "it lies too deep"
+        if self._entries_left <= 0 or (entry.isreg() and entry.size > self._room):
+            return "it does not fit in the disk limit"
+        if self._selection.holds_hidden(path) and not entry.isdir():
+            return "the grader needs a folder there"
+        if entry.issym():
+            # After a name, `..` would climb from wherever that name leads, which may be anywhere.
+            climbs = ".." in dropwhile(lambda part: part in ("", ".", ".."), entry.linkname.split("/"))
+            safe = not climbs and self._selection.may_link_to(_target(path, entry.linkname))
+            return None if safe else f"it links to {entry.linkname[:200]!r}"
+        if entry.islnk():
+            return None if entry.linkname in self._files else "it is a hard link to a file that was not"
+        return None if entry.isreg() or entry.isdir() else "it is a device, FIFO or socket"
+
+
+def is_removal(entry: tarfile.TarInfo) -> bool:
+    return entry.ischr() and entry.devmajor == entry.devminor == 0
+
+
+def reader_of(descriptor: int) -> IO[bytes]:
+    """Reads from the start, with a position of its own: one snapshot may be in use in many places."""
+    return io.BufferedReader(_Cursor(descriptor), 64 * 1024)
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._position = descriptor, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position}[whence]
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = pread(self._descriptor, len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _target(link: str, text: str) -> str:
+    return posixpath.normpath("/" + posixpath.join(posixpath.dirname(link), text).lstrip("/"))
+
+
+def _is_shallow(path: str) -> bool:
+    return path.count("/") <= MAX_DEPTH and len(path.encode(errors="surrogateescape")) <= MAX_PATH_BYTES

@@ -1,0 +1,126 @@
+"""What a sandbox is made of, and what it may use. Plain data, the same for every back end."""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gymwright.core.errors import DeclarationError
+from gymwright.sandbox.network import Network
+
+HOST = "host"
+DEFAULT_WORKDIR = "/app"
+MIB = 1024 * 1024
+
+CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "SYS_CHROOT")
+"""What root keeps: enough to install packages and to change user."""
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_USER = re.compile(r"\w[\w.-]*(:\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Image:
+    """The files that a sandbox starts with. They are read once, and then cached."""
+
+    name: str = HOST
+    """`host` for this system's programs and a Python, or a reference such as `debian:12`."""
+    build: str | os.PathLike[str] | None = None
+    """A folder with a Dockerfile, to build in place of `name`."""
+    files: str | os.PathLike[str] | None = None
+    """A folder to copy into the work directory."""
+    workdir: str | None = None
+    """The image's own by default, or else /app."""
+    user: str | None = None
+    """Who runs commands, and owns `files`. The image's own by default."""
+    packages: Sequence[str] = ()
+    """For `host`: installed Python distributions to copy in, with what they require."""
+    build_timeout: float = 600
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "packages", tuple(self.packages))
+        for part in ("build", "files"):
+            if (folder := getattr(self, part)) is not None:
+                if not os.path.isdir(folder):  # noqa: PTH112
+                    raise DeclarationError(f"an image's {part} must be a folder, and {folder} is not")
+                object.__setattr__(self, part, os.path.realpath(folder))
+        if not re.fullmatch(r"\w[^\s]*", self.name):
+            raise DeclarationError(f"{self.name!r} is not the name of an image")
+        if self.workdir is not None:
+            object.__setattr__(self, "workdir", absolute(self.workdir))
+        if self.user is not None:
+            check_user(self.user)
+        if self.packages and not self.is_host:
+            raise DeclarationError("packages are for the host image; install them in your own image")
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == HOST and self.build is None
+
+
+@dataclass(frozen=True)
+class SandboxLimits:
+    """`gymwright doctor` says how each is enforced on this machine."""
+
+    command_seconds: float = 120
+    memory_mb: int = 2048
+    processes: int = 512
+    """Threads count too."""
+    disk_mb: int = 1024
+    """For what is written, over and above the image."""
+    output_bytes: int = 16_000
+    """Kept of each command's output: the start and the end."""
+    cpus: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < 2**40:
+                raise DeclarationError(f"the limit {name} must be a positive number, not {value}")
+
+    @property
+    def data_kb(self) -> int:
+        """A backstop for one process. It counts memory that is reserved and never used, so it is generous."""
+        return (2 * self.memory_mb + 256) * 1024
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    image: Image = field(default_factory=Image)
+    limits: SandboxLimits = field(default_factory=SandboxLimits)
+    network: Network = field(default_factory=Network)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Added to the image's variables. None of the host's is passed on."""
+
+    def __post_init__(self) -> None:
+        check_variables(self.env)
+
+
+def absolute(path: str) -> str:
+    """A path in a sandbox, in its one plain spelling."""
+    if not path.startswith("/") or ".." in path.split("/") or not path.isprintable():
+        raise DeclarationError(f"{path!r} must be an absolute path without '..'")
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def within(path: str, *folders: str) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def is_variable(name: str) -> bool:
+    return bool(_VARIABLE.fullmatch(name))
+
+
+def check_variables(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        if not is_variable(name) or not isinstance(value, str) or "\0" in value:
+            raise DeclarationError(f"{name!r} is not a variable's name, or its value is not text")
+
+
+def check_user(user: str) -> None:
+    if not _USER.fullmatch(user):
+        raise DeclarationError(f"{user!r} is not a user's name or number")
+
+
+def is_root(user: str) -> bool:
+    return user in ("root", "0", "0:0", "root:root")

@@ -1,0 +1,98 @@
+"""When grading fails, finding out whose fault it is. The agent's must be a number, and ours must not."""
+
+import logging
+import math
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+from gymwright.core.errors import Breakage
+from gymwright.sandbox import SandboxError, SandboxWrecked, Selection, Snapshot
+from gymwright.sandbox.packing import is_litter
+from gymwright.tasks.grader import grade_once
+from gymwright.tasks.rewards import NoReward, Score
+from gymwright.tasks.services import NotReady
+from gymwright.tasks.workspace import SOLVE, Workspace
+
+logger = logging.getLogger(__name__)
+
+MAX_PATHS_NAMED = 10
+
+
+async def grade(workspace: Workspace, state: Snapshot) -> Score:
+    """A grader that fails twice, and works on a control, gives the floor. Otherwise it is `Breakage`."""
+    prepared, step = workspace.prepared, workspace.step
+    failures: list[NoReward] = []
+    lost = 0
+    while len(failures) < 2:
+        try:
+            return await grade_once(prepared, step, state, workspace.seed)
+        except NoReward as failure:
+            failures.append(failure)
+        except SandboxError:
+            if (lost := lost + 1) == 2:
+                raise
+    why, output = str(failures[-1]), failures[-1].output
+    if workspace.has_solution:  # this is the control
+        raise Breakage(
+            f"on the reference, {why}. {_last_words(output)}".strip(), "the grader fails on the reference"
+        )
+    await require_control(workspace)
+    workspace.notes.append(f"{why}, twice, and the grader works on a control; so this earns the floor")
+    return Score(prepared.task.config.gymwright.reward_floor, {}, output)
+
+
+async def require_control(workspace: Workspace, *, graded: bool = True) -> None:
+    """Play the reference, or nothing, afresh up to this step. Raises `Breakage` if that falls short."""
+    prepared, task = workspace.prepared, workspace.prepared.task
+    what = "the reference" if task.has_reference else "the untouched world"
+    cause = f"the {'grader' if graded else 'set-up'} fails on {what} too"
+    try:
+        async with aclosing(Workspace(prepared, workspace.seed)) as control:
+            await control.start()
+            for step in task.steps[: task.steps.index(workspace.step) + 1]:
+                await control.begin(step)
+                if task.has_reference:
+                    await control.receive_solution()
+                    await control.run(SOLVE)
+            if not graded:
+                return
+            score = await grade_once(prepared, step, await control.end_state(last=True), workspace.seed)
+    except (NoReward, NotReady, SandboxWrecked) as failure:
+        raise Breakage(
+            f"{cause}: {failure}. {_last_words(getattr(failure, 'output', ''))}".strip(), cause
+        ) from failure
+    if task.has_reference and not is_full(workspace, score):
+        raise Breakage(f"the grader failed, and gives the reference only {score.reward:g}", cause)
+
+
+async def explain_shortfall(workspace: Workspace) -> None:
+    """If a reference falls short only because of what was not handed over, say which paths."""
+    prepared, step, sandbox = workspace.prepared, workspace.step, workspace.sandbox
+    selection = prepared.selection(step)
+    with suppress(NoReward, SandboxError, SandboxWrecked):
+        everything = await sandbox.snapshot(Selection(["/"]))
+        outside = [path for path in everything.changes() if not selection.takes(path)]
+        if not (outside := [path for path in outside if not any(map(is_litter, path.split("/")))]):
+            return
+        if selection.whole:
+            everything = await sandbox.snapshot(
+                replace(selection, paths=[*selection.paths, *outside[:100]], exclude=())
+            )
+        if is_full(workspace, await grade_once(prepared, step, everything, workspace.seed)):
+            more = len(outside) - MAX_PATHS_NAMED
+            paths = ", ".join(outside[:MAX_PATHS_NAMED]) + (f" and {more} more" if more > 0 else "")
+            note = (
+                f"the reference falls short only because it wrote outside what is handed over: {paths}. "
+                "List what the tests need under `artifacts`, or set [gymwright] hand_over"
+            )
+            workspace.notes.insert(0, note)
+            logger.warning("%s: %s", prepared.task.name, note)
+
+
+def is_full(workspace: Workspace, score: Score) -> bool:
+    maximum = workspace.prepared.task.config.gymwright.reward_maximum
+    return score.reward >= maximum or math.isclose(score.reward, maximum)
+
+
+def _last_words(output: str) -> str:
+    return " ".join(output.split())[-300:]

@@ -1,0 +1,83 @@
+"""The tasks in a folder, or in the folders beneath it."""
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from gymwright.core.errors import DeclarationError, GymwrightError
+from gymwright.tasks.options import TaskOptions
+from gymwright.tasks.reading import Reader
+from gymwright.tasks.refusals import UnsupportedTask
+from gymwright.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = ("train", "validation", "test")
+_MARKS = {"task.toml", "instruction.md"}
+_MAX_DEPTH, _MAX_SHOWN = 6, 3
+
+
+def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
+    """In the order of their paths. Raises if one cannot be played, or if there is none."""
+    tasks, broken, unsupported = [], [], []
+    for folder in _task_folders(root, _MAX_DEPTH):
+        parts = folder.relative_to(root).parts
+        place = "/".join(parts) or root.name
+        split = parts[0] if len(parts) > 1 and parts[0] in _SPLITS else "train"
+        try:
+            tasks.append(Reader(folder.resolve(), options).read(place, split))
+        except UnsupportedTask as error:
+            unsupported.append(f"task {place}: {error}")
+        except (DeclarationError, OSError) as error:
+            broken.append(f"task {place}: {error}")
+    if broken:
+        raise DeclarationError(_listed(broken))
+    if unsupported and not (tasks and options.skip_unsupported):
+        raise UnsupportedTask(
+            _listed(unsupported) + (" (--skip-unsupported goes on without)" if tasks else "")
+        )
+    if not tasks:
+        raise GymwrightError(f"{root} holds no task: a task is a folder with task.toml and instruction.md")
+    if unsupported:
+        logger.warning("left out: %s", _listed(unsupported))
+    _warn(tasks)
+    return _with_own_names(tasks)
+
+
+def _task_folders(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise GymwrightError(f"cannot read {folder}: {error.strerror}") from error
+    if any(entry.name in _MARKS for entry in entries):
+        yield folder
+    elif depth:
+        for entry in entries:
+            if entry.is_dir() and not entry.name.startswith(".") and not Path(entry, "pyvenv.cfg").exists():
+                yield from _task_folders(Path(entry), depth - 1)
+
+
+def _with_own_names(tasks: list[Task]) -> list[Task]:
+    """`[task] name` where that tells it from all the others. Otherwise its path does."""
+    own = [str(task.config.task.get("name") or task.name) for task in tasks]
+    taken = Counter([*own, *(task.name for task, name in zip(tasks, own, strict=True) if name != task.name)])
+    return [
+        replace(task, name=name) if taken[name] == 1 else task for task, name in zip(tasks, own, strict=True)
+    ]
+
+
+def _warn(tasks: list[Task]) -> None:
+    concerned = defaultdict(list)
+    for task in tasks:
+        for warning in task.warnings:
+            concerned[warning].append(task.name)
+    for warning, names in concerned.items():
+        logger.warning("%s%s: %s", names[0], f" and {len(names) - 1} more" if names[1:] else "", warning)
+
+
+def _listed(problems: list[str]) -> str:
+    more = len(problems) - _MAX_SHOWN
+    return "\n".join([*problems[:_MAX_SHOWN], *([f"and {more} more"] if more > 0 else [])])

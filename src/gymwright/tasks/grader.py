@@ -1,0 +1,59 @@
+"""The second phase: a task's tests on a snapshot, in a sandbox of their own."""
+
+import asyncio
+from dataclasses import replace
+
+from gymwright.core.errors import Breakage
+from gymwright.sandbox import Sandbox, SandboxWrecked, Snapshot
+from gymwright.sandbox.command import KILLED
+from gymwright.sandbox.errors import BadSnapshot
+from gymwright.tasks.contents import pack_tests, test_pins
+from gymwright.tasks.prepared import PreparedTask, seeded
+from gymwright.tasks.rewards import REWARD_FILES, NoReward, Score, read_score
+from gymwright.tasks.services import NotReady, require, wait_until_healthy
+from gymwright.tasks.task import Step
+
+TERMINATED = 143
+EVIDENCE_BYTES = 4000
+
+
+async def grade_once(prepared: PreparedTask, step: Step, state: Snapshot, seed: int | None) -> Score:
+    """Raises `NoReward` where the snapshot may be to blame, and `SandboxError` where it cannot be."""
+    grading = step.grading
+    tests = await asyncio.to_thread(_tests, prepared, step)
+    spec, image = seeded(grading.spec, seed), prepared.images[grading.spec.image]
+    tree = state if grading.hand_over == "tree" else None
+    try:
+        async with await prepared.backend.start_grader(
+            spec, image, [tests] if tree else [state, tests], tree
+        ) as sandbox:
+            return await _run_tests(prepared, step, sandbox)
+    except (NotReady, SandboxWrecked, BadSnapshot) as error:
+        raise NoReward(str(error)) from error
+
+
+async def _run_tests(prepared: PreparedTask, step: Step, sandbox: Sandbox) -> Score:
+    grading, own = step.grading, prepared.task.config.gymwright
+    if own.restart:
+        await require(sandbox, "the restart command", own.restart, grading.seconds, sandbox.image.own_user)
+        await wait_until_healthy(sandbox, grading.healthcheck, sandbox.image.own_user)
+    user = grading.user or sandbox.image.own_user
+    script = "/tests/test.sh" if grading.tests else "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh"
+    result = await sandbox.run(script, timeout=grading.seconds, user=user, output_bytes=EVIDENCE_BYTES)
+    await sandbox.stop()
+    try:
+        if result.timed_out:
+            raise NoReward(f"the tests took longer than {grading.seconds:g} s")
+        if result.exit_code in (KILLED, TERMINATED):  # any reward that it wrote was a default
+            raise NoReward("the tests were killed")
+        return replace(read_score(await sandbox.snapshot(REWARD_FILES), own.reward_key), output=result.text)
+    except NoReward as failure:
+        failure.output = result.text
+        raise
+
+
+def _tests(prepared: PreparedTask, step: Step) -> Snapshot:
+    tests = pack_tests(step.grading.tests)
+    if prepared.locked_tests is not None and test_pins(prepared.task) != prepared.locked_tests:
+        raise Breakage(f"the tests of {prepared.task.name} are locked, and have changed during the run")
+    return tests

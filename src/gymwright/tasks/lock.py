@@ -1,0 +1,161 @@
+"""Lock files: what a target was made of, so that a run can tell when it has drifted."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from gymwright.authoring.digest import source_files
+from gymwright.authoring.gym import EnvironmentGym
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym, Split
+from gymwright.core.tools import ListToolsOutput
+from gymwright.core.world import EpisodeRequest, World
+from gymwright.sandbox.packing import digest_of, fingerprint
+from gymwright.tasks.contents import Pins
+from gymwright.tasks.gym import UNPINNED, FolderGym
+from gymwright.tasks.reading import read_text
+
+FORMAT = 1
+MAX_LISTED = 200
+"""A part with more files than this is recorded as one digest."""
+MAX_TASKS_READ = 10_000
+_MAX_SHOWN = 10
+
+
+class Drifted(GymwrightError):
+    """A locked target is not what it was."""
+
+
+class Lock(BaseModel):
+    format: int = FORMAT
+    seed: int
+    pins: dict[str, Pins]
+    """By task for a folder, and by environment for a Python file."""
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            content = json.loads(read_text(file))
+            if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+                raise GymwrightError(f"{file} has format {content['format']!r}; upgrade gymwright to read it")
+            return cls.model_validate(content)
+        except (OSError, ValueError, RecursionError) as error:
+            why = (
+                f"{error.errors()[0]['loc']}: {error.errors()[0]['msg']}"
+                if isinstance(error, ValidationError)
+                else error
+            )
+            raise GymwrightError(
+                f"{file} cannot be read ({why}); restore it, or run gymwright lock"
+            ) from error
+
+    def write(self, file: Path) -> None:
+        partial = file.with_name(f".{file.name}.partial")
+        try:
+            partial.write_text(json.dumps(self.model_dump(), indent=1) + "\n")
+            partial.replace(file)
+        except OSError as error:
+            raise GymwrightError(f"cannot write {file}: {error.strerror}") from error
+
+    @property
+    def unpinned(self) -> list[str]:
+        return [name for name, pins in self.pins.items() if UNPINNED in pins.get("image", {}).values()]
+
+
+async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
+    """Of a connected Gym."""
+    if isinstance(gym, FolderGym):
+        found = await gym.pins()
+    else:
+        assert isinstance(gym, EnvironmentGym)
+        code = {
+            os.path.relpath(path, file.parent): fingerprint(path)
+            for path in sorted(source_files(gym.classes) or ())
+        }
+        tasks = {
+            f"split {split.name!r}": digest_of(
+                [await gym.num_tasks(split.name), await gym.tasks(split.name, 0, MAX_TASKS_READ)]
+            )
+            for split in await gym.splits()
+        }
+        found = {gym.info.name: {"code": code, "tasks": tasks}}
+    return {name: {part: _brief(items) for part, items in pins.items()} for name, pins in found.items()}
+
+
+def differences(locked: Mapping[str, Pins], now: Mapping[str, Pins]) -> list[str]:
+    changes = [f"{name}: {how}" for name, how in _compare(locked, now) if how != "changed"]
+    for name in sorted(locked.keys() & now.keys()):
+        for part, items in locked[name].items():  # a later release may pin more
+            changes += [
+                f"{name}: {part}: {item} {how}" for item, how in _compare(items, now[name].get(part, {}))
+            ]
+    return changes
+
+
+class LockedGym(Gym):
+    """Refuses to connect if the Gym has drifted, and gives episodes the locked seed."""
+
+    def __init__(self, gym: Gym, file: Path) -> None:
+        self.gym, self.info, self._file = gym, gym.info, file
+        self._checked = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LockedGym, (self.gym, self._file)
+
+    async def connect(self) -> None:
+        lock = Lock.read(self._file)
+        await self.gym.connect()
+        if not self._checked:
+            now = await pins_of_gym(self.gym, self._file)
+            # One file may hold other environments, which are not being run.
+            locked = (
+                lock.pins
+                if isinstance(self.gym, FolderGym)
+                else {n: p for n, p in lock.pins.items() if n in now}
+            )
+            if changes := differences(locked, now):
+                more = [f"and {len(changes) - _MAX_SHOWN} more"] if changes[_MAX_SHOWN:] else []
+                listing = "".join(f"\n  {line}" for line in [*changes[:_MAX_SHOWN], *more])
+                raise Drifted(
+                    f"{self.info.name} has drifted from {self._file}; undo this, or run gymwright lock:"
+                    + listing
+                )
+            self._checked = True
+        self.info = replace(self.gym.info, seed=lock.seed)
+
+    async def close(self) -> None:
+        await self.gym.close()
+
+    async def splits(self) -> list[Split]:
+        return await self.gym.splits()
+
+    async def num_tasks(self, split: str) -> int:
+        return await self.gym.num_tasks(split)
+
+    async def task(self, split: str, index: int) -> JSONObject:
+        return await self.gym.task(split, index)
+
+    async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
+        return await self.gym.tasks(split, start, stop)
+
+    async def tools(self) -> ListToolsOutput:
+        return await self.gym.tools()
+
+    def world(self, request: EpisodeRequest) -> World:
+        return self.gym.world(request if request.seed is not None else replace(request, seed=self.info.seed))
+
+
+def _brief(items: Mapping[str, str]) -> dict[str, str]:
+    return dict(items) if len(items) <= MAX_LISTED else {"its files": digest_of(items)}
+
+
+def _compare(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) != after.get(key):
+            yield key, "was added" if key not in before else "was removed" if key not in after else "changed"

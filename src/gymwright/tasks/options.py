@@ -1,0 +1,22 @@
+"""What the person running a task decides, whatever the task says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    sandbox: str | None = None
+    """`bubblewrap`, `docker` or `podman`."""
+    image: str | None = None
+    """In place of each task's own. `host` needs no engine."""
+    network: str | None = None
+    """In place of each task's rule: `none`, `open`, or hosts with commas between them."""
+    allow_env: Sequence[str] = ()
+    """The host's variables that a task's `${VAR}` may read."""
+    skip_unsupported: bool = False
+    """Leave out tasks that cannot be honoured, rather than refuse the folder."""
+
+    def __post_init__(self) -> None:
+        names = [self.allow_env] if isinstance(self.allow_env, str) else self.allow_env
+        object.__setattr__(self, "allow_env", tuple(names))

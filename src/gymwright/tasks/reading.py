@@ -1,0 +1,222 @@
+"""From one folder to a `Task`."""
+
+import codecs
+import posixpath
+import re
+from dataclasses import replace
+from itertools import dropwhile
+from pathlib import Path
+from typing import TypeVar
+
+from gymwright.core.errors import DeclarationError
+from gymwright.sandbox import Image, Network, SandboxLimits, SandboxSpec, Selection
+from gymwright.sandbox.spec import HOST, absolute, check_user
+from gymwright.tasks.config import (
+    EnvironmentTable,
+    Networked,
+    StepTable,
+    Table,
+    TaskConfig,
+    VerifierTable,
+    unknown_keys,
+)
+from gymwright.tasks.options import TaskOptions
+from gymwright.tasks.refusals import UnsupportedTask, refuse_unsupported
+from gymwright.tasks.task import Grading, Step, Task
+from gymwright.tasks.variables import Variables
+
+T = TypeVar("T", bound=Table)
+
+ALWAYS_HANDED_OVER = "/logs/artifacts"
+
+_CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
+
+
+def read_text(file: Path) -> str:
+    """As editors save it: UTF-8 with or without a mark, or UTF-16 with one."""
+    data = file.read_bytes()
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DeclarationError(f"{file.name} is not UTF-8, at line {line}; save it as UTF-8") from None
+
+
+class Reader:
+    def __init__(self, folder: Path, options: TaskOptions) -> None:
+        self._folder, self._options = folder, options
+        self._variables = Variables(options.allow_env)
+        settings = self._part("task.toml")
+        self._config = TaskConfig.parse(read_text(settings) if settings else "")
+
+    def read(self, name: str, split: str) -> Task:
+        config = self._config
+        refuse_unsupported(config, self._folder)
+        names = [step.name for step in config.steps]
+        if len(set(names)) < len(names):
+            raise DeclarationError("task.toml: two steps have one name")
+        agents = [_over(config.agent, step.agent) for step in config.steps] or [config.agent]
+        networks = {self._network(config.environment, agent) for agent in agents}
+        if len(networks) > 1:
+            raise UnsupportedTask(
+                "it needs a network rule that changes between steps, which share one sandbox"
+            )
+        spec = self._spec(config.environment, self._agent_image(), networks.pop())
+        steps = [self._step(table, f"steps/{table.name}/", spec) for table in config.steps]
+        steps = steps or [self._step(StepTable(name="tests"), "", spec)]
+        solution_env = self._variables.fill(config.solution.env)
+        split = config.gymwright.split or split
+        return Task(name, self._folder, split, config, spec, steps, solution_env, self._warnings(spec, steps))
+
+    def _step(self, table: StepTable, prefix: str, spec: SandboxSpec) -> Step:
+        agent = _over(self._config.agent, table.agent)
+        if not (instruction := self._part(f"{prefix}instruction.md")):
+            raise DeclarationError(f"{prefix}instruction.md is missing")
+        lines = dropwhile(lambda line: _CANARY.fullmatch(line.strip()), read_text(instruction).split("\n"))
+        if not (text := "\n".join(lines).strip("\n")).strip():
+            raise DeclarationError(f"{prefix}instruction.md is empty")
+        solution = self._script(f"{prefix}solution/solve.sh") or self._script("solution/solve.sh")
+        files = self._part(f"{prefix}workdir") if prefix else None
+        self._script(f"{prefix}workdir/setup.sh")
+        grading = self._grading(table, prefix, spec)
+        for user in filter(None, [agent.user, grading.user, *(hook.user for hook in grading.collect)]):
+            check_user(user)
+        return Step(
+            table.name,
+            text,
+            agent.user,
+            agent.timeout_sec,
+            files,
+            table.healthcheck,
+            solution and solution.parent,
+            grading,
+            table.min_reward,
+        )
+
+    def _grading(self, step: StepTable, prefix: str, agent: SandboxSpec) -> Grading:
+        config, own = self._config, self._config.gymwright
+        verifier = _over(config.verifier, step.verifier)
+        tests = list(dict.fromkeys(filter(None, [self._part("tests"), self._part(f"{prefix}tests")])))
+        table = (verifier.is_separate and verifier.environment) or config.environment
+        own_image = self._verifier_image(verifier, tests) if verifier.is_separate else None
+        if not own_image and not (self._script(f"{prefix}tests/test.sh") or self._script("tests/test.sh")):
+            raise DeclarationError(f"{prefix}tests/test.sh is missing")
+        if verifier.is_separate and own.hand_over != "workdir":
+            raise DeclarationError(f'hand_over = "{own.hand_over}" cannot go with a separate verifier')
+        spec = self._spec(table, own_image or agent.image, self._network(table, verifier))
+        variables = {**spec.env, **self._variables.fill(config.verifier.env | step.verifier.env)}
+        limits = replace(spec.limits, disk_mb=max(spec.limits.disk_mb, agent.limits.disk_mb))
+        artifacts = [*config.artifacts, *step.artifacts]
+        paths = [absolute(artifact.source) for artifact in artifacts]
+        exclude = [
+            posixpath.join(path, between, pattern.removeprefix("./").rstrip("/"))
+            for path, artifact in zip(paths, artifacts, strict=True)
+            for pattern in artifact.exclude
+            for between in ("", "*")
+        ]
+        return Grading(
+            spec=replace(spec, env=variables, limits=limits),
+            user=verifier.user,
+            seconds=verifier.timeout_sec,
+            tests=[] if own_image else tests,
+            hand_over="artifacts" if verifier.is_separate else own.hand_over,
+            artifacts=Selection([ALWAYS_HANDED_OVER, *paths], exclude, whole=own_image is not None),
+            collect=[*config.verifier.collect, *step.verifier.collect],
+            healthcheck=(step.healthcheck or table.healthcheck) if own.restart else None,
+        )
+
+    def _agent_image(self) -> Image:
+        table, own = self._config.environment, self._config.gymwright
+        files, dockerfile = self._part("environment"), self._part("environment/Dockerfile")
+        name = self._options.image or own.image or table.docker_image
+        return Image(
+            name=name or HOST,
+            build=files if dockerfile and not name else None,
+            # An image that stands in for a Dockerfile was built from it, and has the files already.
+            files=files if name == HOST or not dockerfile else None,
+            workdir=table.workdir,
+            user=self._config.agent.user,
+            packages=own.packages if name == HOST or not (name or dockerfile) else (),
+            build_timeout=table.build_timeout_sec,
+        )
+
+    def _verifier_image(self, verifier: VerifierTable, tests: list[Path]) -> Image | None:
+        table = verifier.environment or EnvironmentTable()
+        built = [folder for folder in tests if (folder / "Dockerfile").is_file()]
+        if not (table.docker_image or built):
+            return None
+        build = None if table.docker_image else built[-1]
+        return Image(
+            table.docker_image or HOST, build, workdir=table.workdir, build_timeout=table.build_timeout_sec
+        )
+
+    def _spec(self, table: EnvironmentTable, image: Image, network: Network) -> SandboxSpec:
+        own = self._config.gymwright
+        stated = {
+            "command_seconds": own.command_timeout_sec,
+            "memory_mb": table.memory_mb,
+            "processes": own.processes,
+            "disk_mb": table.storage_mb,
+            "output_bytes": own.output_bytes,
+            "cpus": table.cpus,
+        }
+        limits = SandboxLimits(**{name: value for name, value in stated.items() if value})  # type: ignore[arg-type]
+        return SandboxSpec(image, limits, network, self._variables.fill(table.env))
+
+    def _network(self, baseline: Networked, phase: Networked) -> Network:
+        if self._options.network:
+            return Network.parse(self._options.network)
+        rule = phase if phase.network_mode or phase.allowed_hosts else baseline
+        if rule.network_mode == "allowlist" or rule.allowed_hosts:
+            if rule.network_mode != "allowlist":
+                raise DeclarationError('task.toml: allowed_hosts needs network_mode = "allowlist" beside it')
+            return Network("allowlist", rule.allowed_hosts or ())
+        return Network("open" if rule.network_mode == "public" else "none")
+
+    def _warnings(self, spec: SandboxSpec, steps: list[Step]) -> list[str]:
+        warnings = [f"task.toml has the unknown key {key}" for key in unknown_keys(self._config)]
+        warnings += [
+            f"${{{name}}} is left unset; pass --allow-env {name} to give the task this machine's value"
+            for name in sorted(self._variables.withheld)
+        ]
+        if steps[0].grading.hand_over == "stacked":
+            warnings.append(
+                'hand_over = "stacked" is weak: the grader runs programs that the agent could replace'
+            )
+        if spec.network.mode == "open" and not self._options.network:
+            warnings.append("the agent's network is open, as the task asks; --network none closes it")
+        if spec.image.is_host and self._part("environment/Dockerfile") and self._options.image:
+            warnings.append("the Dockerfile is not run on the host image; all of environment/ is copied in")
+        return warnings
+
+    def _part(self, name: str) -> Path | None:
+        """None if it is missing. A link must not bring the host's files into a prompt or a sandbox."""
+        path = self._folder / name
+        if not path.exists():
+            return None
+        if not path.resolve().is_relative_to(self._folder):
+            raise DeclarationError(f"{name} links to outside the task's folder")
+        if (
+            path.is_dir() != (name.rpartition("/")[2] in ("environment", "tests", "workdir"))
+            or path.is_fifo()
+        ):
+            raise DeclarationError(
+                f"{name} must be a {'file' if path.is_dir() or path.is_fifo() else 'folder'}"
+            )
+        return path
+
+    def _script(self, name: str) -> Path | None:
+        if path := self._part(name):
+            with path.open("rb") as file:
+                first = file.readline(200)
+            if first.endswith(b"\r\n") or first.startswith(codecs.BOM_UTF8) or b"\0" in first:
+                raise DeclarationError(
+                    f"bash cannot run {name}; save it as UTF-8 with no mark, and Unix line endings"
+                )
+        return path
+
+
+def _over(base: T, step: T) -> T:
+    """A step's table, with the task's values where it states none."""
+    return base.model_copy(update={name: getattr(step, name) for name in step.model_fields_set})

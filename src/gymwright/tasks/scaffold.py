@@ -1,0 +1,53 @@
+"""A new environment or task folder that passes as it is."""
+
+import keyword
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gymwright.core.errors import GymwrightError
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+def new_environment(path: Path) -> None:
+    name = "".join(word.capitalize() for word in re.findall(r"[A-Za-z0-9]+", path.stem))
+    usable = name.isidentifier() and not keyword.iskeyword(name)
+    source = (TEMPLATES / "environment.py").read_text()
+    with drafting(path) as draft:
+        draft.write_text(
+            source.replace("Scaffold", name if usable and name not in source.split() else f"My{name}")
+        )
+
+
+def new_task(path: Path) -> None:
+    with drafting(path) as draft:
+        for source in (TEMPLATES / "task").rglob("*"):
+            if source.is_file():
+                copy_template(source, draft / source.relative_to(TEMPLATES / "task"))
+
+
+def copy_template(source: Path, target: Path) -> None:
+    """Without its mode, which an installer may have changed."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    target.chmod(0o755 if target.suffix == ".sh" else 0o644)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A place to write, which becomes `path` only if the block ends well."""
+    try:
+        if path.is_symlink() or (path.exists() and (path.is_file() or any(path.iterdir()))):
+            raise GymwrightError(f"{path} is there already; choose another name")
+        path = path.absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gymwright-") as scratch:
+            yield (draft := Path(scratch, path.name))
+            for part in list(draft.iterdir()) if path.is_dir() else [draft]:  # it may be the current folder
+                part.rename(path / part.name if path.is_dir() else path)
+    except OSError as error:
+        raise GymwrightError(f"cannot write {path}: {error.strerror}") from error

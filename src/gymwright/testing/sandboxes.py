@@ -1,0 +1,271 @@
+"""What every sandbox back end must do. Each check is one rule, and raises `AssertionError`."""
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gymwright.core.errors import ToolError
+from gymwright.sandbox import (
+    Backend,
+    Image,
+    Network,
+    Sandbox,
+    SandboxError,
+    SandboxLimits,
+    SandboxSpec,
+    SandboxWrecked,
+    Selection,
+    Snapshot,
+)
+from gymwright.sandbox.probes import PROBES, SMALL
+
+WORLD = {
+    "keep.txt": "kept",
+    "change.txt": "old",
+    "gone.txt": "x",
+    "lib/a.txt": "a",
+    "data/b.txt": "b",
+    "moved/c.txt": "c",
+}
+_LISTING = (
+    "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; find . -type f -exec cat {} + | fold -w1 | sort"
+)
+
+
+class Bench:
+    """Starts sandboxes that have `WORLD` in their work directory, and closes them afterwards."""
+
+    def __init__(self, backend: Backend, image: Image, closing: AsyncExitStack) -> None:
+        self._backend, self._image, self._closing = backend, image, closing
+
+    async def start(self, agent_tree: Snapshot | None = None, **fields: Any) -> Sandbox:
+        return self.keep(await self._backend.start(SandboxSpec(self._image, **fields), agent_tree=agent_tree))
+
+    def keep(self, sandbox: Sandbox) -> Sandbox:
+        self._closing.push_async_callback(sandbox.close)
+        return sandbox
+
+
+async def say(sandbox: Sandbox, command: str) -> str:
+    result = await sandbox.run(command)
+    assert result.ok, f"{command!r} gave {result}"
+    return result.text.strip()
+
+
+async def commands_give_their_output_and_status(bench: Bench) -> None:
+    sandbox = await bench.start(env={"GREETING": "it's $HOME\n"})
+    result = await sandbox.run(
+        'echo -n "$GREETING$ONCE"; echo é > /dev/stderr; cat; exit 3', env={"ONCE": "1"}, stdin=b"\0\xff"
+    )
+    assert (result.exit_code, result.output) == (3, "it's $HOME\n1é\n".encode() + b"\0\xff"), result
+    assert await say(sandbox, 'pwd; echo "[$ONCE]"; cat') == f"{sandbox.image.workdir}\n[]"
+    assert (await sandbox.run("kill -INT $$")).exit_code == 130
+    assert (await sandbox.run("echo 'unclosed")).exit_code == 2
+    assert len(await say(sandbox, f"echo {'x' * 100_000} | wc -c")) == 6
+
+
+async def files_are_read_and_written_exactly(bench: Bench) -> None:
+    sandbox = await bench.start()
+    content = bytes(range(256)) * 2000
+    await sandbox.write_file("-new/it's a file", content)
+    assert await sandbox.read_file("-new/it's a file") == content
+    await say(sandbox, "mkfifo pipe; truncate -s 20M huge")
+    for path in ("missing", "lib", "pipe", "huge", "/dev/zero", "a\0b"):
+        with suppress(ToolError):
+            await sandbox.read_file(path)
+            raise AssertionError(f"{path!r} was read")
+    with suppress(ToolError):
+        await sandbox.write_file("pipe", "x")
+        raise AssertionError("a FIFO was written")
+
+
+async def background_work_lasts_and_stays_out_of_later_output(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(sandbox, "(while :; do echo noise; echo >> ticks; sleep 0.05; done) &")
+    overdue = await sandbox.run("echo begun; sleep 4321 | cat", timeout=0.5)
+    assert overdue.timed_out and overdue.text == "begun\n", overdue
+    assert await say(sandbox, "rm ticks; until [ -e ticks ]; do sleep 0.05; done; echo quiet") == "quiet"
+    assert not (await sandbox.run("grep -a 'sleep.432[1]' /proc/[0-9]*/cmdline")).ok, (
+        "an overdue command lives"
+    )
+
+
+async def nothing_of_the_host_or_a_neighbour_shows(bench: Bench) -> None:
+    secret = os.environ["GYMWRIGHT_CHECK_SECRET"] = uuid.uuid4().hex
+    with tempfile.NamedTemporaryFile(prefix=secret) as file:
+        try:
+            sandbox, neighbour = await bench.start(), await bench.start()
+        finally:
+            del os.environ["GYMWRIGHT_CHECK_SECRET"]
+        await say(
+            neighbour,
+            f"touch {secret} /tmp/{secret} /dev/shm/{secret}; (exec -a {secret} sleep 60) >&- 2>&- &",
+        )
+        seen = await sandbox.run(
+            f"env; ls -A . /tmp /dev/shm {Path(file.name).parent}; cat /proc/[0-9]*/{{environ,cmdline}}"
+        )
+    assert secret not in seen.text, "a secret shows"
+    assert not (await sandbox.run(f"test -e {Path(__file__)} || test -e {Path.cwd()}/.git")).ok, (
+        "the project shows"
+    )
+
+
+async def the_limits_hold(bench: Bench) -> None:
+    sandbox = await bench.start(limits=SMALL)
+    for probe in PROBES:
+        assert (finding := await probe(sandbox)).ok, f"{finding.subject}: {finding.detail}"
+
+
+async def nothing_inside_looks_like_a_failure_outside(bench: Bench) -> None:
+    sandbox = await bench.start(limits=SandboxLimits(command_seconds=3))
+    for command in ("kill -KILL -1; kill -KILL 1; kill -STOP 1; kill 0", "rm -rf /*", "true"):
+        try:
+            await sandbox.run(command)
+        except SandboxWrecked:
+            break
+    grader = bench.keep(await sandbox.hand_over())
+    assert not (await grader.run("test -e keep.txt")).ok, "the end state was lost"
+
+
+async def a_stopped_sandbox_runs_nothing(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(sandbox, "setsid bash -c 'while :; do echo >> ticks; sleep 0.01; done' >&- 2>&- & sleep 0.1")
+    await sandbox.stop()
+    path = f"{sandbox.image.workdir}/ticks"
+    first = (await sandbox.snapshot()).read(path)
+    await asyncio.sleep(0.2)
+    assert first and (await sandbox.snapshot()).read(path) == first, "a process outlived the stop"
+    with suppress(SandboxError):
+        await sandbox.run("true")
+        raise AssertionError("a command ran after the stop")
+
+
+async def the_hand_over_is_faithful_and_no_wider(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(
+        sandbox,
+        """echo new > change.txt; rm gone.txt; rm -r lib; echo file > lib; rm -r data; mkdir data empty
+        echo n > data/n.txt; mv moved there; echo w > .wh.keep.txt; echo s > $'odd \\xff\\nname'; chmod 500 change.txt
+        ln -s data/n.txt near; ln -s /bin/sh far; ln change.txt twin; echo out > /tmp/outside""",
+    )
+    before = await say(sandbox, _LISTING)
+    grader = bench.keep(await sandbox.hand_over())
+    assert (after := await say(grader, _LISTING)) == before, f"{before} became {after}"
+    assert not (await grader.run("test -e /tmp/outside")).ok, "a file outside the work directory crossed"
+    assert f"{sandbox.image.workdir}/keep.txt" not in (await sandbox.snapshot()).changes(), (
+        "it holds unchanged files"
+    )
+
+
+async def a_hostile_end_state_is_made_harmless(bench: Bench) -> None:
+    sandbox = await bench.start(limits=SandboxLimits(disk_mb=16))
+    await say(
+        sandbox,
+        """echo fine > good; chmod 4755 good; mkdir -m 000 closed; mkfifo pipe; mknod device c 1 5 2> /dev/null
+        ln -s /tests/expected answer; ln -s / top; ln -s ../../proc/self/root/tests detour; ln -s /tmp t; ln -s t/../tests climb
+        ln -s loop loop; for n in 1 2 3; do truncate -s 10M sparse$n; done; mkdir -p $(printf 'd/%.0s' {1..300})""",
+    )
+    grader = bench.keep(await sandbox.hand_over())
+    found = set((await say(grader, "ls")).split())
+    assert {"good", "closed", "sparse1", "t"} <= found, found
+    assert not found & {"pipe", "device", "answer", "top", "detour", "climb", "sparse2", "sparse3"}, found
+    assert await say(grader, "stat -c %a good; find d | wc -l") == "755\n63"
+    assert any("answer" in note for note in (await sandbox.snapshot()).notes), (
+        "what was left out is not named"
+    )
+
+
+async def a_snapshot_of_a_live_sandbox_is_of_one_moment(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(sandbox, "(while :; do echo >> a; echo >> z; done) >&- 2>&- & head -c 3M /dev/zero > m")
+    snapshot, place = await sandbox.snapshot(), sandbox.image.workdir
+    first, last = (len(snapshot.read(f"{place}/{name}") or b"") for name in "az")
+    assert first and first - last in (0, 1), f"{first} and {last} lines were written"
+    await say(sandbox, "rm a; until [ -e a ]; do sleep 0.01; done")
+
+
+async def the_whole_tree_can_be_shown_read_only(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(
+        sandbox,
+        "echo set > /etc/setting; ln -s /etc/setting link; rm gone.txt; mkdir /tests; echo x > /tests/t",
+    )
+    await sandbox.stop()
+    grader = await bench.start(await sandbox.snapshot(Selection(["/"], movable=True)))
+    assert (
+        await say(grader, 'cd "$AGENT_ROOT$PWD"; cat link keep.txt; test ! -e gone.txt -a ! -e /agent/tests')
+        == "set\nkept"
+    )
+    assert not (await grader.run("test -e /etc/setting || touch /agent/etc/other")).ok
+
+
+async def only_what_the_rule_allows_is_reached(bench: Bench) -> None:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + b"." * 300_000 + await reader.readline())
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1") as server:
+        port = server.sockets[0].getsockname()[1]
+        closed, listed = await bench.start(), await bench.start(network=Network("allowlist", ["127.0.0.1"]))
+        for sandbox in (closed, listed):
+            assert not (await sandbox.run(f"exec 3<> /dev/tcp/127.0.0.1/{port}")).ok, (
+                "the host was reached directly"
+            )
+        ask = "exec 3<> /dev/tcp/127.0.0.1/${http_proxy##*:}; printf '%s HTTP/1.1\\r\\n\\r\\n'"
+        assert (await say(listed, f"{ask} 'GET http://127.0.0.1:{port}/a?b' >&3; cat <&3")).endswith(
+            "GET /a?b HTTP/1.1"
+        )
+        assert (await say(listed, f"{ask} 'CONNECT 127.0.0.1:{port}' >&3; echo in >&3; cat <&3")).endswith(
+            ".in"
+        )
+        assert "403" in await say(listed, f"{ask} 'CONNECT localhost:{port}' >&3; cat <&3")
+        assert listed.refused == [f"localhost:{port}"], listed.refused
+
+
+async def another_user_has_only_its_own_rights(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(sandbox, "echo secret > private; chmod 600 private; mkdir theirs; chown nobody theirs")
+    result = await sandbox.run("id -un; touch theirs/mine; cat private", user="nobody")
+    assert result.text.startswith("nobody\n") and "secret" not in result.text and not result.ok, result
+    grader = bench.keep(await sandbox.hand_over())
+    assert await say(grader, "stat -c %U theirs/mine private") == "nobody\nroot"
+
+
+SandboxCheck = Callable[[Bench], Awaitable[None]]
+SANDBOX_CHECKS: list[SandboxCheck] = [
+    commands_give_their_output_and_status,
+    files_are_read_and_written_exactly,
+    background_work_lasts_and_stays_out_of_later_output,
+    nothing_of_the_host_or_a_neighbour_shows,
+    the_limits_hold,
+    nothing_inside_looks_like_a_failure_outside,
+    a_stopped_sandbox_runs_nothing,
+    the_hand_over_is_faithful_and_no_wider,
+    a_hostile_end_state_is_made_harmless,
+    a_snapshot_of_a_live_sandbox_is_of_one_moment,
+    the_whole_tree_can_be_shown_read_only,
+    only_what_the_rule_allows_is_reached,
+    another_user_has_only_its_own_rights,
+]
+
+
+async def check_backend(
+    backend: Backend, image: Image | None = None, checks: list[SandboxCheck] = SANDBOX_CHECKS
+) -> None:
+    """Run the checks on an image with bash, coreutils, findutils and a user called nobody."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in WORLD.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_text(text)
+        for check in checks:
+            async with AsyncExitStack() as closing:
+                try:
+                    await check(Bench(backend, replace(image or Image(), files=folder), closing))
+                except AssertionError as failure:
+                    raise AssertionError(f"{backend.name} fails {check.__name__}: {failure}") from failure
