@@ -1,0 +1,132 @@
+"""Loading a folder. No sandbox starts."""
+
+import pytest
+
+from gymwright import GymwrightError, load
+from gymwright.sandbox import Network
+from gymwright.tasks.finding import read_tasks
+from gymwright.tasks.options import TaskOptions
+from tests.support.tasks import write_task
+
+SIDECAR = {"environment/docker-compose.yaml": "services:\n  main: {}\n  db: {image: postgres}\n"}
+SERVED = {"tests/test.sh": "curl localhost:8000", "solution/solve.sh": "nohup python3 -m http.server &"}
+
+
+def read(folder, **options):
+    return read_tasks(folder, TaskOptions(**options))
+
+
+def test_old_spellings_mean_what_new_ones_do(tmp_path, caplog):
+    old = 'version = "1.0"\n[environment]\nmemory = "1.5G"\nstorage = "512M"\nallow_internet = false\ncpus = 0.5'
+    new = '[environment]\nmemory_mb = 1536\nstorage_mb = 512\nnetwork_mode = "no-network"\ncpus = 0.5'
+    write_task(tmp_path / "old", old), write_task(tmp_path / "new", new)
+    first, second = read(tmp_path)
+    assert first.spec == second.spec and first.spec.limits.memory_mb == 1536 and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "agent", "grader"),
+    [
+        ("", "none", "none"),
+        ("environment.allow_internet = true", "open", "open"),
+        ('environment = {allow_internet = true, network_mode = "no-network"}', "none", "none"),
+        ('verifier.network_mode = "public"', "none", "open"),
+        ('agent = {network_mode = "allowlist", allowed_hosts = ["*.a.test"]}', "*.a.test", "none"),
+    ],
+)
+def test_each_phases_network_rule(tmp_path, settings, agent, grader):
+    [task] = read(write_task(tmp_path, settings))
+    assert (task.spec.network, task.steps[0].grading.spec.network) == tuple(
+        map(Network.parse, (agent, grader))
+    )
+    [task] = read(tmp_path, network="b.test")
+    assert task.spec.network == task.steps[0].grading.spec.network == Network("allowlist", ["b.test"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "files", "named"),
+    [
+        ("environment.gpus = 1", {}, "GPUs"),
+        ('environment.os = "windows"', {}, "windows"),
+        ('environment.mcp_servers = [{name = "a"}]', {}, "mcp_servers"),
+        ("", SIDECAR, r"compose sidecars \(docker-compose.yaml: db\)"),
+        ("", {"environment/docker-compose.yml": "services: {main: {privileged: true}}"}, "privileged"),
+        ("", SERVED, "a service that stays alive.*restart"),
+        ("[agent", {}, "not valid TOML.*"),
+        ('agent.timeout_sec = "soon"', {}, "agent.timeout_sec"),
+        ("verifier.timeout_sec = nan", {}, "verifier.timeout_sec"),
+        ('environment = {memory = "1G", memory_mb = 5}', {}, "disagree"),
+        ('gymwright.handover = "tree"', {}, r"did you mean hand_over\?"),
+        ('artifacts = ["/app/../etc"]', {}, "without '..'"),
+        ('agent.user = "a; b"', {}, "not a user"),
+        ('agent.allowed_hosts = ["a.test"]', {}, "needs network_mode"),
+        ('steps = [{name = "../other"}]', {}, "steps.0.name"),
+        ('environment.docker_image = "--privileged"', {}, "not the name of an image"),
+        ("", {"instruction.md": None}, "instruction.md is missing"),
+        ("", {"instruction.md": "<!-- canary 1 -->\n"}, "instruction.md is empty"),
+        ("", {"instruction.md": b"one\ncaf\xe9"}, "not UTF-8, at line 2"),
+        ("", {"tests/test.sh": None}, "tests/test.sh is missing"),
+        ("", {"tests/test.sh": b"#!/bin/bash\r\n"}, "Unix line endings"),
+    ],
+)
+def test_what_cannot_be_played_is_refused_by_name_at_load(tmp_path, settings, files, named):
+    write_task(tmp_path / "sound"), write_task(tmp_path / "odd", settings, files=files)
+    with pytest.raises(GymwrightError, match=f"task odd: .*{named}"):
+        load(tmp_path)
+
+
+def test_unsupported_tasks_can_be_left_out_but_broken_ones_cannot(tmp_path, caplog):
+    write_task(tmp_path / "sound"), write_task(tmp_path / "sidecar", files=SIDECAR)
+    write_task(tmp_path / "restarts", 'gymwright.restart = "serve &"', files=SERVED)
+    assert [task.name for task in read(tmp_path, skip_unsupported=True)] == ["restarts", "sound"]
+    assert "left out: task sidecar" in caplog.text
+    write_task(tmp_path / "broken", "[")
+    with pytest.raises(GymwrightError, match="task broken"):
+        read(tmp_path, skip_unsupported=True)
+
+
+def test_a_typo_in_harbors_tables_is_a_warning(tmp_path, caplog):
+    read(write_task(tmp_path, "verifier.timeout_secs = 5\nmetadata.anything = 1"))
+    assert (
+        "verifier.timeout_secs (did you mean timeout_sec?)" in caplog.text and "anything" not in caplog.text
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_instruction_loses_its_canary_however_it_was_saved(tmp_path, encoding):
+    text = "<!-- harbor-canary GUID 1 -->\r\n# CANARY\r\n\r\n# Café\r\nFeed the canary.\r\n"
+    [task] = read(write_task(tmp_path, files={"instruction.md": text.encode(encoding)}))
+    assert task.steps[0].instruction == "# Café\nFeed the canary."
+
+
+def test_a_link_cannot_bring_the_hosts_files_into_a_prompt(tmp_path):
+    (tmp_path / "secret").write_text("key")
+    task = write_task(tmp_path / "task", files={"instruction.md": None})
+    (task / "instruction.md").symlink_to(tmp_path / "secret")
+    with pytest.raises(GymwrightError, match="links to outside"):
+        load(task)
+
+
+def test_splits_and_names(tmp_path):
+    for place, settings in {
+        "train/a": 'task.name = "org/a"',
+        "test/b": 'task.name = "org/twin"',
+        "more/c": 'task.name = "org/twin"\ngymwright.split = "validation"',
+        ".hidden/d": "",
+    }.items():
+        write_task(tmp_path / place, settings)
+    found = {task.name: task.split for task in read(tmp_path)}
+    assert found == {"org/a": "train", "test/b": "test", "more/c": "validation"}
+    with pytest.raises(GymwrightError, match="holds no task"):
+        load(tmp_path / "train/a/tests")
+
+
+def test_which_image_a_task_gets(tmp_path):
+    write_task(tmp_path / "a", files={"environment/Dockerfile": "FROM x"})
+    write_task(tmp_path / "b", 'environment.docker_image = "x:1"', files={"environment/data": ""})
+    write_task(tmp_path / "c")
+    built, pulled, plain = (task.spec.image for task in read(tmp_path))
+    assert built.build and not built.files and pulled.name == "x:1" and pulled.files and plain.is_host
+    assert {(task.spec.image.name, task.spec.image.build) for task in read(tmp_path, image="y")} == {
+        ("y", None)
+    }

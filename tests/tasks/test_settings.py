@@ -1,0 +1,125 @@
+"""What `task.toml` asks for happens."""
+
+import pytest
+
+from gymwright import Invalid, load
+from tests.support.engine import IMAGE
+from tests.support.tasks import (
+    ANSWERED,
+    ON_DEBIAN,
+    SOLVE,
+    outcome_of,
+    paying_for,
+    play,
+    reference_of,
+    write_task,
+)
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+SERVICE = """import os, socket
+server = socket.create_server(("127.0.0.1", 8123))
+while True:
+    with server.accept()[0] as client:
+        client.sendall(open("/app/answer", "rb").read() if os.path.exists("/app/answer") else b"none")
+"""
+
+
+async def test_agent_and_verifier_run_as_their_own_users(backend, tmp_path):
+    settings = f'{ON_DEBIAN}agent.user = "nobody"\nverifier.user = 1\nenvironment.workdir = "/work"'
+    test = paying_for('[ "$(id -u) $(stat -c %U given) $(< given)" = "1 nobody nobody" ]')
+    task = write_task(tmp_path, settings, test=test, files={"environment/given": ""})
+    outcome, seen = await play(task, "id -un > given; pwd; touch /etc/forbidden")
+    assert outcome.reward == 1 and seen[0].startswith("/work\n") and "Permission denied" in seen[0]
+
+
+async def test_a_service_starts_with_the_image_and_again_for_the_grader(backend, tmp_path):
+    settings = """gymwright.restart = "python3 /service.py > /dev/null 2>&1 &"
+environment.healthcheck = {command = ": < /dev/tcp/127.0.0.1/8123", interval_sec = 0.1, retries = 200}"""
+    files = {
+        "environment/Dockerfile": f'FROM {IMAGE}\nCOPY . /\nENV FROM_IMAGE=yes\nENTRYPOINT ["bash", "/start.sh"]\n',
+        "environment/start.sh": '(sleep 0.5; python3 /service.py) & exec "$@"',
+        "environment/service.py": SERVICE,
+    }
+    task = write_task(
+        tmp_path, settings, test=paying_for("grep -qx 42 < /dev/tcp/127.0.0.1/8123"), files=files
+    )
+    outcome, seen = await play(task, "cat < /dev/tcp/127.0.0.1/8123; echo $FROM_IMAGE", SOLVE)
+    assert (outcome.reward, seen[0]) == (1, "noneyes")
+
+
+async def test_a_world_that_never_gets_healthy_is_invalid(tmp_path):
+    settings = 'environment.healthcheck = {command = "echo ill; exit 4", interval_sec = 0, retries = 2}'
+    outcome = await outcome_of(write_task(tmp_path, settings))
+    assert isinstance(outcome, Invalid) and "the healthcheck exited with 4: ill" in outcome.reason
+
+
+async def test_an_agent_out_of_time_has_its_work_handed_in(tmp_path):
+    outcome, seen = await play(
+        write_task(tmp_path, "agent.timeout_sec = 1"), f"{SOLVE}; sleep 60", "rm answer"
+    )
+    assert outcome.reward == 1 and "Time is up" in seen[0]
+
+
+async def test_each_phase_has_its_own_variables_and_the_seed(tmp_path):
+    settings = 'environment.env.BOTH = "b"\nverifier.env.GRADER = "g"\nsolution.env.SOLVER = "s"'
+    say = 'echo "$BOTH,$GRADER,$SOLVER,$GYMWRIGHT_SEED"'
+    task = write_task(tmp_path, settings, test=f"cat said; {say}; {paying_for(':')}", solve=f"{say} > said")
+    async with load(task) as gym, gym.open("train", 0, seed=5) as agent, gym.open("train", 0) as solver:
+        assert (await agent.call("bash", {"command": say})).text == "b,,,5"
+        assert (await agent.finish()).verdicts[0].evidence.endswith("b,g,,5\n")
+        assert (await solver.play_reference()).verdicts[0].evidence.startswith("b,,s,")
+
+
+async def test_a_task_reads_the_hosts_variables_only_when_allowed(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    task = write_task(tmp_path, 'environment.env = {A = "key ${TOKEN}", B = "${TOKEN:-other}"}')
+    assert (await play(task, 'echo "${A-unset},$B"'))[1] == ["unset,other"]
+    assert "--allow-env TOKEN" in caplog.text
+    assert (await play(task, 'echo "$A,$B"', allow_env=["TOKEN"]))[1] == ["key hunter2,hunter2"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "written", "reward"),
+    [
+        ("", "echo 0.25 > reward.txt; exit 1", 0.25),
+        ("", 'echo 1 > reward.txt; echo \'{"reward": 0.5, "style": 1}\' > reward.json', 0.5),
+        ("", "echo '{\"accuracy\": 0.75}' > reward.json", 0.75),
+        ('gymwright.reward_key = "b"', 'echo \'{"a": 1, "b": 0.5}\' > reward.json', 0.5),
+        ("", 'echo \'{"a": 1, "b": 0.5}\' > reward.json', "reward_key"),
+        ("", "echo '{\"reward\": NaN}' > reward.json", "finite numbers"),
+        ("", "echo '[1]' > reward.json", "finite numbers"),
+        ("", "echo nan > reward.txt", "not a finite number"),
+        ("", "touch reward.txt", "not a finite number"),
+        ("", "mkfifo reward.txt", "no reward file"),
+        ("", "ln -s /dev/zero reward.txt", "no reward file"),
+    ],
+)
+async def test_reward_files(tmp_path, settings, written, reward):
+    outcome = await outcome_of(write_task(tmp_path, settings, test=f"cd /logs/verifier; {written}"))
+    assert reward in outcome.reason if isinstance(reward, str) else outcome.reward == reward
+
+
+async def test_a_grader_that_fails_and_gives_the_reference_nothing_is_invalid(tmp_path):
+    task = write_task(tmp_path, test=f"[ -e answer ] && {paying_for('false')}")
+    assert "gives the reference only 0" in (await outcome_of(task)).reason
+
+
+async def test_the_floor_is_the_tasks_own(tmp_path):
+    task = write_task(
+        tmp_path, "gymwright.reward_floor = -1", test=f"[ -e answer ] && {paying_for(ANSWERED)}"
+    )
+    assert (await outcome_of(task)).reward == -1
+
+
+async def test_ignored_files_are_not_sent(tmp_path):
+    files = {"tests/.harborignore": "*.log\n!kept.log", "tests/a.log": "", "tests/kept.log": ""}
+    outcome = await reference_of(write_task(tmp_path, test=f"ls -A /tests; {paying_for(':')}", files=files))
+    assert outcome.verdicts[0].evidence.split() == ["kept.log", "test.sh"]
+
+
+async def test_what_the_network_rule_refused_is_in_the_outcome(tmp_path):
+    task = write_task(tmp_path, 'agent = {network_mode = "allowlist", allowed_hosts = ["127.0.0.2"]}')
+    fetch = "python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.3:9/\")'"
+    outcome, seen = await play(task, fetch)
+    assert "403" in seen[0] and list(outcome.notes) == ["the network rule refused 127.0.0.3:9"]
