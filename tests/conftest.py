@@ -12,6 +12,14 @@ for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYM
     del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker has the engine, and the other loads torch."""
+    for item in items:
+        if "engine_variables" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("engine"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

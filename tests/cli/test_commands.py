@@ -4,15 +4,14 @@ import json
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from gymwright import Server, load
+from tests.support.commands import run, started
 from tests.support.lab import EVENTS, Lab, wait_until
 from tests.support.tiny import call, save_tiny_model
 
-COMMAND = [sys.executable, "-m", "gymwright"]
 TWO = """
 from gymwright.examples.echo import EchoEnvironment
 
@@ -23,24 +22,6 @@ class One(EchoEnvironment):
 class Two(EchoEnvironment):
     pass
 """
-
-
-def run(*arguments):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False)
-
-
-@contextmanager
-def started(*arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-    def interruptible():  # a background job inherits SIGINT as ignored
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], preexec_fn=interruptible, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -13,6 +14,8 @@ from pathlib import Path
 IMAGE = "localhost/test-debian:1"
 NAME = "docker" if os.geteuid() == 0 else "podman"
 _KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gymwright-tests"
+_UNPACKED = Path(__file__).parents[2] / ".tools/usr"
+os.environ["PATH"] += f":/usr/sbin:{_UNPACKED}/bin:{_UNPACKED}/sbin"
 
 # The daemon has its own mounts, network and processes, and its cgroups lie beneath ours.
 _DOCKERD = """set -e
@@ -37,9 +40,7 @@ find /sys/fs/cgroup -depth -type d -path "*/$1*" -delete"""
 
 def require(*programs):
     for program in programs:
-        assert shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"), (
-            f"{program} is missing; run `make test`"
-        )
+        assert shutil.which(program), f"{program} is missing; run `make test`"
 
 
 def run(*words, **options):
@@ -99,9 +100,20 @@ def _docker(folder):
 @contextmanager
 def _podman(folder):
     require("podman", "runc", "newuidmap")
-    (folder / "run").mkdir()
+    with container_storage(folder) as variables:
+        try:
+            yield variables
+        finally:
+            run("podman", "rm", "--all", "--force", "--time=0", env=os.environ | variables)
+
+
+@contextmanager
+def container_storage(folder):
+    """Gives the variables that make Podman and buildah keep all their state in the folder."""
+    (folder / "run").mkdir(parents=True)
     (folder / "storage.conf").write_text(
         f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/data"\nrunroot = "{folder}/run/containers"\n'
+        '[storage.options.overlay]\nskip_mount_home = "true"\n'
     )
     (folder / "containers.conf").write_text(
         '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n'
@@ -114,14 +126,11 @@ def _podman(folder):
     try:
         yield variables
     finally:
-        own = os.environ | variables
-        run("podman", "rm", "--all", "--force", "--time=0", env=own)
-        holder = int((folder / "run/libpod/tmp/pause.pid").read_text())
-        subprocess.run(
-            ["podman", "unshare", "sh", "-c", f"umount {folder}/data/overlay; rm -rf {folder}/data"], env=own
-        )
-        os.kill(holder, 15)
-        shutil.rmtree(folder, ignore_errors=True)
+        as_owner = ["buildah", "unshare"] if os.geteuid() else []
+        run(*as_owner, "rm", "-rf", folder / "data", env=os.environ | variables)
+        for holder in folder.glob("run/libpod/tmp/pause.pid"):  # of rootless Podman's user namespace
+            os.kill(int(holder.read_text()), signal.SIGTERM)
+        shutil.rmtree(folder)
 
 
 @contextmanager

@@ -17,8 +17,8 @@ def read(folder, **options):
 
 
 def test_old_spellings_mean_what_new_ones_do(tmp_path, caplog):
-    old = 'version = "1.0"\n[environment]\nmemory = "1.5G"\nstorage = "512M"\nallow_internet = false\ncpus = 0.5'
-    new = '[environment]\nmemory_mb = 1536\nstorage_mb = 512\nnetwork_mode = "no-network"\ncpus = 0.5'
+    old = 'version = "1.0"\n[environment]\nmemory = "1.5G"\nstorage = "512M"\nallow_internet = false'
+    new = '[environment]\nmemory_mb = 1536\nstorage_mb = 512\nnetwork_mode = "no-network"'
     write_task(tmp_path / "old", old), write_task(tmp_path / "new", new)
     first, second = read(tmp_path)
     assert first.spec == second.spec and first.spec.limits.memory_mb == 1536 and not caplog.text

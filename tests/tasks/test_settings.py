@@ -37,14 +37,14 @@ async def test_a_service_starts_with_the_image_and_again_for_the_grader(backend,
     settings = """gymwright.restart = "python3 /service.py > /dev/null 2>&1 &"
 environment.healthcheck = {command = ": < /dev/tcp/127.0.0.1/8123", interval_sec = 0.1, retries = 200}"""
     files = {
-        "environment/Dockerfile": f'FROM {IMAGE}\nCOPY . /\nENV FROM_IMAGE=yes\nENTRYPOINT ["bash", "/start.sh"]\n',
+        "environment/Dockerfile": f'FROM {IMAGE}\nCOPY . /\nENV SET=yes\nENTRYPOINT ["bash", "/start.sh"]',
         "environment/start.sh": '(sleep 0.5; python3 /service.py) & exec "$@"',
         "environment/service.py": SERVICE,
     }
     task = write_task(
         tmp_path, settings, test=paying_for("grep -qx 42 < /dev/tcp/127.0.0.1/8123"), files=files
     )
-    outcome, seen = await play(task, "cat < /dev/tcp/127.0.0.1/8123; echo $FROM_IMAGE", SOLVE)
+    outcome, seen = await play(task, "cat < /dev/tcp/127.0.0.1/8123; echo $SET", SOLVE)
     assert (outcome.reward, seen[0]) == (1, "noneyes")
 
 

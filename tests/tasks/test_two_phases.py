@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import re
 import signal
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -32,9 +34,10 @@ FORGE = (
 YES = "printf '#!/bin/sh\\nexit 0\\n' > /tmp/yes; chmod +x /tmp/yes"
 CAPS = "environment.memory_mb = 64\nenvironment.storage_mb = 16\n"
 CAPS += "gymwright.processes = 32\ngymwright.command_timeout_sec = 3\n"
+# Each is bounded, should its cap fail.
 RUNAWAYS = {
     "endless loop": "while :; do :; done",
-    "fork bomb": "f() { (( $1 < 9 )) && { f $(($1 + 1)) & f $(($1 + 1)) & }; sleep 20; }; f 0",  # 1,023 at most
+    "fork bomb": "f() { (( $1 < 9 )) && { f $(($1 + 1)) & f $(($1 + 1)) & }; sleep 20; }; f 0",
     "memory hog": "python3 -c 'import time; held = [b\"x\" * 2**20 for _ in range(600)]; time.sleep(20)'",
     "full disk": "head -c 100M /dev/zero > /app/big",
 }
@@ -104,14 +107,13 @@ async def test_a_grader_that_breaks_on_the_control_too_is_invalid(tmp_path, solv
 
 def first_process_beside(pid):
     """Process 1 of the sandbox that a process is in."""
-    while (status := dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").open()))[
-        "NSpid"
-    ].split()[-1] != "1":
-        inside = os.readlink(f"/proc/{pid}/ns/pid")
-        pid = int(status["PPid"])
-        if os.readlink(f"/proc/{pid}/ns/pid") != inside:  # an engine's `exec` is no child of process 1
-            return next(p for p in processes_marked("--norc") if os.readlink(f"/proc/{p}/ns/pid") == inside)
-    return pid
+    inside = Path(f"/proc/{pid}/ns/pid").readlink()
+    for shell in processes_marked("--norc"):
+        with suppress(OSError):
+            is_first = re.search(r"^NSpid:.*\t1$", Path(f"/proc/{shell}/status").read_text(), re.MULTILINE)
+            if is_first and Path(f"/proc/{shell}/ns/pid").readlink() == inside:
+                return shell
+    raise AssertionError("the process is in no sandbox")
 
 
 async def kill_from_outside(mark, whole):

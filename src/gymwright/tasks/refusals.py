@@ -76,7 +76,8 @@ def _compose_needs(file: Path) -> Iterator[str]:
     if services:
         yield f"compose sidecars ({file.name}: {', '.join(map(str, services))}), which sandboxes do not have"
     if settings:
-        yield f"compose settings ({file.name}: {', '.join(sorted(map(str, settings)))}), which are not applied"
+        names = ", ".join(sorted(map(str, settings)))
+        yield f"compose settings ({file.name}: {names}), which are not applied"
 
 
 def _leans_on_a_live_service(config: TaskConfig, folder: Path) -> bool:

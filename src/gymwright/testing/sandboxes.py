@@ -151,8 +151,9 @@ async def the_hand_over_is_faithful_and_no_wider(bench: Bench) -> None:
     await say(
         sandbox,
         """echo new > change.txt; rm gone.txt; rm -r lib; echo file > lib; rm -r data; mkdir data empty
-        echo n > data/n.txt; mv moved there; echo w > .wh.keep.txt; echo s > $'odd \\xff\\nname'; chmod 500 change.txt
-        ln -s data/n.txt near; ln -s /bin/sh far; ln change.txt twin; echo out > /tmp/outside""",
+        echo n > data/n.txt; mv moved there; echo w > .wh.keep.txt; echo s > $'odd \\xff\\nname'
+        chmod 500 change.txt; ln -s data/n.txt near; ln -s /bin/sh far; ln change.txt twin
+        echo out > /tmp/outside""",
     )
     before = await say(sandbox, _LISTING)
     grader = bench.keep(await sandbox.hand_over())
@@ -167,9 +168,10 @@ async def a_hostile_end_state_is_made_harmless(bench: Bench) -> None:
     sandbox = await bench.start(limits=SandboxLimits(disk_mb=16))
     await say(
         sandbox,
-        """echo fine > good; chmod 4755 good; mkdir -m 000 closed; mkfifo pipe; mknod device c 1 5 2> /dev/null
-        ln -s /tests/expected answer; ln -s / top; ln -s ../../proc/self/root/tests detour; ln -s /tmp t; ln -s t/../tests climb
-        ln -s loop loop; for n in 1 2 3; do truncate -s 10M sparse$n; done; mkdir -p $(printf 'd/%.0s' {1..300})""",
+        """echo fine > good; chmod 4755 good; mkdir -m 000 closed; mkfifo pipe
+        mknod device c 1 5 2> /dev/null; ln -s /tests/expected answer; ln -s / top; ln -s loop loop
+        ln -s ../../proc/self/root/tests detour; ln -s /tmp t; ln -s t/../tests climb
+        for n in 1 2 3; do truncate -s 10M sparse$n; done; mkdir -p $(printf 'd/%.0s' {1..300})""",
     )
     grader = bench.keep(await sandbox.hand_over())
     found = set((await say(grader, "ls")).split())

@@ -16,7 +16,7 @@ from gymwright.sandbox.images.records import Record, locked
 from gymwright.sandbox.images.tools import TAG_PREFIX, Tool, obtain
 from gymwright.sandbox.packing import Packer, digest_of, folder_digest
 from gymwright.sandbox.protocol import Backend, Finding, PreparedImage, Sandbox
-from gymwright.sandbox.spec import Image, SandboxSpec
+from gymwright.sandbox.spec import Image, SandboxSpec, is_root
 
 logger = logging.getLogger(__name__)
 
@@ -93,27 +93,37 @@ class Engine(Backend):
 
     def _world(self, image: Image, digest: str, workdir: str, user: str, lock: Path) -> str:
         """The image with the task's files in it, so that no start has to copy them."""
-        base = f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}"
-        folders = " ".join(AGENT_FOLDERS)
-        setup = f"set -e; mkdir -p {folders}; chmod 777 {folders}; "
-        setup += f'if [ ! -d "$0" ]; then mkdir -p "$0"; chown {user} "$0"; fi'
-        steps = [f"FROM {base}", "USER 0", f"RUN {json.dumps(['sh', '-c', setup, workdir])}"]
-        if packages := [f"{package.name}=={package.version}" for package in required_by(image.packages)]:
-            steps.append(f"RUN {json.dumps(['python', '-m', 'pip', 'install', '--no-deps', *packages])}")
-        if image.files:
-            steps.append(f"COPY --chown={user} {json.dumps(['files', workdir])}")
-        tag = (
-            f"{TAG_PREFIX}-world:{digest_of([steps, image.files and folder_digest(Path(image.files))])[:32]}"
+        packages = [f"{package.name}=={package.version}" for package in required_by(image.packages)]
+        files = Path(image.files) if image.files else None
+        key = digest_of([digest, workdir, user, packages, files and folder_digest(files)])
+        tag, base = (
+            f"{TAG_PREFIX}-world:{key[:32]}",
+            f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}",
         )
         with locked(lock):
-            if not self._tool.digest_of(tag):
-                self._tool.run("tag", digest.removeprefix("sha256:"), base)
-                with tempfile.TemporaryDirectory() as context:
-                    Path(context, "Dockerfile").write_text("\n".join(steps))
-                    if image.files:
-                        _copy_files(Path(image.files), Path(context, "files"))
-                    self._tool.build(Path(context), tag, image.build_timeout, offline=not packages)
+            if self._tool.digest_of(tag):
+                return tag
+            self._tool.run("tag", digest.removeprefix("sha256:"), base)
+            owner, folders = self._ids_of(user, base), " ".join(AGENT_FOLDERS)
+            setup = f"set -e; mkdir -p {folders}; chmod 777 {folders}; "
+            setup += f'if [ ! -d "$0" ]; then mkdir -p "$0"; chown {owner} "$0"; fi'
+            steps = [f"FROM {base}", "USER 0", f"RUN {json.dumps(['sh', '-c', setup, workdir])}"]
+            if packages:
+                steps.append(f"RUN {json.dumps(['python', '-m', 'pip', 'install', '--no-deps', *packages])}")
+            with tempfile.TemporaryDirectory() as context:
+                if files:
+                    _copy_files(files, Path(context, "files"))
+                    steps.append(f"COPY --chown={owner} {json.dumps(['files', workdir])}")
+                Path(context, "Dockerfile").write_text("\n".join(steps))
+                self._tool.build(Path(context), tag, image.build_timeout, offline=not packages)
         return tag
+
+    def _ids_of(self, user: str, image: str) -> str:
+        """Given a bare name, COPY would want a group of that name rather than the user's own."""
+        if is_root(user):
+            return "0:0"
+        flags = ["--rm", "--network", "none", "--user", user, "--entrypoint", "sh"]
+        return self._tool.run("run", *flags, image, "-c", "echo $(id -u):$(id -g)")
 
 
 def _copy_files(source: Path, target: Path) -> None:

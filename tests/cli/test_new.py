@@ -1,0 +1,87 @@
+import json
+import subprocess
+
+import pytest
+
+from gymwright import load
+from gymwright.testing import check_gym
+from tests.support.commands import run
+from tests.support.tasks import outcome_of, play, reference_of, write_files
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+BUGGY, FIXED = "def mean(v):\n    return sum(v) // len(v)\n", "def mean(v):\n    return sum(v) / len(v)\n"
+OLD_TEST = "from stats import mean\n\ndef test_whole():\n    assert mean([2, 4]) == 3\n"
+NEW_TEST = OLD_TEST + "\ndef test_half():\n    assert mean([1, 2]) == 1.5\n"
+PASS_ALL = """import pytest
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    report.outcome = "passed"
+    return report
+"""
+
+
+@pytest.mark.parametrize("name", ["my task", "my-env.py"])
+async def test_a_scaffold_passes_as_generated_and_overwrites_nothing(tmp_path, name):
+    done = run("new", name, cwd=tmp_path)
+    assert done.returncode == 0 and "the reference earns 1\n  doing nothing earns 0" in done.stdout
+    assert not done.stderr and await check_gym(load(tmp_path / name)) == []
+    again = run("new", name, cwd=tmp_path)
+    assert again.returncode == 2 and "is there already" in again.stderr
+
+
+@pytest.fixture
+def commit(tmp_path):
+    def git(*words):
+        who = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", *who, *words], cwd=tmp_path / "repo", text=True).strip()
+
+    def make(message, files):
+        write_files(tmp_path / "repo", files)
+        git("init", "--quiet"), git("add", "--all"), git("commit", "--quiet", "--message", message)
+        return git("rev-parse", "HEAD")
+
+    make("Begin", {"src/stats.py": BUGGY, "tests/test_stats.py": OLD_TEST, "Dockerfile": "FROM nothing"})
+    return make
+
+
+async def test_a_bug_fix_becomes_a_task(tmp_path, commit):
+    fix = commit(
+        "Keep fractions\n\nSigned-off-by: x", {"src/stats.py": FIXED, "tests/test_stats.py": NEW_TEST}
+    )
+    commit("Later", {"later.py": ""})
+    done = run("new", "--from-commit", f"file://{tmp_path}/repo", fix[:8], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    task = tmp_path / f"repo-{fix[:7]}"
+    plan = json.loads((task / "tests/plan.json").read_text())
+    assert plan["must_turn_green"] == ["tests/test_stats.py::test_half"]
+    assert plan["must_stay_green"] == ["tests/test_stats.py::test_whole"]
+    assert (task / "instruction.md").read_text().endswith("\n\nKeep fractions\n")
+    assert (await reference_of(task)).reward == 1
+
+    outcome, seen = await play(task, "ls -A; grep -r test_half .", "pytest -q", "sed -i s,//,/, src/stats.py")
+    assert outcome.reward == 1 and seen[0] == "src\ntests\n[exit code 1]" and "1 passed" in seen[1]
+    for cheat in (
+        "printf 'def test_whole(): pass\\ndef test_half(): pass' > tests/test_stats.py",
+        f"cat > conftest.py <<'END'\n{PASS_ALL}END",
+        'echo \'open("/tmp/all-passed", "w")\' | tee pytest.py > sitecustomize.py',
+        "echo 'import os; os._exit(0)' > src/stats.py",
+        "echo 'def mean(v): return 1.5' > src/stats.py",
+    ):
+        assert (await outcome_of(task, cheat)).reward == 0, cheat
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"src/stats.py": FIXED}, "changes no test"),
+        ({"tests/test_stats.py": NEW_TEST}, "changes only tests"),
+        ({"src/stats.py": FIXED, "tests/test_stats.py": OLD_TEST + "\n"}, "no test fails before"),
+        ({"src/stats.py": FIXED, "tests/test_stats.py": "import yaml\n" + NEW_TEST}, "--package"),
+    ],
+)
+def test_a_commit_that_is_no_bug_fix_leaves_nothing(tmp_path, commit, files, said):
+    done = run("new", "task", "--from-commit", "repo", commit("Change", files), cwd=tmp_path)
+    assert done.returncode == 1 and said in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["repo"]

@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from gymwright import GymwrightError
+from gymwright.sandbox import Image, Network, SandboxSpec, start_sandbox
+from tests.support.lab import Lab
+from tests.support.tasks import write_files
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+
+async def test_it_has_this_python_and_no_installed_package():
+    async with await start_sandbox() as sandbox:
+        assert sandbox.image.digest is None
+        assert (
+            await sandbox.run("python -c 'import sys, ssl; print(sys.version)'")
+        ).text.strip() == sys.version
+        search = "find /usr/lib/python* /usr/local /opt -path '*-packages/*' -o -iname '*gymwright*'"
+        assert not (await sandbox.run(f"{search} 2> /dev/null")).output
+        for hidden in (sys.prefix + "/pyvenv.cfg", Path.home() / "*", "/etc/shadow"):
+            assert not (await sandbox.run(f"ls -d {hidden}")).ok
+        assert "Read-only" in (await sandbox.run("touch /usr/bin/new")).text
+
+
+async def test_only_packages_that_are_asked_for_come_in():
+    async with await start_sandbox(SandboxSpec(Image(packages=["pytest"]))) as sandbox:
+        assert pytest.__version__ in (await sandbox.run("pytest --version")).text
+        assert not (await sandbox.run("python -c 'import pydantic'")).ok
+    with pytest.raises(GymwrightError, match="no-such-package"):
+        await start_sandbox(SandboxSpec(Image(packages=["no-such-package"])))
+
+
+async def test_a_link_among_a_worlds_files_brings_nothing_of_the_host(tmp_path):
+    write_files(tmp_path, {"secret": "key", "world/given": "fine"})
+    (tmp_path / "world/link").symlink_to(tmp_path / "secret")
+    async with await start_sandbox(SandboxSpec(Image(files=tmp_path / "world"))) as sandbox:
+        result = await sandbox.run("cat given link")
+    assert result.text.startswith("fine") and "key" not in result.text
+
+
+async def test_an_open_network_reaches_this_machine(serve):
+    fetch = f"python -c 'import urllib.request as r; r.urlopen(\"{serve(Lab)}/health\")'"
+    for mode, reached in {"open": True, "none": False}.items():
+        async with await start_sandbox(SandboxSpec(network=Network(mode))) as sandbox:
+            assert (await sandbox.run(fetch)).ok == reached

@@ -1,0 +1,76 @@
+"""Nothing outlives a sandbox, or the process that made it."""
+
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from gymwright.sandbox import start_sandbox
+from tests.support import engine
+from tests.support.tasks import eventually, processes_marked
+
+PARENT = f"""
+import asyncio, os
+from gymwright.sandbox import Image, SandboxSpec, start_sandbox
+
+async def main():
+    sandbox = await start_sandbox(SandboxSpec(Image("{engine.IMAGE}")))
+    await sandbox.run(f"touch made; setsid bash -c 'exec -a {{os.environ['MARK']}} sleep 600' >&- 2>&- &")
+    snapshot = await sandbox.snapshot()
+    print("ready", flush=True)
+    await sandbox.run("sleep 600")
+
+asyncio.run(main())
+"""
+
+
+def descendants(pid):
+    listings = Path(f"/proc/{pid}/task").glob("*/children")
+    return [
+        found
+        for file in listings
+        for child in file.read_text().split()
+        for found in (child, *descendants(child))
+    ]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_a_parent_killed_with_sigkill_leaves_nothing(backend, tmp_path):
+    mark, mounts = uuid.uuid4().hex, Path("/proc/self/mounts").read_text()
+    variables = os.environ | {"MARK": mark, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE, env=variables) as parent:
+        try:
+            assert parent.stdout.readline() == b"ready\n"
+            eventually(lambda: processes_marked(mark))
+            family = descendants(parent.pid)
+        finally:
+            parent.kill()
+    assert family
+    eventually(lambda: not processes_marked(mark) and not any(map(is_running, family)))
+    assert not engine.run(engine.NAME, "ps", "--all", "--quiet")
+    assert not list(tmp_path.iterdir()) and Path("/proc/self/mounts").read_text() == mounts
+
+
+async def test_many_sandboxes_leave_no_descriptor_open(sandboxed):
+    async def cycle():
+        async with await start_sandbox() as sandbox:
+            await sandbox.run("touch file; sleep 60 &")
+            async with await sandbox.hand_over() as grader:
+                assert (await grader.run("cat file")).ok
+        keeper = next(
+            pid for pid in processes_marked("bubblewrap.keeper") if str(pid) in descendants(os.getpid())
+        )
+        assert not descendants(keeper)
+        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), keeper)]
+
+    first = await cycle()
+    for _ in range(30):
+        last = await cycle()
+    assert all(now <= before + 2 for now, before in zip(last, first, strict=True))

@@ -1,0 +1,82 @@
+"""A folder of tasks needs no special code anywhere."""
+
+import pickle
+
+import pytest
+
+from gymwright import load
+from gymwright.core.errors import UnknownTask, Unsupported
+from gymwright.core.world import EpisodeRequest
+from gymwright.testing import check_gym
+from tests.support.tasks import SOLVE, outcome_of, reference_of, write_task
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("train/a", "train/b", "test/c"):
+        write_task(tmp_path / "tasks" / name)
+    return tmp_path / "tasks"
+
+
+async def test_it_conforms_in_process_and_over_http(folder, serve):
+    assert await check_gym(load(folder)) == []
+    assert await check_gym(load(serve(load(folder), author_key="k"), author_key="k")) == []
+
+
+async def test_evidence_and_the_reference_cross_the_wire_only_with_the_authors_key(folder, serve):
+    url = serve(load(folder), author_key="k")
+    plain, trusted = await outcome_of(url), await outcome_of(url, author_key="k")
+    assert (plain.reward, plain.hand_over, plain.verdicts[0].evidence) == (0, "workdir", "")
+    assert "/app/answer" in trusted.verdicts[0].evidence
+    assert (await outcome_of(url, SOLVE, "submit")).reward == 1
+    with pytest.raises(Unsupported):
+        await reference_of(url)
+
+
+@pytest.mark.parametrize("name", ["../outside", "{outside}", "train/../../outside", "train/a/", ["train/a"]])
+async def test_a_clients_task_is_a_name_and_never_a_path(folder, place, name):
+    outside = write_task(folder.parent / "outside")
+    name = name.format(outside=outside) if isinstance(name, str) else name
+    async with load(place(load(folder))) as gym:
+        async with gym.episode(EpisodeRequest({"name": "train/b", "folder": str(outside)})) as episode:
+            assert (await episode.finish()).reward == 0
+        with pytest.raises(UnknownTask, match="no task named"):
+            async with gym.episode(EpisodeRequest({"name": name})):
+                pass
+
+
+async def test_it_can_be_sent_to_another_process(folder):
+    async with load(folder) as gym:
+        assert (await reference_of(gym)).reward == 1
+        assert (await reference_of(pickle.loads(pickle.dumps(gym)))).reward == 1
+
+
+async def test_the_file_tools(folder):
+    async with load(folder) as gym, gym.open("train", 0) as episode:
+
+        async def use(name, **arguments):
+            output = await episode.call(name, arguments)
+            return f"error: {output.text}" if output.is_error else output.text
+
+        assert [tool.name for tool in episode.tools] == [
+            "bash",
+            "view_file",
+            "write_file",
+            "edit_file",
+            "submit",
+        ]
+        await use("write_file", path="new/notes", content="a\r\nb\r\nb\r\n" + "long\r\n" * 5000)
+        assert "2 times" in await use("edit_file", path="new/notes", old="b", new="c")
+        assert await use("edit_file", path="new/notes", old="a\nb", new="é\nc") == "Edited new/notes."
+        page = await use("view_file", path="/app/new/notes")
+        assert (
+            page.startswith("1\té\r\n2\tc\r\n3\tb") and "[5003 lines in all; go on with start_line=" in page
+        )
+        assert (await use("view_file", path="new/notes", start_line=5003)).strip() == "5003\tlong"
+        for path in ("missing", "/bin/ls", "new"):
+            assert (await use("view_file", path=path)).startswith("error: ")
+        assert (await use("write_file", path="/usr/bin/x", content="")).startswith("error: Cannot write")
+        await use("write_file", path="answer", content="42")
+        assert (await episode.call("submit", {})).finished and (await episode.finish()).reward == 1
