@@ -29,8 +29,8 @@ def code_of(tmp_path, monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("page", ["docs/environments.md", "docs/training.md"])
-def test_a_pages_examples_and_their_assertions(code_of, page):
+@pytest.mark.parametrize("page", ["docs/environments.md", "docs/sandboxes.md", "docs/training.md"])
+def test_a_pages_examples_and_their_assertions(code_of, sandboxed, page):
     exec(code_of(page), {})
 
 

@@ -26,7 +26,8 @@ def pytest_runtest_makereport():
 async def test_a_scaffold_passes_as_generated_and_overwrites_nothing(tmp_path, name):
     done = run("new", name, cwd=tmp_path)
     assert done.returncode == 0 and "the reference earns 1\n  doing nothing earns 0" in done.stdout
-    assert not done.stderr and await check_gym(load(tmp_path / name)) == []
+    async with load(tmp_path / name) as gym:
+        assert not done.stderr and await check_gym(gym) == []
     again = run("new", name, cwd=tmp_path)
     assert again.returncode == 2 and "is there already" in again.stderr
 

@@ -11,7 +11,8 @@ from gymwright.sandbox.engine.backend import Engine
 from tests.support import engine
 from tests.support.tasks import write_files
 
-STEPS = """RUN rm -r /var/cache /etc/motd && mkdir /var/cache && touch /var/cache/new && useradd -u 1234 worker
+STEPS = """RUN rm -r /var/cache /etc/motd && mkdir /var/cache && touch /var/cache/new
+RUN echo worker:x:1234:1234::/home/worker:/bin/sh >> /etc/passwd && echo worker:x:1234: >> /etc/group
 COPY --chown=worker given /home/worker/given
 WORKDIR /home/worker
 ENV SET="in the image"

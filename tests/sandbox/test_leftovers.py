@@ -68,7 +68,7 @@ async def test_many_sandboxes_leave_no_descriptor_open(sandboxed):
             pid for pid in processes_marked("bubblewrap.keeper") if str(pid) in descendants(os.getpid())
         )
         assert not descendants(keeper)
-        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), keeper)]
+        return [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in (os.getpid(), keeper)]
 
     first = await cycle()
     for _ in range(30):

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from gymwright import load
-from gymwright.core.errors import UnknownTask, Unsupported
+from gymwright.core.errors import Unsupported
 from gymwright.core.world import EpisodeRequest
 from gymwright.testing import check_gym
 from tests.support.tasks import SOLVE, outcome_of, reference_of, write_task
@@ -20,9 +20,9 @@ def folder(tmp_path):
     return tmp_path / "tasks"
 
 
-async def test_it_conforms_in_process_and_over_http(folder, serve):
-    assert await check_gym(load(folder)) == []
-    assert await check_gym(load(serve(load(folder), author_key="k"), author_key="k")) == []
+async def test_it_conforms(folder, place):
+    async with load(place(load(folder), author_key="k"), author_key="k") as gym:
+        assert await check_gym(gym) == []
 
 
 async def test_evidence_and_the_reference_cross_the_wire_only_with_the_authors_key(folder, serve):
@@ -36,15 +36,14 @@ async def test_evidence_and_the_reference_cross_the_wire_only_with_the_authors_k
 
 
 @pytest.mark.parametrize("name", ["../outside", "{outside}", "train/../../outside", "train/a/", ["train/a"]])
-async def test_a_clients_task_is_a_name_and_never_a_path(folder, place, name):
+async def test_a_clients_task_is_a_name_and_never_a_path(folder, serve, name):
     outside = write_task(folder.parent / "outside")
     name = name.format(outside=outside) if isinstance(name, str) else name
-    async with load(place(load(folder))) as gym:
+    async with load(serve(load(folder))) as gym:
         async with gym.episode(EpisodeRequest({"name": "train/b", "folder": str(outside)})) as episode:
             assert (await episode.finish()).reward == 0
-        with pytest.raises(UnknownTask, match="no task named"):
-            async with gym.episode(EpisodeRequest({"name": name})):
-                pass
+        async with gym.episode(EpisodeRequest({"name": name})) as episode:
+            assert "has no task named" in (await episode.finish()).reason
 
 
 async def test_it_can_be_sent_to_another_process(folder):

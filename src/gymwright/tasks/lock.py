@@ -89,6 +89,8 @@ async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
 
 
 def differences(locked: Mapping[str, Pins], now: Mapping[str, Pins]) -> list[str]:
+    if len(locked) == len(now) == 1:  # a lone task is named for its folder, which a copy may rename
+        locked = dict(zip(now, locked.values(), strict=True))
     changes = [f"{name}: {how}" for name, how in _compare(locked, now) if how != "changed"]
     for name in sorted(locked.keys() & now.keys()):
         for part, items in locked[name].items():  # a later release may pin more

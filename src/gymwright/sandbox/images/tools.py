@@ -18,6 +18,14 @@ logger = logging.getLogger(__name__)
 
 TAG_PREFIX = "localhost/gymwright"
 _QUICK = 60.0
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_BUILDER_CHATTER = (
+    "--->",
+    "Removing intermediate",
+    "DEPRECATED",
+    "BuildKit is currently",
+    "environment-variable",
+)
 _LOOPBACK_REGISTRY = re.compile(r"(localhost|127\.\d+\.\d+\.\d+|\[::1\])(:\d+)?/")
 
 
@@ -74,11 +82,8 @@ class Tool:
         except subprocess.TimeoutExpired:
             raise ImageError(f"{what} took longer than {seconds:g} s") from None
         if done.returncode:
-            lines = (
-                done.stdout.strip().splitlines()[-3:] * (words[0] != "info")
-                + done.stderr.strip().splitlines()[-2:]
-            )
-            raise ImageError(f"{what} failed: {' | '.join(line.strip()[:300] for line in lines)}")
+            lines = _last_lines(done.stdout, 3) * (words[0] != "info") + _last_lines(done.stderr, 3)
+            raise ImageError(f"{what} failed: {' | '.join(lines)}")
         return done.stdout.strip()
 
     @property
@@ -101,7 +106,7 @@ class Buildah(Tool):
 
     @property
     def _build_words(self) -> Sequence[str]:
-        return ["bud", "--force-rm", "--isolation", os.environ.get("BUILDAH_ISOLATION", "chroot")]
+        return ["bud", "--isolation", os.environ.get("BUILDAH_ISOLATION", "chroot")]
 
 
 class Skopeo(Tool):
@@ -184,6 +189,11 @@ def findings() -> list[Finding]:
         Finding("pull images", bool(pullers), pullers or "no tool", "sudo apt-get install skopeo"),
         Finding("build images", bool(builders), builders or "no tool", "sudo apt-get install buildah"),
     ]
+
+
+def _last_lines(output: str, count: int) -> list[str]:
+    lines = (line.strip() for line in _COLOUR.sub("", output).splitlines())
+    return [line[:300] for line in lines if line and not line.startswith(_BUILDER_CHATTER)][-count:]
 
 
 def _digest(text: str) -> str:
