@@ -117,6 +117,7 @@ def container_storage(folder):
     )
     (folder / "containers.conf").write_text(
         '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n'
+        '[containers]\nnetns = "host"\n'  # for builds; a network of their own would need /dev/net/tun
     )
     variables = {
         "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
