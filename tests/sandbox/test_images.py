@@ -37,8 +37,9 @@ def archive(engine_variables, tmp_path_factory):
 
 
 @pytest.fixture
-def published(archive):
+def published(archive, tmp_path, monkeypatch):
     """Gives the Debian image's name, and that name by digest, while its registry is up."""
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(write_files(tmp_path, {"logins": "{}"}) / "logins"))
 
     @contextmanager
     def publish(inside=()):

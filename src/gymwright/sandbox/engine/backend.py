@@ -49,7 +49,7 @@ class Engine(Backend):
         remedy = f"run {self.name} as root, or on cgroups v2 with the controllers delegated to your user"
         weaker = {
             "memory": "only for each process",
-            "pids": "shared by all containers",
+            "pids": "a resource limit, which Docker's containers share",
             "cpu": "not enforced",
         }
         subjects = {"memory": "memory cgroup", "pids": "process count", "cpu": "cpu limit"}
@@ -132,7 +132,8 @@ def _copy_files(source: Path, target: Path) -> None:
     with Packer() as packer:
         packer.copy_all(source, "/")
     with packer.snapshot.open() as archive:
-        archive.extractall(target, filter="fully_trusted")
+        archive.extraction_filter = lambda entry, _: entry  # Debian 12's Python has no `filter` argument
+        archive.extractall(target)
 
 
 def _enforced(info: dict[str, object]) -> set[str]:

@@ -1,15 +1,15 @@
-"""A sandbox in a container. Each command is an `exec`."""
+"""A sandbox in a container."""
 
 import asyncio
-from asyncio.subprocess import Process
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from shlex import quote
 
-from gymwright.sandbox.command import CANNOT_START, KILLED, Command, Output, Result, exports
+from gymwright.sandbox.command import CANNOT_START, Command, Result, exports
 from gymwright.sandbox.engine import transfer
-from gymwright.sandbox.engine.cli import CommandLine, end
+from gymwright.sandbox.engine.cli import CommandLine
 from gymwright.sandbox.engine.container import Container
+from gymwright.sandbox.engine.execution import Execution
 from gymwright.sandbox.engine.relay import Relay
 from gymwright.sandbox.errors import BadSnapshot, SandboxError, SandboxWrecked
 from gymwright.sandbox.protocol import AGENT_ROOT, PreparedImage, Sandbox
@@ -18,8 +18,7 @@ from gymwright.sandbox.spec import CAPABILITIES, MIB, SandboxSpec
 
 DISK_INTERVAL = 3.0
 
-# The script comes by standard input, since any user of the machine can read a command line.
-_READ_SCRIPT = """echo "$$"; exec 2>&1; IFS= read -r -d '' script; eval "$script" """
+_NOT_STARTED = b"The command could not be started. All other processes were killed.\n"
 _COPY_ROOT = f"""shopt -s dotglob
 for top in /*; do
   case $top in {AGENT_ROOT}|/proc|/sys|/dev) ;; *) cp -a "$top" {AGENT_ROOT} || exit ;; esac
@@ -41,6 +40,7 @@ class EngineSandbox(Sandbox):
         self._relay = Relay(self._proxy.accept)
         self._disk_watch: asyncio.Task[None] | None = None
         self._overfull = self._used = False
+        self._owners: transfer.Owners = {}
 
     async def put(self, snapshot: Snapshot) -> None:
         await self._put(self._container, snapshot, "")
@@ -72,61 +72,29 @@ class EngineSandbox(Sandbox):
         if self.spec.network.mode == "allowlist" and not self._relay.is_up:
             with suppress(SandboxError):  # a command killed it, and may have removed Perl too
                 await self._relay.start(self._engine, self._container.name)
-        words = [
-            "exec",
-            "--interactive",
-            "--user",
-            command.user,
-            self._container.name,
-            "bash",
-            "-c",
-            _READ_SCRIPT,
-        ]
-        process = await self._engine.spawn(*words)
-        try:
-            result = await self._follow(process, command)
-        finally:
-            await end(process)
+        async with aclosing(Execution(self._engine, self._container)) as execution:
+            if await execution.start(command, self._preamble(command)):
+                result = await execution.result()
+            elif self._used:  # most likely, what runs in the background has used up a limit
+                await self._container.tell("kill -KILL -1")
+                result = Result(CANNOT_START, _NOT_STARTED)
+            else:
+                raise await execution.failure()
+        self._used = True
         if self._overfull:
             raise SandboxWrecked("it went over its disk limit")
         if result.exit_code >= CANNOT_START:
             await self._container.check_alive()
         return result
 
-    async def _follow(self, process: Process, command: Command) -> Result:
-        assert process.stdin and process.stdout
-        process.stdin.write(self._script(command).encode(errors="replace") + b"\0" + command.stdin)
-        process.stdin.close()
-        leader, output = b"", Output(command.output_bytes)
-        with suppress(TimeoutError, ValueError):
-            leader = (await asyncio.wait_for(process.stdout.readline(), 60)).strip()
-        if not (leader.isdigit() or self._used):
-            raise self._engine.failure("exec", leader)
-        self._used = True
-        if not leader.isdigit():  # most likely, what runs in the background has used up a limit
-            await self._container.tell("kill -KILL -1")
-            return Result(
-                CANNOT_START, b"The command could not be started. All other processes were killed.\n"
-            )
-        try:
-            async with asyncio.timeout(command.timeout):
-                while data := await process.stdout.read(65536):
-                    output.add(data)
-                status = await process.wait()
-        except TimeoutError:
-            await self._container.tell(f"kill -KILL -- -{int(leader)}")
-            return output.result(KILLED, timed_out=True)
-        if status < 0:
-            raise SandboxError("the engine's client was killed")
-        return output.result(status)
-
     async def _snapshot(self, selection: Selection) -> Snapshot:
         name, volumes = self._container.name, self.image.handle.volumes
-        capture = transfer.Capture(self._engine.program, name, volumes, selection)
         can_pause = "pause" in self._enforced
         if self._running:
+            await self._note_owners()
             await (self._engine("pause", name) if can_pause else self._container.tell("kill -STOP -1"))
         try:
+            capture = transfer.Capture(self._engine.program, name, volumes, selection, self._owners)
             return await asyncio.to_thread(capture.run, self.spec.limits.disk_mb * MIB)
         finally:
             if self._running:
@@ -134,12 +102,21 @@ class EngineSandbox(Sandbox):
 
     async def _stop(self) -> None:
         await self._stop_helpers()
+        await self._note_owners(after="kill -KILL -1")
         await self._container.stop()
 
     async def _close(self) -> None:
         await self._stop_helpers()
         await self._container.remove()
         await self._tree_holder.remove()
+
+    async def _note_owners(self, after: str = ":") -> None:
+        """Podman's `cp` says that root owns everything. Only root could make `find` lie, and it may chown."""
+        if self._engine.program == "podman" and await self._container.tell(after):
+            survey = Command(transfer.LIST_OWNERS, 60, "0", {}, b"", 64 * MIB)
+            async with aclosing(Execution(self._engine, self._container)) as execution:
+                if await execution.start(survey, "cd /"):
+                    self._owners = transfer.read_owners((await execution.result()).output)
 
     async def _stop_helpers(self) -> None:
         if self._disk_watch:
@@ -171,6 +148,9 @@ class EngineSandbox(Sandbox):
         flags += (
             ["--image-volume", "ignore", "--http-proxy=false"] if self._engine.program == "podman" else []
         )
+        if self._engine.program == "podman" and "pids" not in self._enforced:
+            # Processes are counted for each user namespace, and all else of rootless Podman's shares one.
+            flags += ["--uidmap=0:0:65536", "--gidmap=0:0:65536"]
         wanted = {
             "memory": [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"],
             "pids": [f"--pids-limit={limits.processes + 16}"],  # an `exec` needs some threads to get in
@@ -178,7 +158,7 @@ class EngineSandbox(Sandbox):
         }
         return flags + [flag for limit in wanted if limit in self._enforced for flag in wanted[limit]]
 
-    def _script(self, command: Command) -> str:
+    def _preamble(self, command: Command) -> str:
         limits = self.spec.limits
         # Without cgroups, as for rootless Podman on version 1, limits are for each process or user.
         data_kb = limits.data_kb if "memory" in self._enforced else limits.memory_mb * 1024
@@ -186,6 +166,5 @@ class EngineSandbox(Sandbox):
         variables = exports(self._variables | dict(command.env))
         return (
             f"unset {' '.join(_PROXY_VARIABLES)}; {variables}"  # Docker's client adds the host's proxies
-            f"ulimit -d {data_kb}{processes}; cd -- {quote(self.image.workdir)}; "
-            f"exec bash -c {quote(command.text)}"
+            f"ulimit -d {data_kb}{processes}; cd -- {quote(self.image.workdir)}"
         )

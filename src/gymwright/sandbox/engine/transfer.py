@@ -3,11 +3,12 @@
 import asyncio
 import os
 import posixpath
+import re
 import subprocess
 import tarfile
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 from gymwright.sandbox.engine.cli import PATIENCE, CommandLine
@@ -36,16 +37,29 @@ while IFS= read -r -d '' entry; do
 done
 (( ${#gone[@]} )) && printf '%s\\0' "${gone[@]}" | xargs -0 rm -rf --; true"""
 
+Owners = Mapping[str, tuple[int, int]]
+LIST_OWNERS = (
+    r"find / -xdev -cnewer /etc/hostname \( ! -uid 0 -o ! -gid 0 \) -printf '%U %G %p\0' 2> /dev/null"
+)
+
+
+def read_owners(listing: bytes) -> Owners:
+    found = re.findall(rb"(\d{1,5}) (\d{1,5}) (/[^\0]*)\0", listing)
+    return {os.fsdecode(path): (min(int(uid), 65535), min(int(gid), 65535)) for uid, gid, path in found}
+
 
 async def put(engine: CommandLine, container: str, snapshot: Snapshot, prefix: str = "") -> None:
     with tempfile.TemporaryFile() as plain:
         listing = await asyncio.to_thread(_separate, snapshot, plain, prefix)
-        await engine("exec", "--interactive", container, "bash", "-c", _CLEAR, stdin=listing)
-        keep_owners = ["--archive=false"] if engine.program == "podman" else []
-        await engine("cp", *keep_owners, "-", f"{container}:{prefix or '/'}", stdin=plain)
+        if listing:
+            paths = os.fsencode("".join(listing))
+            await engine("exec", "--interactive", container, "bash", "-c", _CLEAR, stdin=paths)
+        if any(not path.startswith("-") for path in listing):  # Podman refuses an empty archive
+            keep_owners = ["--archive=false"] if engine.program == "podman" else []
+            await engine("cp", *keep_owners, "-", f"{container}:{prefix or '/'}", stdin=plain)
 
 
-def _separate(snapshot: Snapshot, plain: IO[bytes], prefix: str) -> bytes:
+def _separate(snapshot: Snapshot, plain: IO[bytes], prefix: str) -> list[str]:
     """Write the snapshot without its removals. Returns every path, marked with its kind."""
     listing = []
     with snapshot.open() as archive, tarfile.open(fileobj=plain, mode="w") as out:
@@ -56,13 +70,16 @@ def _separate(snapshot: Snapshot, plain: IO[bytes], prefix: str) -> bytes:
             if not is_removal(entry):
                 out.addfile(entry, archive.extractfile(entry) if entry.isreg() else None)
     plain.seek(0)
-    return os.fsencode("".join(listing))
+    return listing
 
 
 class Capture:
     """Blocks. The container must be stopped or paused."""
 
-    def __init__(self, program: str, container: str, volumes: Sequence[str], selection: Selection) -> None:
+    def __init__(
+        self, program: str, container: str, volumes: Sequence[str], selection: Selection, owners: Owners
+    ) -> None:
+        self._owners = owners
         self._program, self._container, self._selection = program, container, selection
         # `diff` does not see into a volume.
         self._whole = selection.paths if selection.whole else volumes
@@ -133,6 +150,7 @@ class Capture:
         path = place(entry.name)
         if not (path in self._changed or within(path, *self._whole) or "\n" in path):
             return
+        entry.uid, entry.gid = self._owners.get(path, (entry.uid, entry.gid))
         if entry.islnk():
             entry.linkname = place(entry.linkname)
         if not self._writer.add(path, entry, archive.extractfile(entry) if entry.isreg() else None):

@@ -1,0 +1,92 @@
+"""One command in a container, as an `exec`.
+
+When an `exec` ends, Podman may drop its last output, and closes the pipe that a server in the background
+still writes to. So ours marks the command's end in the output, and lasts for as long as the pipe is in use.
+"""
+
+import asyncio
+import uuid
+from asyncio.subprocess import Process
+from contextlib import suppress
+from shlex import quote
+
+from gymwright.sandbox.command import KILLED, Command, Output, Result
+from gymwright.sandbox.engine.cli import CommandLine, end
+from gymwright.sandbox.engine.container import Container
+from gymwright.sandbox.errors import SandboxError
+
+START_PATIENCE = 60
+
+# The script comes by standard input, since any user of the machine can read a command line.
+_READ_SCRIPT = """echo "$$"; IFS= read -r -d '' script; eval "$script" """
+_SCRIPT = """{{ ( {preamble}; exec bash -c {command} ) < {stdin} 2>&1; printf '{mark}%03d' $?; }} | cat
+[[ ${{PIPESTATUS[*]}} = '0 0' ]] || exit {killed}
+while read -r _; do :; done"""
+
+
+class Execution:
+    _client: Process
+
+    def __init__(self, engine: CommandLine, container: Container) -> None:
+        self._engine, self._container = engine, container
+        self._mark = uuid.uuid4().hex
+        self._leader = b""
+
+    async def start(self, command: Command, preamble: str) -> bool:
+        """Whether it started. `preamble` is shell text to run first."""
+        self._command = command
+        flags = ["--interactive", "--user", command.user]
+        self._client = await self._engine.spawn(
+            "exec", *flags, self._container.name, "bash", "-c", _READ_SCRIPT
+        )
+        assert self._client.stdin and self._client.stdout
+        script = _SCRIPT.format(
+            preamble=preamble,
+            command=quote(command.text),
+            stdin=f"<(head -c {len(command.stdin)})" if command.stdin else "/dev/null",
+            mark=self._mark,
+            killed=KILLED,
+        )
+        self._client.stdin.write(script.encode(errors="replace") + b"\0" + command.stdin)
+        with suppress(TimeoutError, ValueError):
+            self._leader = (await asyncio.wait_for(self._client.stdout.readline(), START_PATIENCE)).strip()
+        return self._leader.isdigit()
+
+    async def failure(self) -> SandboxError:
+        """Why it did not start."""
+        assert self._client.stderr
+        with suppress(ProcessLookupError):
+            self._client.kill()
+        return self._engine.failure("exec", self._leader + await self._client.stderr.read(4000))
+
+    async def result(self) -> Result:
+        output = Output(self._command.output_bytes)
+        try:
+            async with asyncio.timeout(self._command.timeout):
+                status = await self._read_into(output)
+        except TimeoutError:
+            await self._container.tell(f"kill -KILL -- -{int(self._leader)}")
+            return output.result(KILLED, timed_out=True)
+        if status < 0:
+            raise SandboxError("the engine's client was killed")
+        return output.result(status)
+
+    async def aclose(self) -> None:
+        if hasattr(self, "_client"):
+            await end(self._client)
+
+    async def _read_into(self, output: Output) -> int:
+        assert self._client.stdout
+        mark, held = self._mark.encode(), b""
+        try:
+            while data := await self._client.stdout.read(65536):
+                before, found, status = (held + data).partition(mark)
+                if found and len(status) >= 3:
+                    held = before
+                    return int(status[:3]) if status[:3].isdigit() else KILLED
+                held += data
+                output.add(held[: -len(mark) - 3])  # the mark may come in pieces
+                held = held[-len(mark) - 3 :]
+        finally:
+            output.add(held)
+        return await self._client.wait()  # the command killed the shell around it
