@@ -146,7 +146,11 @@ def registry(folder, inside=()):
     )
     (folder / "config.yml").write_text(settings)
     command = [*inside, "docker-registry", "serve", folder / "config.yml"]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+    bare = {"PATH": os.environ["PATH"]}  # it takes every REGISTRY_ variable for a setting
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=bare) as server,
+    ):
         try:
             deadline = time.monotonic() + 30
             while "listening on" not in (folder / "log").read_text():

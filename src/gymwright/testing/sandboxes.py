@@ -32,6 +32,7 @@ WORLD = {
     "lib/a.txt": "a",
     "data/b.txt": "b",
     "moved/c.txt": "c",
+    "deep/down/d.txt": "d",
 }
 _LISTING = (
     "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; find . -type f -exec cat {} + | fold -w1 | sort"
@@ -164,6 +165,13 @@ async def the_hand_over_is_faithful_and_no_wider(bench: Bench) -> None:
     )
 
 
+async def a_lone_change_deep_in_the_tree_is_found(bench: Bench) -> None:
+    sandbox = await bench.start()
+    await say(sandbox, "echo -n D > deep/down/d.txt")
+    path = f"{sandbox.image.workdir}/deep/down/d.txt"
+    assert (await sandbox.snapshot()).read(path) == b"D", "the change was lost"
+
+
 async def a_hostile_end_state_is_made_harmless(bench: Bench) -> None:
     sandbox = await bench.start(limits=SandboxLimits(disk_mb=16))
     await say(
@@ -249,6 +257,7 @@ SANDBOX_CHECKS: list[SandboxCheck] = [
     nothing_inside_looks_like_a_failure_outside,
     a_stopped_sandbox_runs_nothing,
     the_hand_over_is_faithful_and_no_wider,
+    a_lone_change_deep_in_the_tree_is_found,
     a_hostile_end_state_is_made_harmless,
     a_snapshot_of_a_live_sandbox_is_of_one_moment,
     the_whole_tree_can_be_shown_read_only,
@@ -263,7 +272,7 @@ async def check_backend(
     """Run the checks on an image with bash, coreutils, findutils and a user called nobody."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in WORLD.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(text)
         for check in checks:
             async with AsyncExitStack() as closing:

@@ -9,6 +9,7 @@ import tarfile
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import IO
 
 from gymwright.sandbox.engine.cli import PATIENCE, CommandLine
@@ -106,7 +107,10 @@ class Capture:
             raise _failure(done.stderr)
         lines = [line.partition(" ") for line in os.fsdecode(done.stdout).split("\n")]
         changes = [(kind, posixpath.normpath(path)) for kind, _, path in lines if path.startswith("/")]
-        self._changed = {path for kind, path in changes if kind != "D" and path not in _OWN_FILES}
+        written = {path for kind, path in changes if kind != "D" and path not in _OWN_FILES}
+        # Podman does not list every folder above a change.
+        above = {str(folder) for path in written for folder in PurePosixPath(path).parents[:-1]}
+        self._changed = written | above
         return sorted(path for kind, path in changes if kind == "D")
 
     def _sources(self) -> list[str]:
