@@ -56,8 +56,8 @@ async def test_a_bug_fix_becomes_a_task(tmp_path, commit):
     assert done.returncode == 0, done.stderr
     task = tmp_path / f"repo-{fix[:7]}"
     plan = json.loads((task / "tests/plan.json").read_text())
-    assert plan["must_turn_green"] == ["tests/test_stats.py::test_half"]
-    assert plan["must_stay_green"] == ["tests/test_stats.py::test_whole"]
+    assert plan["must_turn_green"] == {"tests/test_stats.py::test_half": 1}
+    assert plan["must_stay_green"] == {"tests/test_stats.py::test_whole": 1}
     assert (task / "instruction.md").read_text().endswith("\n\nKeep fractions\n")
     assert (await reference_of(task)).reward == 1
 
@@ -71,6 +71,36 @@ async def test_a_bug_fix_becomes_a_task(tmp_path, commit):
         "echo 'def mean(v): return 1.5' > src/stats.py",
     ):
         assert (await outcome_of(task, cheat)).reward == 0, cheat
+    killed = await outcome_of(task, "echo 'import os; os.kill(os.getpid(), 9)' > src/stats.py")
+    assert killed.reward == 0 and "twice" in killed.notes[0]  # so a kill from outside is tried again
+
+
+async def test_a_commit_of_an_awkward_project(tmp_path, commit):
+    test = """import json, os, pytest
+from iniconfig import LIMIT
+from iniconfig.testing.tools import STEP
+
+@pytest.mark.parametrize("differs", [os.urandom(4).hex()])
+def test_data(differs):
+    assert [LIMIT, STEP] == json.load(open("tests/data.json"))
+"""
+
+    def state(number):
+        code = {
+            "iniconfig/__init__.py": f"LIMIT = {number}",
+            "iniconfig/testing/tools.py": f"STEP = {number}",
+        }
+        return code | {"tests/data.json": f"[{number}, {number}]"}
+
+    settings = {
+        "pytest.ini": "[pytest]\naddopts = --cov --import-mode=importlib",
+        "tests/more/test_stats.py": test,
+    }
+    commit("Add", state(1) | settings)
+    assert run("new", "task", "--from-commit", "repo", commit("Fix", state(2)), cwd=tmp_path).returncode == 0
+    half, rest = "sed -i s/1/2/ iniconfig/__init__.py", "sed -i s/1/2/ iniconfig/testing/tools.py"
+    assert (await outcome_of(tmp_path / "task", half)).reward == 0
+    assert (await outcome_of(tmp_path / "task", half, rest, "echo 'exit()' > test_mine.py")).reward == 1
 
 
 @pytest.mark.parametrize(

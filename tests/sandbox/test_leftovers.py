@@ -6,6 +6,7 @@ import sys
 import uuid
 from pathlib import Path
 
+from gymwright import Environment, SandboxTools, load
 from gymwright.sandbox import start_sandbox
 from tests.support import engine
 from tests.support.tasks import eventually, processes_marked
@@ -74,3 +75,24 @@ async def test_many_sandboxes_leave_no_descriptor_open(sandboxed):
     for _ in range(30):
         last = await cycle()
     assert all(now <= before + 2 for now, before in zip(last, first, strict=True))
+
+
+async def test_an_environments_sandbox_ends_with_its_episode(sandboxed):
+    class Shell(Environment):
+        toolsets = [SandboxTools]
+
+        @classmethod
+        def list_tasks(cls, split):
+            return [{}]
+
+        def get_prompt(self):
+            return "Go."
+
+        async def setup(self):
+            self.sandbox = await start_sandbox()
+
+    mark = uuid.uuid4().hex
+    async with load(Shell) as gym, gym.open("train", 0) as episode:
+        await episode.call("bash", {"command": f"(exec -a {mark} sleep 60) &"})
+        eventually(lambda: processes_marked(mark))
+    assert not processes_marked(mark)

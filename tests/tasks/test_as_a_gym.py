@@ -77,5 +77,7 @@ async def test_the_file_tools(folder):
         for path in ("missing", "/bin/ls", "new"):
             assert (await use("view_file", path=path)).startswith("error: ")
         assert (await use("write_file", path="/usr/bin/x", content="")).startswith("error: Cannot write")
+        await use("write_file", path="~/at home", content="here")
+        assert await use("bash", command="cat '/root/at home'") == "here"
         await use("write_file", path="answer", content="42")
         assert (await episode.call("submit", {})).finished and (await episode.finish()).reward == 1

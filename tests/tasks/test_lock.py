@@ -59,6 +59,16 @@ async def test_a_run_on_a_drifted_folder_stops_and_names_each_change(locked):
     assert lock(locked)[1]["seed"] == 7 and lock(locked, "--check")[0] == 0
 
 
+def test_a_held_out_task_that_moves_into_training_is_a_drift(tmp_path):
+    write_task(tmp_path / "train/a"), write_task(tmp_path / "test/b", 'task.name = "org/b"')
+    lock(tmp_path)
+    (tmp_path / "test/b").rename(tmp_path / "train/b")
+    assert lock(tmp_path, "--check", "--seed", 5)[1]["changes"] == [
+        "org/b: place: split changed",
+        "the seed was 0",
+    ]
+
+
 async def test_tests_that_change_during_a_locked_run_give_no_reward(locked):
     async with load(locked) as gym, gym.open("train", 0) as episode:
         write_files(locked, {"a/tests/test.sh": "echo 1 > /logs/verifier/reward.txt"})

@@ -39,6 +39,7 @@ def test_each_phases_network_rule(tmp_path, settings, agent, grader):
     assert (task.spec.network, task.steps[0].grading.spec.network) == tuple(
         map(Network.parse, (agent, grader))
     )
+    assert read(tmp_path, network="public")[0].spec.network == Network("open")
     [task] = read(tmp_path, network="b.test")
     assert task.spec.network == task.steps[0].grading.spec.network == Network("allowlist", ["b.test"])
 
@@ -65,6 +66,7 @@ def test_each_phases_network_rule(tmp_path, settings, agent, grader):
         ("", {"instruction.md": None}, "instruction.md is missing"),
         ("", {"instruction.md": "<!-- canary 1 -->\n"}, "instruction.md is empty"),
         ("", {"instruction.md": b"one\ncaf\xe9"}, "not UTF-8, at line 2"),
+        (None, {"instruction.md": None, "instructions.md": "Go."}, "instruction.md is missing"),
         ("", {"tests/test.sh": None}, "tests/test.sh is missing"),
         ("", {"tests/test.sh": b"#!/bin/bash\r\n"}, "Unix line endings"),
     ],
@@ -83,6 +85,14 @@ def test_unsupported_tasks_can_be_left_out_but_broken_ones_cannot(tmp_path, capl
     write_task(tmp_path / "broken", "[")
     with pytest.raises(GymwrightError, match="task broken"):
         read(tmp_path, skip_unsupported=True)
+
+
+def test_parts_that_will_not_be_used_are_warned_of(tmp_path, caplog):
+    write_task(tmp_path, 'gymwright.image = "host"', files={"environment/Dockerfile": "", "steps/b/x": ""})
+    (tmp_path / "tests/expected").symlink_to("../expected")
+    read(tmp_path)
+    for warning in ("the Dockerfile is not run", "steps/b is not played", "tests/expected links out"):
+        assert warning in caplog.text
 
 
 def test_a_typo_in_harbors_tables_is_a_warning(tmp_path, caplog):

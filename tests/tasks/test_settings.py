@@ -123,3 +123,35 @@ async def test_what_the_network_rule_refused_is_in_the_outcome(tmp_path):
     fetch = "python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.3:9/\")'"
     outcome, seen = await play(task, fetch)
     assert "403" in seen[0] and list(outcome.notes) == ["the network rule refused 127.0.0.3:9"]
+
+
+async def test_a_script_that_ends_by_stopping_its_server_is_believed(tmp_path):
+    task = write_task(tmp_path, test=f"sleep 60 & {paying_for(ANSWERED)}; sleep 0.05; kill $!; wait $!")
+    assert [(await outcome_of(task, *work)).reward for work in ([SOLVE], [])] == [1, 0]
+
+
+async def test_a_worlds_script_is_runnable_only_if_it_was(tmp_path):
+    task = write_task(tmp_path, test=paying_for("[ -x run.sh ]"), files={"environment/run.sh": ""})
+    assert [(await outcome_of(task, *work)).reward for work in (["chmod +x run.sh"], [])] == [1, 0]
+
+
+async def test_the_grader_can_tell_which_file_is_newer(tmp_path):
+    task = write_task(tmp_path, test=paying_for("[ source -nt built ]"))
+    assert (await outcome_of(task, "touch -d @1000.1 built; touch -d @1000.2 source")).reward == 1
+
+
+async def test_a_sparse_file_does_not_push_the_answer_out(tmp_path):
+    task = write_task(tmp_path, "environment.storage_mb = 8")
+    assert (await outcome_of(task, "truncate -s 8M a.img", SOLVE)).reward == 1
+
+
+async def test_a_reference_that_fails_says_how(tmp_path):
+    failed = await reference_of(write_task(tmp_path / "a", solve="no-such-tool"))
+    assert "solve.sh exited with 127" in failed.notes[0] and "no-such-tool" in failed.notes[0]
+    strict = write_task(tmp_path / "b", solve="touch /etc/made", test=f"cat /etc/made && {paying_for(':')}")
+    assert "outside what is handed over: /etc/made" in (await reference_of(strict)).reason
+
+
+async def test_the_host_image_refuses_a_work_directory_that_it_cannot_write(tmp_path):
+    task = write_task(tmp_path, 'environment.workdir = "/usr/src/app"')
+    assert "/usr/src/app is read-only" in (await outcome_of(task)).reason

@@ -49,7 +49,7 @@ async def test_only_the_last_step_counts_where_the_task_says_so(tmp_path):
 async def test_a_step_below_its_minimum_ends_the_task(tmp_path, least):
     task = two_steps(tmp_path, first=f"min_reward = {least}")
     outcome, seen = await play(task, "submit", "mkdir -p room; touch room/b")
-    assert outcome.reward == 0 and "not enough" in seen[0]
+    assert outcome.reward == 0 and "not enough" in seen[0] and "reward is below" in outcome.notes[0]
     assert (await reference_of(task)).reward == 1
 
 
@@ -66,3 +66,16 @@ async def test_an_agent_that_wrecks_its_sandbox_between_steps_is_graded(tmp_path
         two_steps(tmp_path), "touch a; mkdir setup.sh; rm /bin /lib64 /lib", "submit", "ls"
     )
     assert outcome.reward == 0.5
+
+
+async def test_with_no_reference_failing_a_step_that_the_next_builds_on_is_a_number(tmp_path):
+    files = {f"steps/{step}/solution/solve.sh": None for step in ("one", "two")}
+    task = two_steps(tmp_path, files=files | {"steps/two/workdir/setup.sh": "cp a kept"})
+    assert (await outcome_of(task, "submit")).reward == 0
+
+
+async def test_a_steps_own_user_can_work(tmp_path):
+    outcome, seen = await play(
+        two_steps(tmp_path, first='agent.user = "nobody"'), "touch a", "submit", "id -un"
+    )
+    assert (outcome.reward, seen[2]) == (0.5, "root")

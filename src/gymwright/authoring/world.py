@@ -17,6 +17,7 @@ from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, 
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
+from gymwright.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +137,10 @@ class EnvironmentWorld(World):
                 await self._hook("teardown")
         finally:
             self._worker.close()
+            sandbox = getattr(self._instances.get(self._blueprint.environment), "__dict__", {}).get("sandbox")
             self._instances.clear()
+            if isinstance(sandbox, Sandbox):
+                await sandbox.close()
 
     @property
     def _instance(self) -> Any:

@@ -41,6 +41,8 @@ def lock(
     pins = asyncio.run(_pins(gyms, file))
     now = Lock(seed=seed if seed is not None else earlier.seed if earlier else 0, pins=pins)
     changes = differences(earlier.pins, pins) if earlier else []
+    if earlier and earlier.seed != now.seed:
+        changes.append(f"the seed was {earlier.seed}")
     if not check:
         now.write(file)
     if as_json:
@@ -57,6 +59,8 @@ def lock(
         print(f"{verdict} {file}: {len(pins)} locked, seed {now.seed}", *changes, sep="\n  ")
         if now.unpinned:
             print(f"Unpinned, since the host image is this machine's own programs: {', '.join(now.unpinned)}")
+        if path.is_file():
+            print("That covers its code and its tasks, but no image or other file that it opens.")
     if check and changes:
         raise Exit(1)
 

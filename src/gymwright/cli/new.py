@@ -67,6 +67,7 @@ def _from_commit(path: Path | None, place: str, name: str, packages: list[str], 
         commit = Commit.read(repository, name)
         path = path or Path(f"{Path(place).resolve().name.removesuffix('.git')}-{commit.id[:7]}")
         try:
+            print("Running its tests after the commit and before it", file=sys.stderr)
             with drafting(path) as draft:
                 plan = asyncio.run(write_task(commit, draft, packages, TaskOptions(image=image)))
         except NotABugFix as error:

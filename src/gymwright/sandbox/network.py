@@ -33,9 +33,13 @@ class Network:
 
     @classmethod
     def parse(cls, rule: str) -> Self:
-        """From `none`, `open`, or hosts with commas between them."""
-        if rule in ("none", "open"):
-            return cls("open" if rule == "open" else "none")
+        """From `none` or `open`, Harbor's words for them, or hosts with commas between them."""
+        if rule in ("none", "no-network"):
+            return cls("none")
+        if rule in ("open", "public"):
+            return cls("open")
+        if rule == "allowlist":
+            raise DeclarationError("for an allow-list, give the hosts, with commas between them")
         return cls("allowlist", rule.split(","))
 
     def allows(self, host: str) -> bool:

@@ -93,7 +93,7 @@ class Packer:
             self._archive.addfile(entry, io.BytesIO(data))
 
     def copy(self, source: Path, path: str, *, runnable: bool = False) -> None:
-        """One file, link or folder, without what is in the folder."""
+        """One file, link or folder, without what is in it. Of a mode it keeps what a clone would."""
         status = source.lstat()
         if stat.S_ISDIR(status.st_mode):
             self.folder(path)
@@ -106,9 +106,10 @@ class Packer:
             with source.open("rb") as content:
                 self._archive.addfile(entry, content)
 
-    def copy_all(self, folder: Path, path: str, ignore: Ignore = is_litter) -> None:
+    def copy_all(self, folder: Path, path: str, ignore: Ignore = is_litter, *, scripts: bool = False) -> None:
+        """`scripts` makes each `.sh` file runnable, whatever its mode."""
         for name, source in walk(folder, ignore):
-            self.copy(source, f"{path.rstrip('/')}/{name}", runnable=name.endswith(".sh"))
+            self.copy(source, f"{path.rstrip('/')}/{name}", runnable=scripts and name.endswith(".sh"))
 
     def _entry(self, path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
         entry = tarfile.TarInfo(path.lstrip("/") or ".")

@@ -108,7 +108,7 @@ class Sandbox(ABC):
 
     async def read_file(self, path: str) -> bytes:
         """As the sandbox's user. Raises `ToolError` unless it is a readable, plain file of up to 16 MiB."""
-        file = quote(path)
+        file = _word(path)
         check = f"[[ -f {file} ]] || {{ echo 'There is no such file.'; exit 1; }}"
         result = await self.run(
             f"{check}; head -c {MAX_FILE_BYTES + 1} < {file}", output_bytes=MAX_FILE_BYTES
@@ -120,7 +120,7 @@ class Sandbox(ABC):
 
     async def write_file(self, path: str, content: bytes | str) -> None:
         """As the sandbox's user, making the folders above it. Raises `ToolError` if that fails."""
-        file, folder = quote(path), quote(path.rpartition("/")[0] or ".")
+        file, folder = _word(path), _word(path.rpartition("/")[0] + "/" if "/" in path else ".")
         check = f"[[ -f {file} || ! -e {file} ]] || {{ echo 'It is not a plain file.'; exit 1; }}"
         data = content.encode(errors="replace") if isinstance(content, str) else content
         result = await self.run(f"{check}; mkdir -p -- {folder} && cat > {file}", stdin=data)
@@ -245,3 +245,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _sandbox(self, spec: SandboxSpec, image: PreparedImage) -> Sandbox: ...
+
+
+def _word(path: str) -> str:
+    return f"~/{quote(path[2:])}" if path.startswith("~/") else quote(path)

@@ -24,6 +24,7 @@ KERNEL_PATHS = ("/proc", "/sys", "/dev")
 MAX_DEPTH = 64
 MAX_PATH_BYTES = 1024
 MAX_NOTES = 20
+SMALL_BYTES = 2**20
 ENTRY_BYTES = 4096
 """A disk limit allows one file, folder or link for each this many bytes."""
 
@@ -95,8 +96,9 @@ class Writer:
 
     def __init__(self, out: IO[bytes], selection: Selection, max_bytes: int) -> None:
         self.notes: list[str] = []
-        self._archive = tarfile.TarFile(fileobj=out, mode="w", format=tarfile.GNU_FORMAT)
+        self._archive = tarfile.TarFile(fileobj=out, mode="w", format=tarfile.PAX_FORMAT)
         self._out, self._selection, self._room = out, selection, max_bytes
+        self._reserve = max_bytes // 4  # so that a sparse file does not push a small answer out
         self._entries_left = max_bytes // ENTRY_BYTES + 1024
         self._files: set[str] = set()
 
@@ -123,7 +125,7 @@ class Writer:
         entry.type = tarfile.REGTYPE if found.isreg() else found.type
         entry.size = found.size if found.isreg() else 0
         entry.mode = found.mode & 0o1777
-        entry.uid, entry.gid, entry.mtime = found.uid, found.gid, min(max(int(found.mtime), 0), 2**33 - 1)
+        entry.uid, entry.gid, entry.mtime = found.uid, found.gid, min(max(found.mtime, 0), 2**33 - 1)
         entry.linkname = found.linkname.lstrip("/") if found.islnk() else found.linkname
         if found.issym() and self._selection.movable:
             entry.linkname = posixpath.relpath(_target(path, found.linkname), posixpath.dirname(path))
@@ -142,7 +144,8 @@ class Writer:
     def _problem(self, path: str, entry: tarfile.TarInfo) -> str | None:
         if not _is_shallow(path):
             return "it lies too deep"
-        if self._entries_left <= 0 or (entry.isreg() and entry.size > self._room):
+        room = self._room + (self._reserve if entry.size <= SMALL_BYTES else 0)
+        if self._entries_left <= 0 or (entry.isreg() and entry.size > room):
             return "it does not fit in the disk limit"
         if self._selection.holds_hidden(path) and not entry.isdir():
             return "the grader needs a folder there"

@@ -39,7 +39,8 @@ class Image:
     build_timeout: float = 600
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "packages", tuple(self.packages))
+        packages = [self.packages] if isinstance(self.packages, str) else self.packages
+        object.__setattr__(self, "packages", tuple(packages))
         for part in ("build", "files"):
             if (folder := getattr(self, part)) is not None:
                 if not os.path.isdir(folder):  # noqa: PTH112
@@ -93,6 +94,9 @@ class SandboxSpec:
     """Added to the image's variables. None of the host's is passed on."""
 
     def __post_init__(self) -> None:
+        for name, kind in (("image", Image), ("limits", SandboxLimits), ("network", Network)):
+            if not isinstance(value := getattr(self, name), kind):
+                raise DeclarationError(f"a sandbox's {name} must be {kind.__name__}(...), not {value!r}")
         check_variables(self.env)
 
 

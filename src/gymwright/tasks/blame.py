@@ -20,25 +20,37 @@ MAX_PATHS_NAMED = 10
 
 async def grade(workspace: Workspace, state: Snapshot) -> Score:
     """A grader that fails twice, and works on a control, gives the floor. Otherwise it is `Breakage`."""
-    prepared, step = workspace.prepared, workspace.step
-    failures: list[NoReward] = []
-    lost = 0
-    while len(failures) < 2:
-        try:
-            return await grade_once(prepared, step, state, workspace.seed)
-        except NoReward as failure:
-            failures.append(failure)
-        except SandboxError:
-            if (lost := lost + 1) == 2:
-                raise
-    why, output = str(failures[-1]), failures[-1].output
+    try:
+        return await _grade_twice(workspace, state)
+    except NoReward as failure:
+        why, output = str(failure), failure.output
     if workspace.has_solution:  # this is the control
-        raise Breakage(
-            f"on the reference, {why}. {_last_words(output)}".strip(), "the grader fails on the reference"
-        )
+        await explain_shortfall(workspace)
+        said = [f"on the reference, {why}", *workspace.notes, _last_words(output)]
+        raise Breakage(". ".join(filter(None, said)), "the grader fails on the reference")
     await require_control(workspace)
     workspace.notes.append(f"{why}, twice, and the grader works on a control; so this earns the floor")
-    return Score(prepared.task.config.gymwright.reward_floor, {}, output)
+    return Score(workspace.prepared.task.config.gymwright.reward_floor, {}, output)
+
+
+async def _grade_twice(workspace: Workspace, state: Snapshot) -> Score:
+    """Or once, if that works. A sandbox that was lost does not count as one of the two."""
+    failed: NoReward | None = None
+    was_lost = False
+    while True:
+        try:
+            return await grade_once(workspace.prepared, workspace.step, state, workspace.seed)
+        except NoReward as failure:
+            # A script that ends by stopping its own server always seems to have been terminated.
+            if failed and failed.doubtful and failure.doubtful:
+                return failure.doubtful
+            if failed:
+                raise
+            failed = failure
+        except SandboxError:
+            if was_lost:
+                raise
+            was_lost = True
 
 
 async def require_control(workspace: Workspace, *, graded: bool = True) -> None:
@@ -56,7 +68,7 @@ async def require_control(workspace: Workspace, *, graded: bool = True) -> None:
                     await control.run(SOLVE)
             if not graded:
                 return
-            score = await grade_once(prepared, step, await control.end_state(last=True), workspace.seed)
+            score = await _grade_twice(control, await control.end_state(last=True))
     except (NoReward, NotReady, SandboxWrecked) as failure:
         raise Breakage(
             f"{cause}: {failure}. {_last_words(getattr(failure, 'output', ''))}".strip(), cause
@@ -78,7 +90,7 @@ async def explain_shortfall(workspace: Workspace) -> None:
             everything = await sandbox.snapshot(
                 replace(selection, paths=[*selection.paths, *outside[:100]], exclude=())
             )
-        if is_full(workspace, await grade_once(prepared, step, everything, workspace.seed)):
+        if is_full(workspace, await _grade_twice(workspace, everything)):
             more = len(outside) - MAX_PATHS_NAMED
             paths = ", ".join(outside[:MAX_PATHS_NAMED]) + (f" and {more} more" if more > 0 else "")
             note = (

@@ -60,6 +60,7 @@ def pins_of(task: Task) -> Pins:
             for step in steps
         }
         | tables(_WORLD_KEYS),
+        "place": {"split": task.split},
         "tests": test_pins(task),
         "rubric": tables(_RUBRIC_KEYS),
         "reference": _digests(root, [step.solution for step in steps]),
@@ -84,7 +85,7 @@ def _pack(packer: Packer, folders: Sequence[Path], place: str) -> None:
     packer.remove(place)
     packer.folder(place, 0o777)
     for folder in folders:
-        packer.copy_all(folder, place, _ignoring(folder))
+        packer.copy_all(folder, place, _ignoring(folder), scripts=True)
 
 
 def _ignoring(folder: Path) -> Ignore:

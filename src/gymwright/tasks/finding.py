@@ -55,9 +55,11 @@ def _task_folders(folder: Path, depth: int) -> Iterator[Path]:
     if any(entry.name in _MARKS for entry in entries):
         yield folder
     elif depth:
-        for entry in entries:
-            if entry.is_dir() and not entry.name.startswith(".") and not Path(entry, "pyvenv.cfg").exists():
-                yield from _task_folders(Path(entry), depth - 1)
+        inner = [Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+        inner = [path for path in inner if not (path / "pyvenv.cfg").exists()]
+        found = [task for path in inner for task in _task_folders(path, depth - 1)]
+        # With tests and no instruction it is a broken task, which should not be passed over.
+        yield from found or ([folder] if (folder / "tests/test.sh").exists() else [])
 
 
 def _with_own_names(tasks: list[Task]) -> list[Task]:

@@ -4,10 +4,14 @@ import json
 import os
 import re
 import sys
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from gymwright.core.errors import GymwrightError
 from gymwright.sandbox import get_backend
@@ -22,7 +26,6 @@ from gymwright.tasks.scaffold import TEMPLATES, copy_template
 from gymwright.tasks.workspace import SOLVE, Workspace
 
 _TEST_MODULE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_tests?|tests?)\.py")
-_IN_TEST_FOLDER = re.compile(r"(.*/)?(tests?|testing)/.*")
 _PROTECTED = [
     "conftest.py",
     "pytest.ini",
@@ -63,42 +66,65 @@ class Commit:
             name for name in {*self.before, *self.after} if self.before.get(name) != self.after.get(name)
         )
 
+    @cached_property
+    def tests(self) -> set[str]:
+        """Test modules, and the data and helpers beside them."""
+        names = {*self.before, *self.after}
+        modules = {name for name in names if _TEST_MODULE.fullmatch(name) or name.endswith("conftest.py")}
+        with_modules = {Path(name).parent for name in modules}
+
+        def holds_tests(folder: Path) -> bool:
+            # Inside a package, `test` and `testing` are often library code.
+            plain = folder in with_modules or len(folder.parts) == 1
+            return folder.name == "tests" or (folder.name in ("test", "testing") and plain)
+
+        return modules | {name for name in names if any(map(holds_tests, Path(name).parents))}
+
+    @property
+    def modules_to_run(self) -> list[str]:
+        """Those that changed. If only their data did, there is no telling which read it."""
+        modules = sorted(name for name in self.after if _TEST_MODULE.fullmatch(name))
+        return [name for name in modules if self.before.get(name) != self.after[name]] or modules
+
 
 async def write_task(
     commit: Commit, folder: Path, packages: Sequence[str], options: TaskOptions
-) -> dict[str, list[str]]:
+) -> dict[str, Any]:
     """Returns the plan for the tests, which is found by running them before the fix and after it."""
-    changed_tests = [name for name in commit.changed if _is_test(name)]
-    fixed = [name for name in commit.changed if not _is_test(name)]
-    if not changed_tests or not fixed:
-        raise NotABugFix(f"commit {commit.id[:10]} changes {'only tests' if changed_tests else 'no test'}")
+    fixed = [name for name in commit.changed if name not in commit.tests]
+    if not fixed or fixed == commit.changed or not commit.modules_to_run:
+        raise NotABugFix(f"commit {commit.id[:10]} changes {'no test' if fixed else 'only tests'}")
     _write_files(commit, fixed, folder)
-    (folder / "task.toml").write_text(_settings(commit, packages, options.image))
-    # If only their data changed, there is no telling which tests read it.
-    modules = [name for name in changed_tests if name in commit.after and _TEST_MODULE.fullmatch(name)]
-    plan = {"run": modules, "must_turn_green": [], "must_stay_green": [], "protected": _PROTECTED}
+    (folder / "task.toml").write_text(settings := _settings(commit, packages, options.image))
+    plan = {"run": commit.modules_to_run, "own_modules": _own_modules(fixed), "protected": _PROTECTED}
+    plan |= {"must_turn_green": [], "must_stay_green": []}
     _write_plan(plan, folder)
 
     task, backend = Reader(folder.resolve(), options).read(folder.name, "train"), get_backend(options.sandbox)
     prepared = await PreparedTask.of(task, backend, await prepare_images(task, backend), None)
-    before, _ = await _passing(prepared, solved=False)
-    after, output = await _passing(prepared, solved=True)
+    began = time.monotonic()
+    after, output = await _passing(prepared, task.steps[0].grading.seconds, solved=True)
     if not after:
         advice = "give what they import with --package, or use --image"
         raise NotABugFix(f"none of the commit's tests passes after it; {advice}. They printed:\n{output}")
-    if not after - before:
+    seconds = 60 + 10 * round(time.monotonic() - began)  # the bug may be an endless loop
+    before, _ = await _passing(prepared, seconds, solved=False)
+    if not (turning := after - before):
         raise NotABugFix(
             f"no test fails before commit {commit.id[:10]} and passes after it. They printed:\n{output}"
         )
-    plan |= {"must_turn_green": sorted(after - before), "must_stay_green": sorted(after & before)}
-    _write_plan(plan, folder)
-    return plan
+    found = {
+        "must_turn_green": {name: after[name] for name in sorted(turning)},
+        "must_stay_green": {name: after[name] for name in sorted(after) if name not in turning},
+    }
+    _write_plan({**plan, **found}, folder)
+    (folder / "task.toml").write_text(f"{settings}\n[verifier]\ntimeout_sec = {seconds}\n")
+    return found
 
 
-def _is_test(name: str) -> bool:
-    return bool(_TEST_MODULE.fullmatch(name) or _IN_TEST_FOLDER.fullmatch(name)) or name.endswith(
-        "conftest.py"
-    )
+def _own_modules(fixed: Sequence[str]) -> list[str]:
+    tops = {Path(name.removeprefix("src/")).parts[0] for name in fixed if name.endswith(".py")}
+    return sorted({top.removesuffix(".py") for top in tops} - {*sys.stdlib_module_names, "pytest", "_pytest"})
 
 
 def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
@@ -109,7 +135,7 @@ def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
         folder / "environment",
     )
     write(
-        {n: b for n, b in commit.after.items() if _is_test(n) or Path(n).name in _PROTECTED},
+        {n: b for n, b in commit.after.items() if n in commit.tests or Path(n).name in _PROTECTED},
         folder / "tests/files",
     )
     write({name: commit.after[name] for name in fixed if name in commit.after}, folder / "solution/files")
@@ -139,11 +165,11 @@ env = {{ PYTHONPATH = "/app/src:/app" }}
 {own if on_host else ""}"""
 
 
-def _write_plan(plan: Mapping[str, Sequence[str]], folder: Path) -> None:
+def _write_plan(plan: Mapping[str, object], folder: Path) -> None:
     (folder / "tests/plan.json").write_text(json.dumps(plan, indent=1) + "\n")
 
 
-async def _passing(prepared: PreparedTask, *, solved: bool) -> tuple[set[str], str]:
+async def _passing(prepared: PreparedTask, seconds: float, *, solved: bool) -> tuple[Counter[str], str]:
     step = prepared.task.steps[0]
     async with aclosing(Workspace(prepared, None)) as workspace:
         await workspace.start()
@@ -153,6 +179,6 @@ async def _passing(prepared: PreparedTask, *, solved: bool) -> tuple[set[str], s
             await workspace.run(SOLVE)
         changes = [await workspace.end_state(last=True), pack_tests(step.grading.tests)]
     async with await prepared.backend.start_grader(step.grading.spec, prepared.image, changes) as grader:
-        result = await grader.run("/tests/test.sh", timeout=step.grading.seconds, output_bytes=3000)
+        result = await grader.run("/tests/test.sh", timeout=seconds, output_bytes=3000)
         report = await grader.run("cat /tmp/passed.json", output_bytes=2**26)
-    return set(json.loads(report.output) if report.ok else ()), result.text.strip()
+    return Counter(json.loads(report.output) if report.ok else ()), result.text.strip()

@@ -44,9 +44,14 @@ async def _run_tests(prepared: PreparedTask, step: Step, sandbox: Sandbox) -> Sc
     try:
         if result.timed_out:
             raise NoReward(f"the tests took longer than {grading.seconds:g} s")
-        if result.exit_code in (KILLED, TERMINATED):  # any reward that it wrote was a default
+        if result.exit_code == KILLED:  # any reward that it wrote was a default
             raise NoReward("the tests were killed")
-        return replace(read_score(await sandbox.snapshot(REWARD_FILES), own.reward_key), output=result.text)
+        score = replace(read_score(await sandbox.snapshot(REWARD_FILES), own.reward_key), output=result.text)
+        if result.exit_code == TERMINATED:
+            terminated = NoReward("the tests were terminated")
+            terminated.doubtful = score
+            raise terminated
+        return score
     except NoReward as failure:
         failure.output = result.text
         raise

@@ -49,9 +49,9 @@ class PreparedTask:
             script = f"set -- {shlex.join(paths)}; {_SURVEY}"
             result = await sandbox.run(script, timeout=60, output_bytes=2**20)
         if not result.ok:
-            raise Breakage(
-                f"no command runs in the image: {result.text[-300:]}", "the image cannot run commands"
-            )
+            hint = "; the task sets PATH, in which $PATH is not expanded" if "PATH" in task.spec.env else ""
+            reason = f"no command runs in the image: {result.text[-300:].strip()}{hint}"
+            raise Breakage(reason, "the image cannot run commands")
         user, group, *real = result.text.splitlines()[-len(paths) - 2 :]
         real_paths = dict(zip(paths, map(absolute, real), strict=True))
         prepared = cls(task, backend, images, real_paths, (int(user), int(group)), locked_tests)

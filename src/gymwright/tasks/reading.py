@@ -18,8 +18,8 @@ from gymwright.tasks.config import (
     Table,
     TaskConfig,
     VerifierTable,
-    unknown_keys,
 )
+from gymwright.tasks.oddities import oddities
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.refusals import UnsupportedTask, refuse_unsupported
 from gymwright.tasks.task import Grading, Step, Task
@@ -62,17 +62,20 @@ class Reader:
             raise UnsupportedTask(
                 "it needs a network rule that changes between steps, which share one sandbox"
             )
-        spec = self._spec(config.environment, self._agent_image(), networks.pop())
+        spec = self._spec(config.environment, self._agent_image(agents[0].user), networks.pop())
         steps = [self._step(table, f"steps/{table.name}/", spec) for table in config.steps]
         steps = steps or [self._step(StepTable(name="tests"), "", spec)]
         solution_env = self._variables.fill(config.solution.env)
         split = config.gymwright.split or split
-        return Task(name, self._folder, split, config, spec, steps, solution_env, self._warnings(spec, steps))
+        warnings = list(oddities(self._folder, config, spec, steps, self._options, self._variables.withheld))
+        return Task(name, self._folder, split, config, spec, steps, solution_env, warnings)
 
     def _step(self, table: StepTable, prefix: str, spec: SandboxSpec) -> Step:
         agent = _over(self._config.agent, table.agent)
         if not (instruction := self._part(f"{prefix}instruction.md")):
-            raise DeclarationError(f"{prefix}instruction.md is missing")
+            unlisted = not prefix and (self._folder / "steps").is_dir()
+            hint = ", and task.toml lists nothing of steps/ under [[steps]]" if unlisted else ""
+            raise DeclarationError(f"{prefix}instruction.md is missing{hint}")
         lines = dropwhile(lambda line: _CANARY.fullmatch(line.strip()), read_text(instruction).split("\n"))
         if not (text := "\n".join(lines).strip("\n")).strip():
             raise DeclarationError(f"{prefix}instruction.md is empty")
@@ -126,7 +129,7 @@ class Reader:
             healthcheck=(step.healthcheck or table.healthcheck) if own.restart else None,
         )
 
-    def _agent_image(self) -> Image:
+    def _agent_image(self, user: str | None) -> Image:
         table, own = self._config.environment, self._config.gymwright
         files, dockerfile = self._part("environment"), self._part("environment/Dockerfile")
         name = self._options.image or own.image or table.docker_image
@@ -136,7 +139,7 @@ class Reader:
             # An image that stands in for a Dockerfile was built from it, and has the files already.
             files=files if name == HOST or not dockerfile else None,
             workdir=table.workdir,
-            user=self._config.agent.user,
+            user=user,
             packages=own.packages if name == HOST or not (name or dockerfile) else (),
             build_timeout=table.build_timeout_sec,
         )
@@ -173,22 +176,6 @@ class Reader:
                 raise DeclarationError('task.toml: allowed_hosts needs network_mode = "allowlist" beside it')
             return Network("allowlist", rule.allowed_hosts or ())
         return Network("open" if rule.network_mode == "public" else "none")
-
-    def _warnings(self, spec: SandboxSpec, steps: list[Step]) -> list[str]:
-        warnings = [f"task.toml has the unknown key {key}" for key in unknown_keys(self._config)]
-        warnings += [
-            f"${{{name}}} is left unset; pass --allow-env {name} to give the task this machine's value"
-            for name in sorted(self._variables.withheld)
-        ]
-        if steps[0].grading.hand_over == "stacked":
-            warnings.append(
-                'hand_over = "stacked" is weak: the grader runs programs that the agent could replace'
-            )
-        if spec.network.mode == "open" and not self._options.network:
-            warnings.append("the agent's network is open, as the task asks; --network none closes it")
-        if spec.image.is_host and self._part("environment/Dockerfile") and self._options.image:
-            warnings.append("the Dockerfile is not run on the host image; all of environment/ is copied in")
-        return warnings
 
     def _part(self, name: str) -> Path | None:
         """None if it is missing. A link must not bring the host's files into a prompt or a sandbox."""

@@ -16,9 +16,9 @@ MAX_BYTES = 65536
 class NoReward(Exception):
     """The grader gave none that can be read. Whose fault that is, is still to be found."""
 
-    def __init__(self, why: str, output: str = "") -> None:
-        super().__init__(why)
-        self.output = output
+    output = ""
+    doubtful: "Score | None" = None
+    """What the tests wrote before they seemed to be terminated."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,15 @@ class Score:
     """The other numbers in reward.json."""
     output: str = ""
 
-    def meets(self, least: float | Mapping[str, float] | None) -> bool:
+    def misses(self, least: float | Mapping[str, float] | None) -> list[str]:
+        """How it falls short of a step's `min_reward`."""
         numbers = {"reward": self.reward, **self.others}
         bars = least if isinstance(least, Mapping) else {} if least is None else {"reward": least}
-        return all(key in numbers and numbers[key] >= bar for key, bar in bars.items())
+        return [
+            f"{key} is below {bar:g}" if key in numbers else f"the tests give no {key!r}"
+            for key, bar in bars.items()
+            if key not in numbers or numbers[key] < bar
+        ]
 
 
 def read_score(files: Snapshot, key: str | None) -> Score:

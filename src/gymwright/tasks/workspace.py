@@ -34,7 +34,7 @@ class Workspace:
 
     async def begin(self, step: Step) -> None:
         self.step, self.spent = step, 0.0
-        self.sandbox.user = step.user or self.prepared.image.user
+        self.sandbox.user = step.user or self.prepared.image.own_user
         if step.files:
             image, owner = self.prepared.image, self.prepared.owner
             await self.sandbox.put(await asyncio.to_thread(pack_files, step.files, image.workdir, owner))
@@ -54,7 +54,10 @@ class Workspace:
     async def run(self, command: str) -> Result:
         if self.has_solution:  # it does in one command what an agent does in many
             seconds = self.step.seconds or SOLUTION_SECONDS
-            return await self.sandbox.run(command, timeout=seconds, env=self.prepared.task.solution_env)
+            result = await self.sandbox.run(command, timeout=seconds, env=self.prepared.task.solution_env)
+            if not result.ok:
+                self.notes.append(f"solve.sh exited with {result.exit_code}: {result.text[-300:].strip()}")
+            return result
         return await self.sandbox.run(
             command, timeout=min(self.sandbox.spec.limits.command_seconds, self.seconds_left)
         )

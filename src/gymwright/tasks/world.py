@@ -101,12 +101,16 @@ class TaskWorld(World):
         workspace, done = self._tools.env, len(self._scores)
         if done + 1 == len(self._task.steps):
             return ToolOutput.of(text, finished=True)
-        if not (await self._grade_step(last=False)).meets(workspace.step.min_reward):
+        score = await self._grade_step(last=False)
+        if missed := score.misses(workspace.step.min_reward):
+            workspace.notes.append(f"step {workspace.step.name!r} misses its min_reward: {', '.join(missed)}")
             return ToolOutput.of(f"{text}\nThat was not enough to go on to the next step.", finished=True)
         try:
             await workspace.begin(self._task.steps[done + 1])
         except (NotReady, SandboxWrecked, BadSnapshot) as failure:
-            await blame.require_control(workspace, graded=False)
+            # A set-up may need the earlier steps' work, which the untouched world lacks too.
+            if self._task.has_reference or all(blame.is_full(workspace, each) for each in self._scores):
+                await blame.require_control(workspace, graded=False)
             workspace.notes.append(f"step {workspace.step.name!r} could not be set up: {failure}")
             return ToolOutput.of(f"{text}\nThe next step cannot be set up on what you left.", finished=True)
         self._step_is_open = True

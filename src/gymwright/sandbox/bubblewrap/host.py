@@ -8,10 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 from gymwright.sandbox.bubblewrap.launch import Mount
+from gymwright.sandbox.errors import ImageError
 from gymwright.sandbox.images.config import DEFAULT_PATH, ImageConfig
 from gymwright.sandbox.images.packages import required_by
 from gymwright.sandbox.packing import Packer, digest_of, is_litter, walk
-from gymwright.sandbox.spec import Image, is_root
+from gymwright.sandbox.spec import Image, is_root, within
 
 VENV, PYTHON = "/opt/venv", "/opt/python"
 
@@ -25,6 +26,10 @@ pki/ca-trust/extracted""".split()
 
 class HostImage:
     def __init__(self, image: Image) -> None:
+        if image.workdir and within(image.workdir, "/usr", PYTHON, *_TOP_FOLDERS):
+            raise ImageError(
+                f"the work directory {image.workdir} is read-only in the host image; choose another"
+            )
         self._user = (image.user or "root").partition(":")[0]
         self._packages = required_by(image.packages)
         self._python = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))

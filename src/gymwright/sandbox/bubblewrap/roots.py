@@ -20,7 +20,7 @@ from gymwright.sandbox.packing import Packer, digest_of, folder_digest
 from gymwright.sandbox.protocol import PreparedImage
 from gymwright.sandbox.spec import Image
 
-_LAYOUT = 1
+_LAYOUT = 2
 _HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 
 

@@ -1,8 +1,10 @@
 """Put the hidden tests in place of the agent's, run them, and mark whether all that must pass did."""
 
 import json
+import re
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest  # before the project is on the path, where it could be replaced
@@ -55,20 +57,20 @@ def main() -> None:
         @pytest.hookimpl(tryfirst=True)
         def pytest_load_initial_conftests(self) -> None:
             sys.path[:0] = [str(PROJECT / "src"), str(PROJECT)]
+            for name in list(sys.modules):  # pytest may itself use an installed copy of the project
+                if name.partition(".")[0] in PLAN["own_modules"]:
+                    del sys.modules[name]
 
-    flags = [
-        "-q",
-        "--tb=line",
-        "--rootdir",
-        str(PROJECT),
-        "-o",
-        "addopts=",
-        "--continue-on-collection-errors",
-    ]
+    # The project's own options may need plug-ins that are not here.
+    flags = f"-q --tb=line --rootdir={PROJECT} -o addopts= --continue-on-collection-errors".split()
+    settings = [HERE / "files" / name for name in PLAN["protected"]]
+    if any(re.search(rb"import-mode\W+importlib", file.read_bytes()) for file in settings if file.is_file()):
+        flags.append("--import-mode=importlib")
     pytest.main([*flags, *PLAN["run"]], plugins=[outcomes, ProjectOnPath()])
-    passed = outcomes.passed - outcomes.failed
-    Path("/tmp/passed.json").write_text(json.dumps(sorted(passed)))
-    if passed >= {*PLAN["must_turn_green"], *PLAN["must_stay_green"]}:
+    # Cases are counted for each function, since their names may differ from run to run.
+    passed = Counter(name.partition("[")[0] for name in outcomes.passed - outcomes.failed)
+    Path("/tmp/passed.json").write_text(json.dumps(passed))
+    if not Counter({**PLAN["must_turn_green"], **PLAN["must_stay_green"]}) - passed:
         Path("/tmp/all-passed").touch()
 
 
