@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from gymwright import Environment, SandboxTools, load
@@ -27,13 +28,11 @@ asyncio.run(main())
 
 
 def descendants(pid):
-    listings = Path(f"/proc/{pid}/task").glob("*/children")
-    return [
-        found
-        for file in listings
-        for child in file.read_text().split()
-        for found in (child, *descendants(child))
-    ]
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # a thread may end meanwhile
+            children += listing.read_text().split()
+    return [found for child in children for found in (child, *descendants(child))]
 
 
 def is_running(pid):
