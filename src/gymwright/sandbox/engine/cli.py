@@ -1,6 +1,7 @@
 """An engine's command line, and the promise that what it makes for this process goes with this process."""
 
 import asyncio
+import atexit
 import os
 import subprocess
 import threading
@@ -25,6 +26,8 @@ done"""
 class CommandLine:
     def __init__(self, program: str) -> None:
         self.program = program
+        self.live: set[str] = set()
+        """The containers that may still exist."""
         self._label = ""
         self._janitor: tuple[int, subprocess.Popen[bytes]] | None = None
         self._hiring = threading.Lock()
@@ -40,6 +43,7 @@ class CommandLine:
                     command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, cwd="/", start_new_session=True
                 )
                 self._janitor = os.getpid(), janitor
+                atexit.register(self._dismiss, *self._janitor)
             return self._label
 
     async def spawn(self, *words: str, stdin: Any = PIPE, stdout: Any = PIPE) -> Process:
@@ -59,6 +63,11 @@ class CommandLine:
         if process.returncode:
             raise self.failure(words[0], errors)
         return output
+
+    def _dismiss(self, owner: int, janitor: subprocess.Popen[bytes]) -> None:
+        if owner == os.getpid() and not self.live:
+            with janitor:
+                janitor.kill()
 
     def failure(self, what: str, errors: bytes) -> SandboxError:
         return SandboxError(

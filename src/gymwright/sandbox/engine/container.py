@@ -25,6 +25,7 @@ class Container:
             "--pull never --log-driver none --no-healthcheck --stop-signal KILL --hostname sandbox".split()
         )
         words += ["--user", "0", "--workdir", "/", "--entrypoint", "bash", image, "--norc", "-s"]
+        self._engine.live.add(self.name)
         self._attached = await self._engine.spawn(*words)
         if not await self.tell("exec 2>/dev/null", PATIENCE):
             assert self._attached.stderr
@@ -64,4 +65,5 @@ class Container:
             self._attached = None
             with suppress(SandboxError):  # it may never have been made; the janitor has the last word
                 await self._engine("rm", "--force", "--volumes", self.name)
+                self._engine.live.discard(self.name)
             await end(attached)
