@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.core.errors import GymwrightError
 
 # YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
@@ -67,8 +67,7 @@ def _fields(text: str | bytes, source: str) -> dict[str, Any]:
 
 
 def _yaml(text: str | bytes, source: str) -> Any:
-    with needs_extra("train"):
-        import yaml
+    import yaml  # slow to import
 
     class Loader(yaml.SafeLoader):  # type: ignore[misc]
         pass

@@ -90,5 +90,9 @@ def reward_of_steps(step_rewards: Sequence[float | None], *, dense: bool) -> flo
     return sum(given) if dense else given[-1]
 
 
+def is_full_marks(reward: float, maximum: float) -> bool:
+    return reward >= maximum or math.isclose(reward, maximum)
+
+
 def is_reward(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)

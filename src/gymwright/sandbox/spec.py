@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from gymwright.core.errors import DeclarationError
 from gymwright.sandbox.network import Network
 
 HOST = "host"
+HOST_STAND_IN = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
+"""A container cannot use the host's programs, which may not even be Linux's."""
 DEFAULT_WORKDIR = "/app"
 MIB = 1024 * 1024
 

@@ -1,17 +1,17 @@
 """When grading fails, finding out whose fault it is. The agent's must be a number, and ours must not."""
 
 import logging
-import math
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from gymwright.core.errors import Breakage
+from gymwright.core.outcome import is_full_marks
 from gymwright.sandbox import SandboxError, SandboxWrecked, Selection, Snapshot
 from gymwright.sandbox.packing import is_litter
 from gymwright.tasks.grader import grade_once
 from gymwright.tasks.rewards import NoReward, Score
 from gymwright.tasks.services import NotReady
-from gymwright.tasks.workspace import SOLVE, Workspace
+from gymwright.tasks.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +60,7 @@ async def require_control(workspace: Workspace, *, graded: bool = True) -> None:
     cause = f"the {'grader' if graded else 'set-up'} fails on {what} too"
     try:
         async with aclosing(Workspace(prepared, workspace.seed)) as control:
-            await control.start()
-            for step in task.steps[: task.steps.index(workspace.step) + 1]:
-                await control.begin(step)
-                if task.has_reference:
-                    await control.receive_solution()
-                    await control.run(SOLVE)
+            await control.play_through(workspace.step, solving=task.has_reference)
             if not graded:
                 return
             score = await _grade_twice(control, await control.end_state(last=True))
@@ -102,8 +97,7 @@ async def explain_shortfall(workspace: Workspace) -> None:
 
 
 def is_full(workspace: Workspace, score: Score) -> bool:
-    maximum = workspace.prepared.task.config.gymwright.reward_maximum
-    return score.reward >= maximum or math.isclose(score.reward, maximum)
+    return is_full_marks(score.reward, workspace.prepared.task.config.gymwright.reward_maximum)
 
 
 def _last_words(output: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from gymwright.core.errors import GymwrightError
 from gymwright.sandbox import get_backend
-from gymwright.sandbox.spec import HOST
+from gymwright.sandbox.spec import HOST, HOST_STAND_IN
 from gymwright.tasks.contents import pack_tests
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import PreparedTask, prepare_images
@@ -23,7 +23,7 @@ from gymwright.tasks.reading import Reader
 from gymwright.tasks.refusals import COMPOSE_FILES
 from gymwright.tasks.repository import Blob, Repository
 from gymwright.tasks.scaffold import TEMPLATES, copy_template
-from gymwright.tasks.workspace import SOLVE, Workspace
+from gymwright.tasks.workspace import Workspace
 
 _TEST_MODULE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_tests?|tests?)\.py")
 _PROTECTED = [
@@ -151,7 +151,6 @@ def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
 
 def _settings(commit: Commit, packages: Sequence[str], image: str | None) -> str:
     on_host = image in (None, HOST)
-    stand_in = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
     own = f'\n[gymwright]\nimage = "host"\npackages = {json.dumps(["pytest", *packages])}\n'
     return f"""schema_version = "1.4"
 
@@ -159,7 +158,7 @@ def _settings(commit: Commit, packages: Sequence[str], image: str | None) -> str
 commit = "{commit.id}"
 
 [environment]
-docker_image = {json.dumps(stand_in if on_host else image)}
+docker_image = {json.dumps(HOST_STAND_IN if on_host else image)}
 workdir = "/app"
 env = {{ PYTHONPATH = "/app/src:/app" }}
 {own if on_host else ""}"""
@@ -172,11 +171,7 @@ def _write_plan(plan: Mapping[str, object], folder: Path) -> None:
 async def _passing(prepared: PreparedTask, seconds: float, *, solved: bool) -> tuple[Counter[str], str]:
     step = prepared.task.steps[0]
     async with aclosing(Workspace(prepared, None)) as workspace:
-        await workspace.start()
-        await workspace.begin(step)
-        if solved:
-            await workspace.receive_solution()
-            await workspace.run(SOLVE)
+        await workspace.play_through(step, solving=solved)
         changes = [await workspace.end_state(last=True), pack_tests(step.grading.tests)]
     async with await prepared.backend.start_grader(step.grading.spec, prepared.image, changes) as grader:
         result = await grader.run("/tests/test.sh", timeout=seconds, output_bytes=3000)

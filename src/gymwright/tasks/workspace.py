@@ -42,6 +42,16 @@ class Workspace:
                 await require(self.sandbox, "setup.sh", "bash setup.sh", SETUP_SECONDS, self.sandbox.user)
         await wait_until_healthy(self.sandbox, step.healthcheck, self.sandbox.user)
 
+    async def play_through(self, last: Step, *, solving: bool) -> None:
+        """Start, and go through the steps up to this one with no agent: by the reference, or untouched."""
+        await self.start()
+        steps = self.prepared.task.steps
+        for step in steps[: steps.index(last) + 1]:
+            await self.begin(step)
+            if solving:
+                await self.receive_solution()
+                await self.run(SOLVE)
+
     async def receive_solution(self) -> None:
         assert self.step.solution
         await self.sandbox.put(await asyncio.to_thread(pack_solution, self.step.solution))

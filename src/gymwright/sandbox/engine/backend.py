@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +15,9 @@ from gymwright.sandbox.images.records import Record, locked
 from gymwright.sandbox.images.tools import TAG_PREFIX, Tool, obtain
 from gymwright.sandbox.packing import Packer, digest_of, folder_digest
 from gymwright.sandbox.protocol import Backend, Finding, PreparedImage, Sandbox
-from gymwright.sandbox.spec import Image, SandboxSpec, is_root
+from gymwright.sandbox.spec import HOST_STAND_IN, Image, SandboxSpec, is_root
 
 logger = logging.getLogger(__name__)
-
-HOST_STAND_IN = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
-"""A container cannot use the host's programs, which may not even be Linux's."""
 
 _DOCKER_FEATURES = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
 

@@ -3,14 +3,13 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 
 from gymwright.core.cache import cache_folder
 from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError, Unsupported
-from gymwright.core.outcome import Invalid
+from gymwright.core.outcome import Invalid, is_full_marks
 from gymwright.core.version import __version__
 from gymwright.core.world import TaskRef
 from gymwright.trl.source import Source, for_each
@@ -43,7 +42,7 @@ async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
             outcome = await source.with_episode(task, Episode.play_reference)
         if isinstance(outcome, Invalid):
             return outcome.reason
-        if outcome.reward < info.maximum and not math.isclose(outcome.reward, info.maximum):
+        if not is_full_marks(outcome.reward, info.maximum):
             return f"it earned {outcome.reward:g} of {info.maximum:g}" + "".join(
                 f"; {note}" for note in outcome.notes[:1]
             )
