@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Literal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
@@ -115,6 +115,7 @@ texts = st.lists(words | st.text(max_size=4), max_size=6).map("".join)
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(texts, st.dictionaries(texts, texts, max_size=4))
+@example("", {"0Returns": ""})
 def test_no_name_or_description_breaks_binding(description, arguments):
     properties = {name: {"type": "string", "description": text} for name, text in arguments.items()}
     spec = ToolSpec(name="t", description=description, input_schema={"properties": properties})

@@ -100,5 +100,5 @@ def _identifiers(names: Iterable[str], taken: Collection[str]) -> dict[str, str]
 def _identifier(name: str) -> str:
     plain = "".join(c if c.isalnum() and f"_{c}".isidentifier() else "_" for c in name).lstrip("_")
     if not plain.isidentifier():
-        return f"n{plain}"
+        plain = f"n{plain}"
     return f"{plain}_" if keyword.iskeyword(plain) or plain.endswith(_SECTIONS) else plain
