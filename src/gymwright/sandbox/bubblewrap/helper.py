@@ -30,6 +30,7 @@ run() {{ (
   eval "$3"; shift 3; exec "$@"
 ) & echo $!; wait $!; echo "=$?"; }}
 """
+_LONE_PROGRAM = re.compile(r"/[\w./-]+", re.ASCII)
 _REPLY = re.compile(rb"(?:(\d{1,9})\n)?(?:=(\d{1,3})\n)?")
 
 
@@ -174,6 +175,7 @@ class Helper:
 def _words(command: Command, accounts: Accounts) -> str:
     """Shell text to run first, and then the program."""
     variables, program = command.env, f"bash -c {quote(command.text)}"
+    shortcut = ""
     if not is_root(command.user):
         account = accounts.find(command.user)
         variables = {"HOME": account.home, **variables}
@@ -181,4 +183,6 @@ def _words(command: Command, accounts: Accounts) -> str:
         # Of the ways to change user, only this one comes with coreutils.
         flags = f"--userspec=+{account.uid}:+{account.gid} --groups={groups} --skip-chdir"
         program = f"/usr/sbin/chroot {flags} / {program}"
-    return f"{quote(exports(variables))} {program}"
+    elif _LONE_PROGRAM.fullmatch(path := command.text):  # such as test.sh; a new bash would only pass it on
+        shortcut = f"[[ -f {path} && -x {path} ]] && exec {path}"
+    return f"{quote(exports(variables) + shortcut)} {program}"
