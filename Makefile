@@ -1,4 +1,5 @@
 PYTHON ?= python3
+HARBOR ?= harbor
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := .venv/bin
@@ -6,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test lint bench-learning
+.PHONY: run test lint bench-learning bench-sandboxes
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -27,6 +28,10 @@ lint: .venv/.installed
 
 bench-learning: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning
+
+bench-sandboxes: .venv/.installed
+	@scripts/system-programs test
+	@$(BIN)/python -m benchmarks.sandboxes --harbor $(HARBOR)
 
 # On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
 # pip is set up to look, or else from PyTorch's own index.

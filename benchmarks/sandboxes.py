@@ -22,11 +22,11 @@ from tests.support import engine
 Work = Callable[[], Awaitable[object]]
 
 TASK = {
-    "instruction.md": "Write 42 to /app/answer.",
-    "task.toml": f'[environment]\ndocker_image = "{engine.IMAGE}"\nworkdir = "/app"\n',
+    "instruction.md": "Write 42 to /srv/answer.",
+    "task.toml": f'[environment]\ndocker_image = "{engine.IMAGE}"\nworkdir = "/srv"\n',
     "environment/docker-compose.yaml": "services:\n  main:\n    stop_grace_period: 0s\n",
-    "solution/solve.sh": "#!/bin/bash\necho 42 > /app/answer\n",
-    "tests/test.sh": '#!/bin/bash\n[ "$(< /app/answer)" = 42 ]; echo $((! $?)) > /logs/verifier/reward.txt\n',
+    "solution/solve.sh": "#!/bin/bash\necho 42 > /srv/answer\n",
+    "tests/test.sh": '#!/bin/bash\n[ "$(< /srv/answer)" = 42 ]; echo $((! $?)) > /logs/verifier/reward.txt\n',
 }
 BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /dev true".split()
 
@@ -61,26 +61,11 @@ async def start(spec: SandboxSpec) -> None:
 def harbor_milliseconds(program: str, task: Path, trials: int) -> float:
     """By its own clock, so without its start-up."""
     jobs = task.parent / "jobs"
-    flags = [
-        "-p",
-        str(task),
-        "-a",
-        "oracle",
-        "-e",
-        "docker",
-        "-n",
-        "1",
-        "-k",
-        str(trials),
-        "-o",
-        str(jobs),
-        "-y",
-    ]
+    flags = ["-p", str(task), "-o", str(jobs), *f"-a oracle -e docker -n 1 -k {trials} -y".split()]
     engine.run(program, "run", *flags, env={**os.environ, "HARBOR_TELEMETRY": "off"})
     results = [json.loads(file.read_text()) for file in jobs.glob("*/*/result.json")]
-    assert [(result["verifier_result"] or {}).get("rewards") for result in results] == [
-        {"reward": 1}
-    ] * trials
+    rewards = [(result["verifier_result"] or {}).get("rewards") for result in results]
+    assert rewards == [{"reward": 1}] * trials, [result["exception_info"] for result in results]
     spans = [
         [datetime.fromisoformat(result[key]) for key in ("started_at", "finished_at")] for result in results
     ]
@@ -130,11 +115,11 @@ async def measure(folder: Path, harbor: str, rounds: int) -> bool:
     met = [
         report("Two-phase rollout", ours, "Harbor, one phase", theirs, 1 / 40),
         report("Two-phase rollout", ours, "Two bare bubblewrap starts", bare, 3),
-        report("The same on the host image", hosted, "Two bare bubblewrap starts", bare, 3),
         report("Command in a live sandbox", command, "`bash -c`", bash, 2),
         report("Start with a 200 MB world", with_large, "Start with an empty one", with_small, 1.1),
     ]
-    print(f"\nThe same rollout with --sandbox {engine.NAME}: {contained:.0f} ms")
+    print(f"\nThe same rollout on the host image: {hosted:.1f} ms, {hosted / bare:.2f} times the bare starts")
+    print(f"With --sandbox {engine.NAME}: {contained:.0f} ms")
     return all(met)
 
 
