@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test lint bench-learning bench-sandboxes
+.PHONY: run test lint bench-learning bench-sandboxes bench-verifiers
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -32,6 +32,10 @@ bench-learning: .venv/.installed
 bench-sandboxes: .venv/.installed
 	@scripts/system-programs test
 	@$(BIN)/python -m benchmarks.sandboxes --harbor $(HARBOR)
+
+bench-verifiers: .venv/.installed
+	@scripts/system-programs run
+	@$(BIN)/python -m benchmarks.verifiers $(DATA)
 
 # On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
 # pip is set up to look, or else from PyTorch's own index.

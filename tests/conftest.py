@@ -5,7 +5,7 @@ import pytest
 
 from gymwright import Server
 from gymwright.sandbox import get_backend
-from tests.support import engine, lab
+from tests.support import engine, judges, lab
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1", TRL_EXPERIMENTAL_SILENCE="1")
 for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYMWRIGHT_"))]:
@@ -77,6 +77,15 @@ def serve():
 
         yield start
         lab.GATE.set()
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """A scripted model behind both APIs, and the default judge. It passes everything until told otherwise."""
+    with judges.serving() as scripted:
+        monkeypatch.setenv("GYMWRIGHT_JUDGE_MODEL", "scripted")
+        monkeypatch.setenv("GYMWRIGHT_JUDGE_URL", f"{scripted.url}/v1")
+        yield scripted
 
 
 @pytest.fixture(params=["in process", "over HTTP"])

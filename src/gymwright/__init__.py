@@ -26,6 +26,7 @@ from gymwright.core.gym import Gym, Split
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.version import __version__
+from gymwright.grading import Gate, Item, Rubric, Submission
 from gymwright.targets import load
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ __all__ = [
     "Blocks",
     "Environment",
     "Episode",
+    "Gate",
     "Graded",
     "GroupCandidate",
     "GroupScore",
@@ -43,6 +45,7 @@ __all__ = [
     "GymwrightError",
     "ImageBlock",
     "Invalid",
+    "Item",
     "JSONObject",
     "JSONValue",
     "Limits",
@@ -52,9 +55,11 @@ __all__ = [
     "Outcome",
     "ReasoningBlock",
     "Role",
+    "Rubric",
     "SandboxTools",
     "Server",
     "Split",
+    "Submission",
     "TerminalToolSpec",
     "TextBlock",
     "ToolCall",

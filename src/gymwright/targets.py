@@ -6,7 +6,7 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypedDict, Unpack
@@ -14,15 +14,17 @@ from typing import Any, TypedDict, Unpack
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import EnvironmentGym, as_gym, can_be_played
 from gymwright.authoring.importing import import_file
-from gymwright.core.errors import GymwrightError
+from gymwright.authoring.settings import split_settings
+from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
+from gymwright.tasks.data.options import SUFFIXES, DataOptions, is_data_file
 from gymwright.tasks.options import TaskOptions
 
 logger = logging.getLogger(__name__)
 
 Target = str | os.PathLike[str] | type[Environment] | Gym
 
-_FORMS = "file.py[:Class], a task folder, a URL, a catalog name (owner/name) or example:NAME"
+_FORMS = "file.py[:Class], a task folder, a data file, a URL, a catalog name (owner/name) or example:NAME"
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
 
@@ -40,14 +42,20 @@ class LoadOptions(TypedDict, total=False):
     network: str | None
     allow_env: Sequence[str]
     skip_unsupported: bool
+    # For data files: see `DataOptions`.
+    question: str | None
+    answer: str | None
+    verifier: str | None
+    tolerance: float | None
+    decimal: str | None
 
 
 def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:
     """The Gym that a target names, not yet connected: use it with `async with`.
 
     Args:
-        target: `file.py[:Class]`, a task folder or a folder of them, a URL, a catalog name, `example:NAME`,
-            an `Environment` class or a Gym.
+        target: `file.py[:Class]`, a task folder or a folder of them, a data file, a URL, a catalog name,
+            `example:NAME`, an `Environment` class or a Gym. A file or example may end in `#setting=value`.
         options: See `LoadOptions`.
     """
     gyms = load_all(target, **options)
@@ -73,10 +81,17 @@ def load_unlocked(
     env_name: str | None = None,
     api_key: str | None = None,
     author_key: str | None = None,
-    **for_tasks: Any,
+    **options: Any,
 ) -> list[Gym]:
     """Like `load_all`, whatever a lock file says."""
-    task_options, path = TaskOptions(**for_tasks), local_path(target)
+    for unknown in options.keys() - LoadOptions.__annotations__.keys():
+        raise DeclarationError(
+            f"load has no option {unknown!r}; it has {', '.join(LoadOptions.__annotations__)}"
+        )
+    for_data = {name: options.pop(name) for name in DataOptions.__annotations__ if name in options}
+    task_options, path = TaskOptions(**options), local_path(target)
+    if not (path and is_data_file(path)) and (given := [name for name, value in for_data.items() if value]):
+        logger.warning("%s is not a data file, so %s is not used for it", target, " and ".join(given))
     if path and path.is_dir():
         from gymwright.tasks.gym import FolderGym
 
@@ -85,13 +100,17 @@ def load_unlocked(
         logger.warning("%s is not a task folder, so %s is not used for it", target, " and ".join(given))
     if not isinstance(target, str | os.PathLike):
         return _named([as_gym(target)], env_name, "the target")
-    text = os.fspath(target)
+    text, settings = _split(os.fspath(target))
     if text.startswith("example:"):
-        return _in_module(_example(text.removeprefix("example:")), env_name, text)
+        return _in_module(_example(text.removeprefix("example:")), env_name, text, settings)
+    if path and is_data_file(path):
+        from gymwright.tasks.data.gym import DataGym
+
+        return _named([DataGym(path, DataOptions.of(for_data | settings))], env_name, text)
     if path and (file := _PYTHON_FILE.fullmatch(text)):
-        return _in_module(import_file(path), file["name"] or env_name, file["path"])
+        return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
     if "://" not in text and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
-        raise GymwrightError(f"{text} is not a Python file or a folder; a target is {_FORMS}")
+        raise GymwrightError(f"{text} is not a Python file, a folder or a data file ({', '.join(SUFFIXES)})")
     if "://" not in text and not _CATALOG_NAME.fullmatch(text):
         raise GymwrightError(f"{text!r} is not a file or folder here; a target is {_FORMS}")
 
@@ -103,17 +122,26 @@ def load_unlocked(
 
 
 def local_path(target: Target) -> Path | None:
-    """The folder or Python file that a target names, if it names one."""
+    """The folder, Python file or data file that a target names, if it names one."""
     text = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else ""  # noqa: PTH111
     if "://" in text or text.startswith("example:"):
         return None
     if os.path.isdir(text):  # noqa: PTH112
         return Path(text)
-    return Path(file["path"]) if (file := _PYTHON_FILE.fullmatch(text)) else None
+    text = _split(text)[0]
+    if file := _PYTHON_FILE.fullmatch(text):
+        return Path(file["path"])
+    return Path(text) if is_data_file(Path(text)) else None
 
 
 def lock_file(path: Path) -> Path:
-    return path / "gymwright.lock" if path.is_dir() else path.with_suffix(".lock")
+    if path.is_dir():
+        return path / "gymwright.lock"
+    return path.with_name(f"{path.name}.lock") if is_data_file(path) else path.with_suffix(".lock")
+
+
+def _split(target: str) -> tuple[str, dict[str, str]]:
+    return (target, {}) if "://" in target or os.path.exists(target) else split_settings(target)  # noqa: PTH110
 
 
 def _example(name: str) -> ModuleType:
@@ -124,7 +152,7 @@ def _example(name: str) -> ModuleType:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _in_module(module: ModuleType, name: str | None, where: str) -> list[Gym]:
+def _in_module(module: ModuleType, name: str | None, where: str, settings: Mapping[str, str]) -> list[Gym]:
     classes = [value for value in vars(module).values() if inspect.isclass(value)]
     found = list(dict.fromkeys(c for c in classes if issubclass(c, Environment) and c is not Environment))
     if not found:
@@ -132,12 +160,12 @@ def _in_module(module: ModuleType, name: str | None, where: str) -> list[Gym]:
         foreign = hint if vars(module).get("Environment") is not Environment else ""
         raise GymwrightError(f"{where} defines no subclass of gymwright.Environment{foreign}")
     if name and (exact := [cls for cls in found if cls.__name__ == name]):
-        return [EnvironmentGym(exact[0])]
+        return [EnvironmentGym(exact[0], settings)]
     own = [cls for cls in found if cls.__module__ == module.__name__]
     candidates = found if name else own or found
     # Shared base classes are left out. If none is whole, the last one's error says what it lacks.
     playable = [cls for cls in candidates if can_be_played(cls) or not _is_base(cls, found)]
-    return _named([EnvironmentGym(cls) for cls in playable or candidates[-1:]], name, where)
+    return _named([EnvironmentGym(cls, settings) for cls in playable or candidates[-1:]], name, where)
 
 
 def _is_base(cls: type, others: list[type[Environment]]) -> bool:

@@ -36,7 +36,8 @@ def _gather(module: ModuleType, folder: Path, files: set[Path]) -> None:
     file = _file_of(module)
     if file is None or file in files or not file.is_relative_to(folder):
         return
-    if module.__name__.partition(".")[0] == "gymwright" and files:  # its source may be inside the project
+    package = module.__name__.split(".")[:2]
+    if package[0] == "gymwright" and package[-1] != "examples" and files:  # it may be inside the project
         return
     if "site-packages" in file.relative_to(folder).parts:  # a virtual environment inside the project
         return

@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from gymwright.authoring.decorators import tool_mark
-from gymwright.authoring.threads import Worker, run_alone
 from gymwright.authoring.toolbox import Tool, check_at_definition, collect_tools
 from gymwright.core.blocks import (
     SUPPORTED_MESSAGE_BLOCK_TYPES,
@@ -19,6 +18,7 @@ from gymwright.core.blocks import (
 from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.core.gym import Split
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
+from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall
 
 T = TypeVar("T")
@@ -30,8 +30,8 @@ MAX_GENERATED_TASKS = 1_000_000
 class Environment:
     """Tasks, a prompt and tools. Each episode gets an instance of its own.
 
-    Define `list_tasks`, `get_prompt` and a `@tool` or `grade`. Hooks may be sync or async, except `name`
-    and `list_splits`. Any exception but `ToolError` makes the episode invalid.
+    Define `list_tasks`, `get_prompt` and a `@tool`, `rubric` or `grade`. Hooks may be sync or async,
+    except `name` and `list_splits`. Any exception but `ToolError` makes the episode invalid.
     """
 
     toolsets: ClassVar[Sequence[type]] = ()
@@ -41,6 +41,8 @@ class Environment:
     """Full marks, which the reference must earn."""
     dense_rewards: ClassVar[bool] = False
     """Whether step rewards add up. Otherwise the last one counts."""
+    rubric: Any = None
+    """A `Rubric`, or a class method `rubric(cls, task)` that returns one. Its score is the reward."""
 
     episode_seed: int | None = None
     """Seed all randomness with this: the rollouts of one group share it. Set before `__init__` runs."""
@@ -161,8 +163,8 @@ class Environment:
         raise NotImplementedError
 
 
-# `grade` and `reference` are left free: ORS has no such hooks, and its environments name tools so.
-_HOOKS = frozenset(vars(Environment)) - {"grade", "reference"}
+# Three are left free: ORS has no such hooks, and its environments name tools so.
+_HOOKS = frozenset(vars(Environment)) - {"grade", "reference", "rubric"}
 
 
 def tools_of(environment: type[Environment]) -> dict[str, Tool]:

@@ -2,44 +2,71 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gymwright.authoring.digest import source_digest
 from gymwright.authoring.environment import Environment, tools_of
-from gymwright.authoring.threads import run_alone
+from gymwright.authoring.rubrics import rubric_for
+from gymwright.authoring.settings import with_settings
 from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.gym import Gym, Split
 from gymwright.core.outcome import is_reward
+from gymwright.core.threads import run_alone
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, World
+from gymwright.grading.rubric import Rubric, warn_of_needs
+from gymwright.grading.world import RubricWorld
+from gymwright.sandbox.packing import digest_of
 
 
 class EnvironmentGym(Gym):
-    def __init__(self, environment: type[Environment]) -> None:
-        self._environment = environment
+    def __init__(self, environment: type[Environment], settings: Mapping[str, str] | None = None) -> None:
+        self._made_from = environment, dict(settings or {})
+        self._environment = environment = with_settings(*self._made_from)
         self._blueprint = Blueprint.of(environment, tools_of(environment))
         _check_complete(self._blueprint)
         self._splits = _splits_of(environment)
         self._counts: dict[str, int] = {}
         self._counting = {split.name: asyncio.Lock() for split in self._splits}
         self.classes = [environment, *(environment.toolsets or ())]
+        code = source_digest(self.classes)
+        self._connected = False
         self.info = GymInfo(
             name=environment.name().lower(),
-            digest=source_digest(self.classes),
+            digest=digest_of([code, settings]) if code and settings else code,
             floor=float(environment.reward_floor),
             maximum=float(environment.reward_maximum),
             dense=environment.dense_rewards,
-            grades_at_end="grade" in self._blueprint.hooks,
+            grades_at_end=bool({"grade", "rubric"} & self._blueprint.hooks),
             has_reference="reference" in self._blueprint.hooks,
             scores_groups="score_group" in self._blueprint.hooks,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EnvironmentGym, (self._environment,)
+        return EnvironmentGym, self._made_from
+
+    async def connect(self) -> None:
+        """The first task's rubric shows a mistake in it now, and brings the judge's name into the digest."""
+        split = self._splits[0].name
+        if self._connected or "rubric" not in self._blueprint.hooks or not await self.num_tasks(split):
+            return
+        rubric = await self.rubric(await self.task(split, 0))
+        assert rubric
+        warn_of_needs(self.info.name, [rubric])
+        digest = self.info.digest and digest_of([self.info.digest, rubric.digest])
+        self._connected, self.info = True, replace(self.info, digest=digest)
+
+    async def rubric(self, task: JSONObject) -> Rubric | None:
+        if "rubric" not in self._blueprint.hooks:
+            return None
+        rubric: Rubric = await self._ask(rubric_for, self._environment, task, what="making a rubric")
+        return rubric
 
     async def splits(self) -> list[Split]:
         return list(self._splits)
@@ -65,15 +92,17 @@ class EnvironmentGym(Gym):
         return self._blueprint.listing
 
     def world(self, request: EpisodeRequest) -> World:
-        return EnvironmentWorld(self._blueprint, request, self.task)
+        make = partial(EnvironmentWorld, self._blueprint, request, self.task)
+        has_rubric = "rubric" in self._blueprint.hooks
+        return RubricWorld(make, has_reference=self.info.has_reference) if has_rubric else make()
 
-    async def _ask(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+    async def _ask(self, hook: Callable[..., Any], *arguments: Any, what: str = "reading the tasks") -> Any:
         try:
             return await run_alone(hook, *arguments)
         except GymwrightError:
             raise
         except (Exception, SystemExit) as error:
-            cause = f"reading the tasks of {self.info.name} raised {type(error).__name__}"
+            cause = f"{what} of {self.info.name} raised {type(error).__name__}"
             raise Breakage(f"{cause}: {error}", cause) from error
 
 
@@ -122,7 +151,7 @@ def _check_complete(blueprint: Blueprint) -> None:
         raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
     if not hooks & {"get_prompt", "get_messages"}:
         raise DeclarationError(f"{name} has no prompt: define get_prompt or get_messages")
-    if not blueprint.tools and not hooks & {"grade", "score_group"}:
-        raise DeclarationError(f"{name} can give no reward: define a @tool or grade")
+    if not blueprint.tools and not hooks & {"grade", "rubric", "score_group"}:
+        raise DeclarationError(f"{name} can give no reward: define a @tool, rubric or grade")
     if not accepts(environment.__init__, None, task_spec={}, secrets={}):
         raise DeclarationError(f"{name}.__init__ must take the keywords task_spec and secrets")

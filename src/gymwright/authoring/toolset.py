@@ -6,7 +6,10 @@ from gymwright.authoring.toolbox import check_at_definition
 
 
 class Toolset:
-    """A class of `@tool` methods. List it in `Environment.toolsets`; each episode makes one after set-up."""
+    """A class of `@tool` methods. List it in `Environment.toolsets`; each episode makes one after set-up.
+
+    One that is an async context manager is entered then, and left after the environment's teardown.
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

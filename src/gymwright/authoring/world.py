@@ -3,21 +3,28 @@
 import inspect
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
 from gymwright.authoring.environment import Environment, overrides
-from gymwright.authoring.threads import Worker, run_alone
+from gymwright.authoring.rubrics import has_rubric, rubric_for
 from gymwright.authoring.toolbox import Tool, no_such_tool
+from gymwright.authoring.toolset import Toolset
 from gymwright.core.blocks import JSONObject, Message, user_turn
 from gymwright.core.errors import Breakage, ToolError
 from gymwright.core.ordering import Access
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome
+from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.warn import WarnOnce
-from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
-from gymwright.sandbox import Sandbox
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef
+from gymwright.grading import Rubric
+from gymwright.grading.database import copy_of
+from gymwright.grading.submission import Files, State
+from gymwright.grading.world import Subject
+from gymwright.sandbox import Sandbox, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +56,16 @@ class Blueprint:
                 hooks.remove(hook)
         late = [getattr(environment, hook) for hook in _LATE_HOOKS if hook in hooks]
         keeps_thread = not all(map(inspect.iscoroutinefunction, late + [t.method for t in tools.values()]))
+        if has_rubric(environment):
+            hooks.add("rubric")
+            keeps_thread = True  # a database is copied on the thread that opened it
         listing = environment.list_tools()
         return cls(
             environment, tools, listing, frozenset(hooks), grade_reads_message, keeps_thread, WarnOnce(logger)
         )
 
 
-class EnvironmentWorld(World):
+class EnvironmentWorld(Subject):
     def __init__(
         self,
         blueprint: Blueprint,
@@ -67,10 +77,15 @@ class EnvironmentWorld(World):
         self._fetch_task = fetch_task
         self._worker = Worker()
         self._instances: dict[type, Any] = {}
+        self._entered = AsyncExitStack()
+
+    async def find_rubric(self) -> Rubric:
+        self.task = await self._task()
+        return await rubric_for(self._blueprint.environment, self.task)
 
     async def start(self) -> Opening:
-        blueprint, task = self._blueprint, self._request.task
-        spec = await self._fetch_task(*task) if isinstance(task, TaskRef) else deepcopy(dict(task))
+        blueprint = self._blueprint
+        spec = deepcopy(self.task) if hasattr(self, "task") else await self._task()
         if "__init__" in blueprint.hooks:
             await self._worker.run(self._construct, spec)
         else:
@@ -79,7 +94,9 @@ class EnvironmentWorld(World):
         messages = await self._prompt()
         for toolset in blueprint.environment.toolsets or ():
             arguments = [self._instance] if accepts(toolset, None) else []
-            self._instances[toolset] = await self._worker.run(toolset, *arguments)
+            self._instances[toolset] = made = await self._worker.run(toolset, *arguments)
+            if isinstance(made, Toolset) and isinstance(made, AbstractAsyncContextManager):
+                await self._entered.enter_async_context(made)
         tools = {spec.name: spec for spec in [*blueprint.listing.tools, *await self._task_tools()]}
         if not blueprint.keeps_thread:
             self._worker.close()
@@ -117,6 +134,23 @@ class EnvironmentWorld(World):
             raise Breakage(f"grade returned {type(grade).__name__}, not a number")
         return float(grade)
 
+    async def observe(self, paths: Sequence[str], *, last: bool) -> State:
+        database = getattr(self._instance, "database", None)
+        copy = None if database is None else await self._worker.run(copy_of, database)
+        if not (sandbox := self._sandbox):
+            return State(database=copy)
+
+        async def start(changes: Snapshot) -> Sandbox:
+            return await sandbox.backend.start_grader(sandbox.spec, sandbox.image, [changes])
+
+        self.hand_over = "workdir"
+        if last:
+            await sandbox.stop()
+        changes = await sandbox.snapshot()
+        return State(
+            await Files.of(sandbox, changes, start, paths), copy, [*changes.notes, *sandbox.refusals]
+        )
+
     async def reference(self) -> AsyncIterator[ToolCall | str]:
         steps = await self._hook("reference")
         if isinstance(steps, AsyncIterable):
@@ -133,14 +167,24 @@ class EnvironmentWorld(World):
 
     async def close(self) -> None:
         try:
-            if self._instances:
-                await self._hook("teardown")
+            async with self._entered:
+                if self._instances:
+                    await self._hook("teardown")
         finally:
             self._worker.close()
-            sandbox = getattr(self._instances.get(self._blueprint.environment), "__dict__", {}).get("sandbox")
+            sandbox = self._sandbox
             self._instances.clear()
-            if isinstance(sandbox, Sandbox):
+            if sandbox:
                 await sandbox.close()
+
+    @property
+    def _sandbox(self) -> Sandbox | None:
+        sandbox = getattr(self.environment, "__dict__", {}).get("sandbox")
+        return sandbox if isinstance(sandbox, Sandbox) else None
+
+    async def _task(self) -> JSONObject:
+        task = self._request.task
+        return await self._fetch_task(*task) if isinstance(task, TaskRef) else deepcopy(dict(task))
 
     @property
     def _instance(self) -> Any:
@@ -152,7 +196,7 @@ class EnvironmentWorld(World):
         instance = environment.__new__(environment)
         vars(instance).update(episode_seed=self._request.seed, task_spec=task, secrets=secrets)
         environment.__init__(instance, task_spec=task, secrets=secrets)
-        self._instances[environment] = instance
+        self._instances[environment] = self.environment = instance
 
     async def _hook(self, name: str, *arguments: Any) -> Any:
         if name not in self._blueprint.hooks:

@@ -7,7 +7,9 @@ from typer import Argument, Option
 
 from gymwright.sandbox.backends import backend_name
 
-_FORMS = "file.py\\[:Class], a task folder or a folder of them, example:NAME, a URL or a catalog name."
+_FORMS = (
+    "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL or owner/name."
+)
 _PANEL = "Task folders"
 
 Targets = Annotated[list[str], Argument(help=_FORMS)]

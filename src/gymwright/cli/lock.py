@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def lock(
-    target: Annotated[str, Argument(help="A task folder, a folder of them, or file.py.")],
+    target: Annotated[str, Argument(help="A task folder, a folder of them, a data file or file.py.")],
     seed: Annotated[
         int | None, Option(min=0, help="For episodes.", show_default="as locked before, or 0")
     ] = None,
@@ -33,8 +33,10 @@ def lock(
     from gymwright.tasks.lock import Lock, differences
 
     if not (path := local_path(target)):
-        raise GymwrightError(f"{target} is not a folder or Python file here, and only those can be locked")
-    gyms = load_unlocked(path, **flags.task_options(sandbox, image, None, allow_env, skip_unsupported))
+        raise GymwrightError(
+            f"{target} is not a folder, Python file or data file here, and only those can be locked"
+        )
+    gyms = load_unlocked(target, **flags.task_options(sandbox, image, None, allow_env, skip_unsupported))
     file, earlier = lock_file(path), None
     with suppress(*([] if check else [GymwrightError])):
         earlier = Lock.read(file)
@@ -59,8 +61,8 @@ def lock(
         print(f"{verdict} {file}: {len(pins)} locked, seed {now.seed}", *changes, sep="\n  ")
         if now.unpinned:
             print(f"Unpinned, since the host image is this machine's own programs: {', '.join(now.unpinned)}")
-        if path.is_file():
-            print("That covers its code and its tasks, but no image or other file that it opens.")
+        if path.suffix == ".py":
+            print("That covers its code, tasks and rubrics, but no image or other file that it opens.")
     if check and changes:
         raise Exit(1)
 

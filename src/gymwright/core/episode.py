@@ -20,6 +20,7 @@ from gymwright.core.outcome import (
     is_reward,
     reward_of_steps,
 )
+from gymwright.core.reasoning import spoken, without_reasoning
 from gymwright.core.tools import Refusal, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec, argument_problem
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, GymInfo, World
@@ -92,12 +93,12 @@ class Episode:
     async def say(self, text: str) -> ToolOutput:
         """Take a plain text turn, where `info.converses`."""
         self._require(self.info.converses, "takes tool calls, not text turns")
-        reply = partial(self._world.reply, _encodable(text))
+        reply = partial(self._world.reply, _as_graded(text))
         return await self._in_turn(Access.ORDERED, partial(self._step, "the reply", reply))
 
     async def finish(self, message: str | None = None) -> Outcome:
         """End the episode with the agent's final message, and grade it. Repeats give the same outcome."""
-        return await self._in_turn(Access.EXCLUSIVE, partial(self._finish, _encodable(message or "")))
+        return await self._in_turn(Access.EXCLUSIVE, partial(self._finish, _as_graded(message or "")))
 
     async def next_reference_step(self) -> ToolCall | str | None:
         """What the reference would do now, or None once it is done. Raises `Unsupported` if there is none."""
@@ -152,6 +153,8 @@ class Episode:
             return _too_late() if self._over else Refusal.of(problem, reason="input_validation")
         answer = None
         if self.terminal and name == self.terminal.name:
+            if self.terminal.arg and isinstance(given := arguments.get(self.terminal.arg), str):
+                arguments = {**arguments, self.terminal.arg: spoken(given)}
             answer = str(arguments.get(self.terminal.arg or "", message))
         return await self._step(f"tool {name!r}", partial(self._world.call, name, arguments), answer)
 
@@ -179,12 +182,12 @@ class Episode:
 
     async def _last_step(self, output: ToolOutput, answer: str | None) -> ToolOutput:
         """Grade now: a plain ORS client reads the reward from this output, and never asks again."""
-        paid = (self.reward_so_far or 0.0) if self._dense else 0.0
+        paid = self._paid(self.step_rewards[:-1])
         rejected = answer is not None and output.is_error and output.reward is None
         outcome = self._forfeit() if rejected else await self._grade(answer or "", output)
         if isinstance(outcome, Invalid):
             return _broken()
-        graded_here = output.reward is None and (rejected or self.info.grades_at_end)
+        graded_here = outcome.rubric or (output.reward is None and (rejected or self.info.grades_at_end))
         reward = outcome.reward - paid if graded_here else output.reward
         return output.model_copy(update={"finished": True, "reward": reward})
 
@@ -214,7 +217,13 @@ class Episode:
             if not is_reward(number):
                 return self._end(Invalid(f"grading gave the score {number!r}"))
         self._warn_of_dropped_rewards(graded)
+        if graded.rubric and self._dense and not graded.step_rewards:  # so that the steps add up to it
+            earlier = self.step_rewards[:-1] if last_call else self.step_rewards
+            graded = replace(graded, step_rewards=[*earlier, graded.reward - self._paid(earlier)])
         return self._end(replace(graded, ended_by="environment") if last_call else graded)
+
+    def _paid(self, steps: Sequence[float | None]) -> float:
+        return sum(filter(None, steps)) if self._dense else 0.0
 
     def _forfeit(self) -> Outcome:
         """The grader refused the answer. Keeping the step rewards would let junk beat an honest miss."""
@@ -236,11 +245,12 @@ class Episode:
 
     def _end(self, outcome: Outcome) -> Outcome:
         self._ending = True
-        steps, hand_over = (
-            outcome.step_rewards or self.step_rewards,
-            outcome.hand_over or self._world.hand_over,
+        self.outcome = replace(
+            outcome,
+            step_rewards=tuple(outcome.step_rewards or self.step_rewards),
+            hand_over=outcome.hand_over or self._world.hand_over,
+            rubric=outcome.rubric or self._world.rubric,
         )
-        self.outcome = replace(outcome, step_rewards=tuple(steps), hand_over=hand_over)
         return self.outcome
 
     async def _next_reference_step(self) -> ToolCall | str | None:
@@ -259,7 +269,11 @@ class Episode:
             return self.outcome
         if self._closed:
             return Invalid("the episode was closed before its group was scored")
-        scores = await self._guard("score_group", partial(self._world.score_group, candidates))
+        shown = [
+            each.model_copy(update={"messages": list(map(without_reasoning, each.messages))})
+            for each in candidates
+        ]
+        scores = await self._guard("score_group", partial(self._world.score_group, shown))
         if isinstance(scores, Invalid):
             return scores
         if len(scores) != len(candidates):
@@ -295,5 +309,5 @@ def _broken() -> ToolOutput:
     return ToolOutput.of(BROKEN, is_error=True, finished=True)
 
 
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+def _as_graded(text: str) -> str:
+    return spoken(text).encode(errors="replace").decode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from gymwright.core.outcome import Invalid
 
@@ -37,6 +38,12 @@ class Breakage(GymwrightError):
         super().__init__(reason)
         self.invalid = Invalid(reason, cause)
 
+    @staticmethod
+    def of(invalid: Invalid) -> "Breakage":
+        breakage = Breakage(invalid.reason)
+        breakage.invalid = invalid
+        return breakage
+
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
@@ -48,3 +55,11 @@ def needs_extra(extra: str) -> Iterator[None]:
             f"{error.name} is not installed; install gymwright's {extra!r} extra "
             f'(in a checkout: pip install ".[{extra}]")'
         ) from error
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Like `needs_extra`, without the time that importing takes."""
+    with needs_extra(extra):
+        for module in modules:
+            if not find_spec(module):
+                raise ModuleNotFoundError(name=module)

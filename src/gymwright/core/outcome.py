@@ -17,6 +17,11 @@ class Verdict:
     name: str
     score: float
     evidence: str = ""
+    weight: float = 0
+    """In a rubric, its share of the reward."""
+    gate: bool = False
+    skipped: bool = False
+    """A gate failed first, so this was not checked."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "score", float(self.score))
@@ -36,6 +41,8 @@ class Graded:
     """How a sandbox's end state reached the grader. None where there is no such thing."""
     notes: Sequence[str] = ()
     """For the author: what was left out of the hand-over, or refused by the network rule."""
+    rubric: str | None = None
+    """The digest of the rubric, where there is one."""
     kind: Literal["graded"] = field(default="graded", repr=False)
 
     def __post_init__(self) -> None:
@@ -57,6 +64,7 @@ class Invalid:
     """`reason` without any exception's text: safe to send, and the same for failures of one kind."""
     step_rewards: Sequence[float | None] = ()
     hand_over: str | None = None
+    rubric: str | None = None
     kind: Literal["invalid"] = field(default="invalid", repr=False)
 
     def __post_init__(self) -> None:

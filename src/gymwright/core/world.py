@@ -72,7 +72,8 @@ class World(ABC):
     calls_terminal = False
     """True for a world whose `grade` gives the final message to the terminal tool itself."""
     hand_over: str | None = None
-    """Named in every outcome."""
+    rubric: str | None = None
+    """Its digest. Both are named in every outcome."""
 
     @abstractmethod
     async def start(self) -> Opening:

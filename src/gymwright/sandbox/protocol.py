@@ -73,6 +73,11 @@ class Sandbox(ABC):
         """Each `host:port` that the allow-list has turned away."""
         return self._proxy.refused
 
+    @property
+    def refusals(self) -> list[str]:
+        """The same, as notes for an outcome."""
+        return self._proxy.notes
+
     async def run(
         self,
         command: str,

@@ -1,9 +1,10 @@
-"""The only way out of a sandbox with an allow-list: an HTTP proxy that runs outside it."""
+"""The only way out of a browser, or of a sandbox with an allow-list: an HTTP proxy that runs outside it."""
 
 import asyncio
 import ipaddress
 import logging
 import socket
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
@@ -23,11 +24,16 @@ class _Refused(Exception):
 
 
 class Proxy:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, sites: Mapping[str, int] | None = None) -> None:
+        """`sites` gives names to ports on this machine's loopback, which can then be reached by name only."""
         self.refused: list[str] = []
         """Each `host:port` that the rule turned away, once."""
-        self._network = network
+        self._network, self._sites = network, sites or {}
         self._connections: set[asyncio.Task[None]] = set()
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"the network rule refused {target}" for target in self.refused]
 
     def accept(self, connection: socket.socket) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
@@ -64,8 +70,10 @@ class Proxy:
                     await asyncio.gather(_pump(reader, far_writer), _pump(far_reader, writer))
 
     async def _connect(self, host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        addresses = []
-        if self._network.allows(host):  # before any look-up, since a name can carry data out
+        if host in self._sites:
+            return await asyncio.open_connection("127.0.0.1", self._sites[host])
+        addresses, is_open = [], self._network.mode == "open"
+        if is_open or self._network.allows(host):  # before any look-up, since a name can carry data out
             found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
             addresses = [str(entry[4][0]) for entry in found if self._may_be(host, str(entry[4][0]))]
         if not addresses:
@@ -81,7 +89,9 @@ class Proxy:
         parsed = ipaddress.ip_address(address)
         parsed = getattr(parsed, "ipv4_mapped", None) or parsed
         local = parsed.is_loopback or parsed.is_link_local or parsed.is_unspecified
-        return not local or host == "localhost" or self._network.allows(address)
+        return (
+            not local or (host == "localhost" and self._network.allows(host)) or self._network.allows(address)
+        )
 
     def _log(self, target: str) -> None:
         if target not in self.refused and len(self.refused) < MAX_LOGGED:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import dropwhile
 from os import pread
-from typing import IO
+from typing import IO, Self
 
 from gymwright.sandbox.spec import absolute, within
 
@@ -72,6 +72,12 @@ class Snapshot:
         """What was left out, and why."""
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
+
+    @classmethod
+    def empty(cls) -> Self:
+        snapshot = cls()
+        Writer(snapshot.file, Selection([]), 0).close()
+        return snapshot
 
     @contextmanager
     def open(self) -> Iterator[tarfile.TarFile]:

@@ -3,9 +3,11 @@
 import logging
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 from gymwright.core.errors import Breakage
 from gymwright.core.outcome import is_full_marks
+from gymwright.grading.blame import twice
 from gymwright.sandbox import SandboxError, SandboxWrecked, Selection, Snapshot
 from gymwright.sandbox.packing import is_litter
 from gymwright.tasks.grader import grade_once
@@ -34,23 +36,7 @@ async def grade(workspace: Workspace, state: Snapshot) -> Score:
 
 
 async def _grade_twice(workspace: Workspace, state: Snapshot) -> Score:
-    """Or once, if that works. A sandbox that was lost does not count as one of the two."""
-    failed: NoReward | None = None
-    was_lost = False
-    while True:
-        try:
-            return await grade_once(workspace.prepared, workspace.step, state, workspace.seed)
-        except NoReward as failure:
-            # A script that ends by stopping its own server always seems to have been terminated.
-            if failed and failed.doubtful and failure.doubtful:
-                return failure.doubtful
-            if failed:
-                raise
-            failed = failure
-        except SandboxError:
-            if was_lost:
-                raise
-            was_lost = True
+    return await twice(partial(grade_once, workspace.prepared, workspace.step, state, workspace.seed))
 
 
 async def require_control(workspace: Workspace, *, graded: bool = True) -> None:

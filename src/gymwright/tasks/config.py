@@ -144,6 +144,7 @@ class OwnTable(Table):
     reward_key: str | None = None
     reward_floor: FiniteFloat = 0.0
     reward_maximum: FiniteFloat = 1.0
+    rubric: list[dict[str, Any]] | None = None
 
 
 class TaskConfig(Table):

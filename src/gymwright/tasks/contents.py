@@ -8,8 +8,8 @@ from pathspec import GitIgnoreSpec
 
 from gymwright.sandbox import Snapshot
 from gymwright.sandbox.packing import Ignore, Packer, digest_of, fingerprint, is_litter, walk
-from gymwright.tasks.reading import read_text
 from gymwright.tasks.task import Task
+from gymwright.tasks.text import read_text
 
 REWARD_FOLDER = "/logs/verifier"
 
@@ -62,7 +62,7 @@ def pins_of(task: Task) -> Pins:
         | tables(_WORLD_KEYS),
         "place": {"split": task.split},
         "tests": test_pins(task),
-        "rubric": tables(_RUBRIC_KEYS),
+        "rubric": tables(_RUBRIC_KEYS) | ({"its digest": task.rubric.digest} if task.rubric else {}),
         "reference": _digests(root, [step.solution for step in steps]),
     }
 

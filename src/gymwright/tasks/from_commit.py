@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from gymwright.core.errors import GymwrightError
+from gymwright.grading.verifiers import pytest_runner
+from gymwright.grading.verifiers.pytest_runner import SETTINGS
 from gymwright.sandbox import get_backend
 from gymwright.sandbox.spec import HOST, HOST_STAND_IN
 from gymwright.tasks.contents import pack_tests
@@ -26,16 +28,6 @@ from gymwright.tasks.scaffold import TEMPLATES, copy_template
 from gymwright.tasks.workspace import Workspace
 
 _TEST_MODULE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_tests?|tests?)\.py")
-_PROTECTED = [
-    "conftest.py",
-    "pytest.ini",
-    ".pytest.ini",
-    "pytest.toml",
-    ".pytest.toml",
-    "pyproject.toml",
-    "tox.ini",
-    "setup.cfg",
-]
 _TRAILER = re.compile(r"^[\w-]+-(by|id|on): .*\n?", re.MULTILINE | re.IGNORECASE)
 
 
@@ -96,7 +88,7 @@ async def write_task(
         raise NotABugFix(f"commit {commit.id[:10]} changes {'no test' if fixed else 'only tests'}")
     _write_files(commit, fixed, folder)
     (folder / "task.toml").write_text(settings := _settings(commit, packages, options.image))
-    plan = {"run": commit.modules_to_run, "own_modules": _own_modules(fixed), "protected": _PROTECTED}
+    plan = {"run": commit.modules_to_run, "own_modules": _own_modules(fixed)}
     plan |= {"must_turn_green": [], "must_stay_green": []}
     _write_plan(plan, folder)
 
@@ -135,7 +127,7 @@ def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
         folder / "environment",
     )
     write(
-        {n: b for n, b in commit.after.items() if n in commit.tests or Path(n).name in _PROTECTED},
+        {n: b for n, b in commit.after.items() if n in commit.tests or Path(n).name in SETTINGS},
         folder / "tests/files",
     )
     write({name: commit.after[name] for name in fixed if name in commit.after}, folder / "solution/files")
@@ -144,6 +136,7 @@ def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
     )
     for name, part in (("test.sh", "tests"), ("run_tests.py", "tests"), ("solve.sh", "solution")):
         copy_template(TEMPLATES / "commit" / name, folder / part / name)
+    copy_template(Path(pytest_runner.__file__), folder / "tests/pytest_runner.py")
     message = _TRAILER.sub("", commit.repository.message(commit.id)).strip()
     opening = "The Python project in /app needs this change. Make it; hidden tests will check your work."
     (folder / "instruction.md").write_text(f"{opening}\n\n{message}\n", encoding="utf-8")

@@ -14,6 +14,8 @@ from gymwright.core.errors import DeclarationError, GymwrightError, UnknownTask
 from gymwright.core.gym import Gym, Split
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
+from gymwright.grading.rubric import warn_of_needs
+from gymwright.grading.world import RubricWorld
 from gymwright.sandbox import Image, get_backend
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.protocol import PreparedImage
@@ -43,6 +45,7 @@ class FolderGym(Gym):
         self._pinned_images: dict[str, Mapping[Image, PreparedImage]] = {}
         self._prepared: dict[str, PreparedTask] = {}
         self._preparing: dict[str, asyncio.Task[PreparedTask]] = {}
+        self._rubrics = [task.rubric for task in self._by_name.values() if task.rubric]
         settings = [task.config.gymwright for task in self._by_name.values()]
         if len({own.reward_maximum for own in settings}) > 1:
             raise DeclarationError(
@@ -52,6 +55,7 @@ class FolderGym(Gym):
             name=re.sub(r"[^\w.-]+", "-", self._folder.name.lower()).strip("-.") or "tasks",
             floor=min(own.reward_floor for own in settings),
             maximum=settings[0].reward_maximum,
+            dense=any(rubric.subgoals for rubric in self._rubrics),
             grades_at_end=True,
             has_reference=any(task.has_reference for task in self._by_name.values()),
         )
@@ -68,6 +72,7 @@ class FolderGym(Gym):
                 )
             except OSError as error:
                 raise GymwrightError(f"cannot read {error.filename}: {error.strerror}") from error
+            warn_of_needs(self.info.name, self._rubrics)
             options = [self._backend.name, self._options.image, self._options.network]
             self.info = replace(self.info, digest=digest_of([self._pins, options]))
 
@@ -90,7 +95,8 @@ class FolderGym(Gym):
         return ListToolsOutput(tools=TOOL_SPECS, message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)
 
     def world(self, request: EpisodeRequest) -> World:
-        return TaskWorld(partial(self._find, request.task), self._prepare, request.seed)
+        make = partial(TaskWorld, partial(self._find, request.task), self._prepare, request.seed)
+        return RubricWorld(make, has_reference=self.info.has_reference) if self._rubrics else make()
 
     async def pins(self) -> dict[str, Pins]:
         """What a lock records of each task. Builds every image, and holds each task to it from now on."""

@@ -18,8 +18,9 @@ from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, World
 from gymwright.sandbox.packing import digest_of, fingerprint
 from gymwright.tasks.contents import Pins
+from gymwright.tasks.data.gym import DataGym
 from gymwright.tasks.gym import UNPINNED, FolderGym
-from gymwright.tasks.reading import read_text
+from gymwright.tasks.text import read_text
 
 FORMAT = 1
 MAX_LISTED = 200
@@ -70,7 +71,7 @@ class Lock(BaseModel):
 
 async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
     """Of a connected Gym."""
-    if isinstance(gym, FolderGym):
+    if isinstance(gym, FolderGym | DataGym):
         found = await gym.pins()
     else:
         assert isinstance(gym, EnvironmentGym)
@@ -78,13 +79,14 @@ async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
             os.path.relpath(path, file.parent): fingerprint(path)
             for path in sorted(source_files(gym.classes) or ())
         }
-        tasks = {
-            f"split {split.name!r}": digest_of(
-                [await gym.num_tasks(split.name), await gym.tasks(split.name, 0, MAX_TASKS_READ)]
-            )
-            for split in await gym.splits()
-        }
-        found = {gym.info.name: {"code": code, "tasks": tasks}}
+        found = {gym.info.name: (pins := {"code": code, "tasks": {}})}
+        for split in await gym.splits():
+            tasks, label = await gym.tasks(split.name, 0, MAX_TASKS_READ), f"split {split.name!r}"
+            pins["tasks"][label] = digest_of([await gym.num_tasks(split.name), tasks])
+            if digests := [rubric.digest for task in tasks if (rubric := await gym.rubric(task))]:
+                pins.setdefault("rubric", {})[label] = (
+                    digests[0] if len(set(digests)) == 1 else digest_of(digests)
+                )
     return {name: {part: _brief(items) for part, items in pins.items()} for name, pins in found.items()}
 
 
@@ -118,7 +120,7 @@ class LockedGym(Gym):
             # One file may hold other environments, which are not being run.
             locked = (
                 lock.pins
-                if isinstance(self.gym, FolderGym)
+                if not isinstance(self.gym, EnvironmentGym)
                 else {n: p for n, p in lock.pins.items() if n in now}
             )
             if changes := differences(locked, now):

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from gymwright.core.errors import DeclarationError
+from gymwright.grading import Rubric
+from gymwright.grading.verifiers import Cases, Pytest
 from gymwright.sandbox import Image, Network, SandboxLimits, SandboxSpec, Selection
 from gymwright.sandbox.spec import HOST, absolute, check_user
 from gymwright.tasks.config import (
@@ -22,7 +24,9 @@ from gymwright.tasks.config import (
 from gymwright.tasks.oddities import oddities
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.refusals import UnsupportedTask, refuse_unsupported
+from gymwright.tasks.rubric import RubricReader
 from gymwright.tasks.task import Grading, Step, Task
+from gymwright.tasks.text import read_text
 from gymwright.tasks.variables import Variables
 
 T = TypeVar("T", bound=Table)
@@ -30,17 +34,6 @@ T = TypeVar("T", bound=Table)
 ALWAYS_HANDED_OVER = "/logs/artifacts"
 
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
-
-
-def read_text(file: Path) -> str:
-    """As editors save it: UTF-8 with or without a mark, or UTF-16 with one."""
-    data = file.read_bytes()
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DeclarationError(f"{file.name} is not UTF-8, at line {line}; save it as UTF-8") from None
 
 
 class Reader:
@@ -68,7 +61,26 @@ class Reader:
         solution_env = self._variables.fill(config.solution.env)
         split = config.gymwright.split or split
         warnings = list(oddities(self._folder, config, spec, steps, self._options, self._variables.withheld))
-        return Task(name, self._folder, split, config, spec, steps, solution_env, warnings)
+        return Task(name, self._folder, split, config, spec, steps, solution_env, warnings, self._rubric())
+
+    def _rubric(self) -> Rubric | None:
+        config, own = self._config, self._config.gymwright
+        if own.rubric is None:
+            return None
+        if config.steps:
+            raise DeclarationError(
+                "task.toml: a rubric cannot go with [[steps]]; use items with subgoal = true"
+            )
+        if (own.reward_floor, own.reward_maximum) != (0, 1):
+            raise DeclarationError(
+                "task.toml: a rubric scores from 0 to 1; remove reward_floor and reward_maximum"
+            )
+        rubric = RubricReader(self._folder).read(own.rubric)
+        if own.hand_over == "tree" and any(isinstance(e.check, Cases | Pytest) for e in rubric.entries):
+            raise DeclarationError(
+                'task.toml: cases and pytest need the work directory, so not hand_over = "tree"'
+            )
+        return rubric
 
     def _step(self, table: StepTable, prefix: str, spec: SandboxSpec) -> Step:
         agent = _over(self._config.agent, table.agent)
@@ -103,7 +115,8 @@ class Reader:
         tests = list(dict.fromkeys(filter(None, [self._part("tests"), self._part(f"{prefix}tests")])))
         table = (verifier.is_separate and verifier.environment) or config.environment
         own_image = self._verifier_image(verifier, tests) if verifier.is_separate else None
-        if not own_image and not (self._script(f"{prefix}tests/test.sh") or self._script("tests/test.sh")):
+        scripts = (self._script(f"{place}tests/test.sh") for place in (prefix, ""))
+        if not (own_image or any(scripts) or own.rubric is not None):
             raise DeclarationError(f"{prefix}tests/test.sh is missing")
         if verifier.is_separate and own.hand_over != "workdir":
             raise DeclarationError(f'hand_over = "{own.hand_over}" cannot go with a separate verifier')

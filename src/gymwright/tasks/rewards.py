@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gymwright.core.outcome import is_reward
+from gymwright.grading.blame import Unclear
 from gymwright.sandbox import Selection, Snapshot
 from gymwright.tasks.contents import REWARD_FOLDER
 
@@ -13,12 +14,10 @@ REWARD_FILES = Selection([f"{REWARD_FOLDER}/reward.json", f"{REWARD_FOLDER}/rewa
 MAX_BYTES = 65536
 
 
-class NoReward(Exception):
-    """The grader gave none that can be read. Whose fault that is, is still to be found."""
+class NoReward(Unclear):
+    """The tests gave none that can be read."""
 
     output = ""
-    doubtful: "Score | None" = None
-    """What the tests wrote before they seemed to be terminated."""
 
 
 @dataclass(frozen=True)

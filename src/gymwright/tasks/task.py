@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gymwright.grading import Rubric
 from gymwright.sandbox import SandboxSpec, Selection
 from gymwright.tasks.config import Collect, Healthcheck, TaskConfig
 
@@ -49,6 +50,7 @@ class Task:
     steps: Sequence[Step]
     solution_env: Mapping[str, str] = field(repr=False)
     warnings: Sequence[str]
+    rubric: Rubric | None
 
     @property
     def has_reference(self) -> bool:

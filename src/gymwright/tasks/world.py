@@ -2,19 +2,24 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from statistics import fmean
 
 from gymwright.authoring.sandbox_tools import SandboxTools
-from gymwright.authoring.threads import run_alone
 from gymwright.authoring.toolbox import collect_tools, no_such_tool
 from gymwright.core.blocks import JSONObject, user_turn
 from gymwright.core.errors import Breakage, ToolError, Unsupported
 from gymwright.core.outcome import Graded, Verdict
+from gymwright.core.threads import run_alone
 from gymwright.core.tools import ToolCall, ToolOutput
-from gymwright.core.world import Opening, World
+from gymwright.core.world import Opening
+from gymwright.grading import Rubric
+from gymwright.grading.submission import Files, State
+from gymwright.grading.world import Subject
 from gymwright.sandbox import Result, SandboxWrecked
 from gymwright.sandbox.errors import BadSnapshot
 from gymwright.tasks import blame
+from gymwright.tasks.grader import check_locked_tests, start_grader
 from gymwright.tasks.prepared import PreparedTask
 from gymwright.tasks.rewards import Score
 from gymwright.tasks.services import NotReady
@@ -33,7 +38,7 @@ TOOLS = collect_tools([TaskTools])
 TOOL_SPECS = [tool.spec for tool in TOOLS.values()]
 
 
-class TaskWorld(World):
+class TaskWorld(Subject):
     def __init__(
         self,
         find: Callable[[], Awaitable[Task]],
@@ -45,10 +50,15 @@ class TaskWorld(World):
         self._scores: list[Score] = []
         self._step_is_open = True
 
+    async def find_rubric(self) -> Rubric | None:
+        task = await self._find()
+        self.task = {"name": task.name}
+        return task.rubric
+
     async def start(self) -> Opening:
         self._task = task = await self._find()
         self.hand_over = task.steps[0].grading.hand_over
-        self._workspace = workspace = Workspace(await self._prepare(task), self._seed)
+        self._workspace = self.environment = workspace = Workspace(await self._prepare(task), self._seed)
         try:
             await workspace.start()
             await workspace.begin(task.steps[0])
@@ -78,9 +88,19 @@ class TaskWorld(World):
         workspace = self._tools.env
         if self._step_is_open:
             await self._grade_step(last=True)
-        refused = [f"the network rule refused {target}" for target in workspace.sandbox.refused]
         await workspace.aclose()
-        return Graded(self._reward(), self._verdicts(), notes=[*workspace.notes, *refused])
+        return Graded(self._reward(), self._verdicts(), notes=[*workspace.notes, *workspace.sandbox.refusals])
+
+    async def observe(self, paths: Sequence[str], *, last: bool) -> State:
+        workspace = self._tools.env
+        prepared, step, sandbox = workspace.prepared, workspace.step, workspace.sandbox
+        if last:
+            await run_alone(check_locked_tests, prepared)
+        changes = await (
+            workspace.end_state(last=True) if last else sandbox.snapshot(prepared.selection(step))
+        )
+        files = await Files.of(sandbox, changes, partial(start_grader, prepared, step, self._seed), paths)
+        return State(files, notes=[*workspace.notes, *sandbox.refusals])
 
     async def reference(self) -> AsyncIterator[ToolCall | str]:
         if not self._task.has_reference:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,13 +15,11 @@ from gymwright.core.blocks import (
     ToolResultBlock,
 )
 from gymwright.core.errors import Breakage, needs_extra
+from gymwright.core.reasoning import spoken
 from gymwright.core.tools import argument_problem
 
 Content = str | list[dict[str, Any]]
 Completion = str | Sequence[Mapping[str, Any]]
-
-# For templates whose parser leaves reasoning in the text: it may be opened by the prompt, or cut off.
-_REASONING = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 
 
 def content_of(blocks: Blocks, *, images: bool) -> Content:
@@ -84,7 +81,7 @@ def _turns(completion: Completion) -> Sequence[Mapping[str, Any]]:
 
 
 def _spoken(turn: Mapping[str, Any]) -> str:
-    return _REASONING.sub("", _text(turn.get("content"))).strip()
+    return spoken(_text(turn.get("content"))).strip()
 
 
 def _text(content: Content | None) -> str:

@@ -47,7 +47,8 @@ class ErrorReply(Breakage):
         except (ValueError, TypeError, KeyError):
             self.detail = " ".join(body[:200].decode(errors="replace").split())
         if isinstance(outcome, Invalid):
-            super().__init__(outcome.reason, outcome.cause)
+            super().__init__(outcome.reason)
+            self.invalid = outcome
         else:
             cause = f"the server answered {self.status} to {response.url.path}"
             super().__init__(f"{cause}: {self.detail}", cause)
@@ -191,7 +192,7 @@ async def _read_events(response: aiohttp.ClientResponse, stream: Stream, retries
                 outcome = wire.read_outcome(json.loads(data))
             elif name == "error":
                 if isinstance(outcome, Invalid):
-                    raise Breakage(outcome.reason, outcome.cause)
+                    raise Breakage.of(outcome)
                 cause = f"the server reported an error in {response.url.path}"
                 raise Breakage(f"{cause}: {data.decode(errors='replace')}", cause)
             elif name in ("chunk", "end"):

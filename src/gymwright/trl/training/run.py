@@ -104,9 +104,9 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
 
 
 def _loaded(target: Target, plan: Plan) -> Target:
-    """A folder is read once, and its images are shared by training and evaluation."""
+    """A folder or data file is read once, for both training and evaluation."""
     path = local_path(target)
-    return load(target, **plan.load_options) if path and path.is_dir() else target
+    return load(target, **plan.load_options) if path and path.suffix != ".py" else target
 
 
 def _check_targets(plan: Plan) -> None:

@@ -4,11 +4,13 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Worker:
@@ -76,3 +78,13 @@ async def run_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """Run one function; in a thread of its own if it is sync."""
     with closing(Worker()) as worker:
         return await worker.run(function, *args, **kwargs)
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

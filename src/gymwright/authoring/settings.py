@@ -1,0 +1,38 @@
+"""Settings in a target, as in `example:math#difficulty=3`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gymwright.authoring.environment import Environment
+from gymwright.core.errors import DeclarationError
+
+_SETTINGS = re.compile(r"(?P<target>.*?)#(?P<settings>\w+=.*)", re.DOTALL)
+
+
+def split_settings(target: str) -> tuple[str, dict[str, str]]:
+    if not (match := _SETTINGS.fullmatch(target)):
+        return target, {}
+    pairs = [pair.partition("=") for pair in re.split(r",(?=\w+=)", match["settings"])]
+    return match["target"], {name: value for name, _, value in pairs}
+
+
+def with_settings(environment: type[Environment], settings: Mapping[str, str]) -> type[Environment]:
+    """A subclass in which those class attributes differ. Each keeps its type."""
+    if not settings:
+        return environment
+    own = {name: getattr(environment, name) for name in dir(environment) if not hasattr(Environment, name)}
+    known = {
+        name: value for name, value in own.items() if isinstance(value, int | float | str) and name[0] != "_"
+    }
+    values: dict[str, Any] = {"__module__": environment.__module__, "__qualname__": environment.__qualname__}
+    for name, text in settings.items():
+        if name not in known:
+            has = ", ".join(known) or "none"
+            raise DeclarationError(f"{environment.__name__} has no setting {name!r}; it has {has}")
+        kind = type(known[name])
+        try:
+            values[name] = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
+        except (ValueError, KeyError):
+            raise DeclarationError(f"the setting {name} takes {kind.__name__}, not {text!r}") from None
+    return type(environment.__name__, (environment,), values)

@@ -1,0 +1,1 @@
+"""The projects to repair, as they are without their bugs."""

@@ -1,0 +1,174 @@
+"""Named items with fixed weights, and gates that zero the reward."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from gymwright.core.errors import DeclarationError, GymwrightError, ToolError
+from gymwright.core.guard import Guard
+from gymwright.core.outcome import Graded, Invalid, Outcome, Verdict, is_reward
+from gymwright.core.reasoning import spoken
+from gymwright.core.warn import WarnOnce
+from gymwright.grading.digest import describe
+from gymwright.grading.submission import Submission
+from gymwright.grading.verifier import Check, Mark, Verifier, as_verifier
+from gymwright.sandbox.packing import digest_of
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIMEOUT = 600.0
+MAX_EVIDENCE = 4000
+
+_warn = WarnOnce(logger)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    check: Check
+    timeout: float | None = field(default=None, kw_only=True)
+    """Seconds. Running out of them is the agent's failure where the verifier runs its work."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise DeclarationError(f"a rubric's item needs a name first, not {self.name!r}")
+        if self.timeout is not None and not (is_reward(self.timeout) and self.timeout > 0):
+            raise DeclarationError(f"the timeout of {self.name!r} must be a positive number of seconds")
+        as_verifier(self.check)
+
+    @cached_property
+    def verifier(self) -> Verifier:
+        verifier = as_verifier(self.check)
+        if verifier.keeps_time and self.timeout:
+            return replace(verifier, timeout=self.timeout)  # type: ignore[type-var]
+        return verifier
+
+    async def mark(self, submission: Submission) -> Mark | Invalid:
+        what = f"the rubric's item {self.name!r}"
+        limit = None if self.verifier.keeps_time else self.timeout or DEFAULT_TIMEOUT
+        try:
+            mark = await Guard("grading", limit, _warn)(what, partial(self._attempt, submission), ToolError)
+        except ToolError as mistake:
+            return Mark(0, str(mistake))
+        if isinstance(mark, Invalid):
+            return mark if what in mark.reason else replace(mark, reason=f"{what}: {mark.reason}")
+        if not 0 <= mark.score <= 1:
+            return Invalid(f"{what} gave the score {mark.score}, which is not from 0 to 1")
+        return Mark(mark.score, mark.evidence[:MAX_EVIDENCE].encode(errors="replace").decode())
+
+    async def _attempt(self, submission: Submission) -> Mark:
+        try:
+            score, evidence = await self.verifier.check(submission)
+        except (ToolError, GymwrightError):
+            raise
+        except Exception as error:  # far cheaper than sampling the rollout again
+            logger.warning("the rubric's item %r raised %r; trying once more", self.name, error)
+            score, evidence = await self.verifier.check(submission)
+        return Mark(float(score), str(evidence))
+
+
+@dataclass(frozen=True)
+class Item(_Entry):
+    """Proves one behaviour, and earns its share of the weights."""
+
+    weight: float = 1
+    subgoal: bool = False
+    """Checked after every call too, and paid the first time that it is met in full. It then stays met."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_reward(self.weight) and self.weight > 0):
+            raise DeclarationError(
+                f"the weight of {self.name!r} must be a positive number; or make it a Gate"
+            )
+
+
+@dataclass(frozen=True)
+class Gate(_Entry):
+    """Earns nothing. If it fails, neither does anything else."""
+
+    at_least: float = 1
+    """The score that passes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_reward(self.at_least) and 0 < self.at_least <= 1):
+            raise DeclarationError(f"at_least of {self.name!r} must be above 0 and at most 1")
+
+
+class Rubric:
+    """Scores a submission from 0 to 1, with a verdict for every item and gate."""
+
+    def __init__(self, *entries: Item | Gate) -> None:
+        for entry in entries:
+            if not isinstance(entry, Item | Gate):
+                raise DeclarationError(f"a Rubric takes Item(...) and Gate(...), one by one, not {entry!r}")
+        self.entries = entries
+        self.items = [entry for entry in entries if isinstance(entry, Item)]
+        self.gates = [entry for entry in entries if isinstance(entry, Gate)]
+        self.subgoals = [item for item in self.items if item.subgoal]
+        if not self.items:
+            raise DeclarationError("a rubric needs an item that is not a gate, or doing nothing might pass")
+        [(name, count)] = Counter(entry.name for entry in entries).most_common(1)
+        if count > 1:
+            raise DeclarationError(f"a rubric has {count} items named {name!r}")
+        self._total = math.fsum(item.weight for item in self.items)
+        self.digest = digest_of(describe(entries))
+
+    @property
+    def watches(self) -> list[str]:
+        return [path for entry in self.entries for path in entry.verifier.watches]
+
+    def share(self, item: Item) -> float:
+        return item.weight / self._total
+
+    async def grade(self, submission: Submission, reached: Mapping[str, Mark] | None = None) -> Outcome:
+        """Gates go first, the cheap before the costly. `reached` has the sub-goals met so far."""
+        submission = replace(submission, message=spoken(submission.message))
+        marks, failed = dict(reached or {}), ""
+        cheap = [gate for gate in self.gates if not gate.verifier.costly]
+        costly = [gate for gate in self.gates if gate.verifier.costly]
+        for stage in (cheap, costly, [item for item in self.items if item.name not in marks]):
+            found = await mark_all(stage, submission)
+            if isinstance(found, Invalid):
+                return replace(found, rubric=self.digest)
+            marks |= found
+            shut = [
+                gate for gate in self.gates if gate.name in found and found[gate.name].score < gate.at_least
+            ]
+            if shut:
+                failed = shut[0].name
+                break
+        earned = 0 if failed else math.fsum(item.weight * marks[item.name].score for item in self.items)
+        verdicts = [self._verdict(entry, marks.get(entry.name), failed) for entry in self.entries]
+        return Graded(earned / self._total, verdicts, notes=submission.after.notes, rubric=self.digest)
+
+    def _verdict(self, entry: Item | Gate, mark: Mark | None, failed: str) -> Verdict:
+        score, evidence = mark or (0, f"not checked, since the gate {failed!r} failed")
+        weight = self.share(entry) if isinstance(entry, Item) else 0
+        return Verdict(entry.name, score, evidence, weight, gate=isinstance(entry, Gate), skipped=not mark)
+
+
+async def mark_all(entries: Sequence[Item | Gate], submission: Submission) -> dict[str, Mark] | Invalid:
+    marks = {}
+    for entry, mark in zip(
+        entries, await asyncio.gather(*(e.mark(submission) for e in entries)), strict=True
+    ):
+        if isinstance(mark, Invalid):
+            return mark
+        marks[entry.name] = mark
+    return marks
+
+
+def warn_of_needs(name: str, rubrics: Iterable[Rubric]) -> None:
+    """Of a missing extra or judge, at the start. Tasks can be listed and served without."""
+    for entry in (entry for rubric in rubrics for entry in rubric.entries):
+        try:
+            entry.verifier.require()
+        except GymwrightError as need:
+            logger.warning("%s: episodes that reach the item %r will be invalid: %s", name, entry.name, need)
+            return

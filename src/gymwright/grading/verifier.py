@@ -1,0 +1,80 @@
+"""What a verifier is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, SupportsFloat
+
+from gymwright.core.errors import Breakage, DeclarationError
+from gymwright.core.threads import run_alone
+from gymwright.grading.submission import Submission
+
+
+class Mark(NamedTuple):
+    score: float
+    """From 0 to 1."""
+    evidence: str = ""
+
+
+class Verifier(ABC):
+    """Proves one thing about a submission. Its fields go into the rubric's digest."""
+
+    keeps_time: ClassVar[bool] = False
+    """The agent can make it slow, so it has a `timeout` field of its own and grades running out of it."""
+
+    @abstractmethod
+    async def check(self, submission: Submission) -> Mark:
+        """The agent's failure is a mark. Anything raised but `ToolError` makes the episode invalid."""
+
+    @property
+    def costly(self) -> bool:
+        """Whether it asks a model."""
+        return False
+
+    @property
+    def watches(self) -> Sequence[str]:
+        """The sandbox's paths that it reads with `Files.read`."""
+        return ()
+
+    def require(self) -> None:  # noqa: B027
+        """Raise `GymwrightError` if an extra or a setting that it needs is missing."""
+
+
+Check = Verifier | Callable[[Submission], Any]
+
+
+@dataclass(frozen=True)
+class Function(Verifier):
+    """A function of the submission, sync or async, that gives a score or a score and its evidence."""
+
+    function: Callable[[Submission], Any]
+
+    async def check(self, submission: Submission) -> Mark:
+        result = await run_alone(self.function, submission)
+        score, evidence = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        name = getattr(self.function, "__name__", "the function")
+        if not isinstance(score, SupportsFloat):
+            raise Breakage(f"{name} returned {type(score).__name__}, not a number or a bool")
+        return Mark(float(score), f"{name} gave {score}" if evidence is None else str(evidence))
+
+
+def as_verifier(check: Check) -> Verifier:
+    if isinstance(check, Verifier):
+        return check
+    if isinstance(check, type) or not callable(check):
+        raise DeclarationError(f"expected a verifier, such as Number(18), or a function, not {check!r}")
+    return Function(check)
+
+
+def listed(value: str | Sequence[str]) -> Sequence[str]:
+    """One string is one entry, and not a list of its letters."""
+    return [value] if isinstance(value, str) else value
+
+
+def brief(value: object, limit: int = 200) -> str:
+    """For evidence, where the value may be hostile and huge."""
+    try:
+        text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    except (ValueError, RecursionError):  # too many digits, or too deep
+        text = f"a huge {type(value).__name__}"
+    return text if len(text) <= limit else f"{text[:limit]}..."

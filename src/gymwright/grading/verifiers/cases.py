@@ -1,0 +1,140 @@
+"""Hidden inputs and outputs for a submitted Python function."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from gymwright.core.errors import DeclarationError
+from gymwright.grading.blame import Sandboxed, Unclear
+from gymwright.grading.submission import Submission
+from gymwright.grading.verifier import Mark, brief
+from gymwright.grading.verifiers.case_runner import READY, decode, encode
+from gymwright.grading.verifiers.plain_data import same
+from gymwright.sandbox import Sandbox, SandboxSpec, start_sandbox
+from gymwright.sandbox.spec import MIB
+
+MAX_REPORT_BYTES = 16 * MIB
+
+_FENCED = re.compile(
+    r"^ {0,3}```(?P<language>\w*)[ \t]*\r?\n(?P<code>.*?)(?:^ {0,3}```|\Z)", re.MULTILINE | re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    args: Sequence[Any] = ()
+    returns: Any = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    raises: str | None = None
+    """The name of an exception, in place of `returns`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, list | tuple):
+            raise DeclarationError(f"a case's args must be a list of arguments, not {brief(self.args)}")
+        try:
+            encode([self.args, self.returns, dict(self.kwargs)])
+        except TypeError as error:
+            raise DeclarationError(f"a case cannot be used: {error}") from None
+
+
+@dataclass(frozen=True)
+class Cases(Sandboxed):
+    """A function gives the right value for every case. It runs in a sandbox that is told the inputs only."""
+
+    function: str
+    """`module:name` in the work directory, or `name` for code in the final message."""
+    cases: Sequence[Case]
+    tolerance: float = 1e-9
+    partial: bool = False
+    """Score the share that pass, rather than all or nothing."""
+    prelude: str = ""
+    """Code to put before the message's."""
+    sandbox: SandboxSpec | None = None
+    """For code in the message. By default the `host` image."""
+    timeout: float = field(default=30, kw_only=True)
+    """For all the cases together."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"([\w.]+:)?[\w.]+", self.function) or ".py:" in self.function:
+            raise DeclarationError(
+                f"name the function as `package.module:name` or `name`, not {self.function!r}"
+            )
+        if not self.cases or not all(isinstance(case, Case) for case in self.cases):
+            raise DeclarationError("Cases needs a list of at least one Case(args, returns)")
+
+    async def attempt(self, submission: Submission) -> Mark:
+        module, _, name = self.function.rpartition(":")
+        inputs = [encode([list(case.args), dict(case.kwargs)]) for case in self.cases]
+        source = "" if module else self.prelude + code_in(submission.message)
+        job = json.dumps({"module": module, "name": name, "source": source, "inputs": inputs}).encode()
+        async with await self._open(submission) as sandbox:
+            command = python_script("case_runner.py")
+            result = await sandbox.run(
+                command, stdin=job, timeout=self.timeout, output_bytes=MAX_REPORT_BYTES
+            )
+        _, ready, report = self.ended(result).text.partition(f"{READY}\n")
+        if not ready:
+            raise Unclear(f"Python did not start: {result.text[-300:]}")
+        lines = report.splitlines()
+        if result.cut or len(lines) > len(self.cases):
+            return Mark(0, "it reported more than was asked")
+        lines += [json.dumps(["failed", "the program ended first"])] * (len(self.cases) - len(lines))
+        return tally(
+            [self._problem(*pair) for pair in zip(self.cases, lines, strict=True)], partial=self.partial
+        )
+
+    async def _open(self, submission: Submission) -> Sandbox:
+        return await (submission.after.files.open() if ":" in self.function else start_sandbox(self.sandbox))
+
+    def _problem(self, case: Case, line: str) -> str | None:
+        """The line is hostile."""
+        try:
+            match json.loads(line):
+                case ["returned", data]:
+                    if not case.raises and same(value := decode(data), case.returns, self.tolerance):
+                        return None
+                    got = f"gave {brief(decode(data) if case.raises else value)}"
+                case ["raised", [str(kind), *bases], str(text)]:
+                    # A class of the code's own could otherwise extend every exception at once.
+                    if case.raises and (case.raises == kind or (case.raises in bases and len(bases) < 6)):
+                        return None
+                    got = f"raised {kind[:100]}: {text[:200]}"
+                case ["failed", str(why)]:
+                    got = f"gave nothing: {why[:300]}"
+                case _:
+                    raise ValueError(line)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            got = "gave a report that cannot be read"
+        call = ", ".join(
+            [*map(brief, case.args), *(f"{key}={brief(value)}" for key, value in case.kwargs.items())]
+        )
+        return f"({call}) {got}; expected {case.raises or brief(case.returns)}"
+
+
+def tally(problems: Sequence[str | None], *, partial: bool) -> Mark:
+    failures = list(filter(None, problems))
+    passed = len(problems) - len(failures)
+    score = passed / len(problems) if partial else not failures
+    return Mark(score, "\n".join([f"{passed} of {len(problems)} cases pass", *failures[:3]]))
+
+
+def code_in(message: str) -> str:
+    """The last fenced block that defines anything; or with no fence, all of it."""
+    blocks = [
+        block["code"]
+        for block in _FENCED.finditer(message)
+        if block["language"].lower() in ("", "python", "py", "python3")
+    ]
+    defining = [code for code in blocks if re.search(r"^(def|class) ", code, re.MULTILINE)]
+    return (defining or blocks or [message])[-1]
+
+
+@cache
+def python_script(name: str) -> str:
+    """A command that runs a file beside this one. Isolated mode keeps the agent's start-up hooks out."""
+    return f"python3 -I -c {quote(Path(__file__).with_name(name).read_text())}"

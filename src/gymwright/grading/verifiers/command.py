@@ -1,0 +1,58 @@
+"""A command's exit status."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gymwright.core.errors import DeclarationError
+from gymwright.core.threads import run_alone
+from gymwright.grading.blame import Sandboxed, Unclear
+from gymwright.grading.submission import Submission
+from gymwright.grading.verifier import Mark
+from gymwright.sandbox import Snapshot
+from gymwright.sandbox.command import CANNOT_START
+from gymwright.sandbox.packing import Packer
+
+NOT_FOUND = 127
+
+
+@dataclass(frozen=True)
+class Command(Sandboxed):
+    """A command exits with this status, in a fresh sandbox that has what was handed over."""
+
+    command: str
+    exit_code: int = 0
+    tests: Path | None = None
+    """A folder to put at /tests first. Code that the command runs can read it."""
+    timeout: float = field(default=120, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tests", folder_of(self.tests))
+
+    async def attempt(self, submission: Submission) -> Mark:
+        async with await submission.after.files.open() as sandbox:
+            if self.tests:
+                await sandbox.put(await run_alone(_packed, self.tests))
+            result = self.ended(await sandbox.run(self.command, timeout=self.timeout, output_bytes=3000))
+        mark = Mark(
+            result.exit_code == self.exit_code, f"exited with {result.exit_code}\n{result.text}".strip()
+        )
+        if mark.score or result.exit_code not in (CANNOT_START, NOT_FOUND):
+            return mark
+        # The image may lack a program. With no reference to tell, it is likelier that the agent wrote none.
+        if submission.is_reference or (await submission.control()).is_reference:
+            raise Unclear(mark.evidence)
+        return mark
+
+
+def folder_of(tests: str | Path | None) -> Path | None:
+    if tests is not None and not Path(tests).is_dir():
+        raise DeclarationError(f"tests must be a folder, and {tests} is not")
+    return None if tests is None else Path(tests).resolve()
+
+
+def _packed(folder: Path) -> Snapshot:
+    with Packer() as packer:
+        packer.remove("/tests")
+        packer.folder("/tests")
+        packer.copy_all(folder, "/tests", scripts=True)
+    return packer.snapshot

@@ -1,0 +1,115 @@
+"""Files in the agent's sandbox. They are read from a snapshot, so nothing of the agent's runs."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from gymwright.core.errors import DeclarationError
+from gymwright.core.threads import run_alone
+from gymwright.grading.submission import Files, Submission
+from gymwright.grading.verifier import Check, Mark, Verifier, brief, listed
+from gymwright.grading.verifiers.holding import Holding
+from gymwright.sandbox.packing import is_litter
+from gymwright.sandbox.snapshot import GRADER_ONLY, KERNEL_PATHS, is_removal
+from gymwright.sandbox.spec import MIB, within
+
+MAX_FILE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class File(Holding):
+    """A plain file is there, and its text satisfies `holds`; with `absent`, nothing is there."""
+
+    path: str
+    holds: Check | None = None
+    absent: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_path(self.path)
+        if self.holds is not None and self.absent:
+            raise DeclarationError(f"{self.path} cannot both be absent and hold something")
+
+    @property
+    def watches(self) -> Sequence[str]:
+        return [self.path]
+
+    async def find(self, submission: Submission) -> str | Mark:
+        files = submission.after.files
+        if self.absent:
+            there = files.place(self.path) in await run_alone(_entries, files)
+            return Mark(not there, f"{self.path} is {'still' if there else 'not'} there")
+        content: bytes | None = await run_alone(files.read, self.path, MAX_FILE_BYTES + 1)
+        if content is None:
+            return Mark(0, f"{self.path} is missing, or is not a plain file")
+        if self.holds is None:
+            return Mark(1, f"{self.path} is there")
+        if len(content) > MAX_FILE_BYTES:
+            return Mark(0, f"{self.path} is larger than 16 MiB")
+        return content.decode("utf-8-sig", errors="replace")
+
+
+@dataclass(frozen=True)
+class Protected(Verifier):
+    """Nothing at or beneath these paths was added, changed or removed. In a pattern, `*` also matches `/`."""
+
+    paths: str | Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not self.paths:
+            raise DeclarationError("Protected needs a path")
+        for path in listed(self.paths):
+            check_path(path)
+
+    @property
+    def watches(self) -> Sequence[str]:
+        """Each path up to its first wildcard."""
+        fixed = [(re.split(r"[*?\[]", path)[0], path) for path in listed(self.paths)]
+        return [path if start == path else posixpath.dirname(start) or "." for start, path in fixed]
+
+    async def check(self, submission: Submission) -> Mark:
+        files = submission.after.files
+        before, after = [
+            await run_alone(_entries, state.files) for state in (submission.before, submission.after)
+        ]
+        patterns = [
+            pattern
+            for path in listed(self.paths)
+            for pattern in (files.place(path), files.place(f"{path}/*"))
+        ]
+        touched = [
+            f"{path} was {'added' if path not in before else 'changed' if path in after else 'removed'}"
+            for path in sorted(before.keys() | after.keys())
+            if before.get(path) != after.get(path)
+            and any(fnmatchcase(path, pattern) for pattern in patterns)
+            and not any(map(is_litter, path.split("/")))
+        ]
+        return Mark(not touched, "; ".join(touched[:10]) or "nothing was touched")
+
+
+def check_path(path: str) -> None:
+    if not isinstance(path, str) or not path or ".." in path.split("/") or not path.isprintable():
+        raise DeclarationError(
+            f"{brief(path)} must be a path, absolute or from the work directory, without '..'"
+        )
+    if within(path, *GRADER_ONLY, *KERNEL_PATHS):
+        raise DeclarationError(f"{path} is never taken from the agent's sandbox")
+
+
+def _entries(files: Files) -> dict[str, object]:
+    """What is at each watched path. Modes and times do not count."""
+    found: dict[str, object] = {}
+    cleared = set(files.watched_paths)  # a whole snapshot first removes each of these
+    with files.watched.open() as archive:
+        for entry in archive:
+            path = f"/{entry.name}"
+            if is_removal(entry) and path in cleared:
+                cleared.remove(path)
+            elif (entry.isreg() or entry.islnk()) and (content := archive.extractfile(entry)):
+                found[path] = hashlib.file_digest(content, "sha256").digest()  # type: ignore[call-overload]
+            else:  # a folder, a link, or the removal that stands for what was unsafe to take
+                found[path] = (entry.type, entry.linkname)
+    return found

@@ -1,0 +1,116 @@
+"""Named pytest tests that must turn green, or stay green."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from gymwright.core.errors import Breakage, DeclarationError
+from gymwright.core.threads import run_alone
+from gymwright.grading.blame import Sandboxed, Unclear
+from gymwright.grading.submission import Files, Submission
+from gymwright.grading.verifier import Mark, listed
+from gymwright.grading.verifiers.cases import python_script
+from gymwright.grading.verifiers.command import folder_of
+from gymwright.grading.verifiers.pytest_runner import REPORT, STARTED
+from gymwright.sandbox.packing import walk
+from gymwright.sandbox.spec import MIB
+
+MAX_OUTPUT_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Pytest(Sandboxed):
+    """Every named test passes. They share a process with the agent's code, so this is weaker than `Cases`.
+
+    A name is a pytest node id. One of a folder, module, class or parametrized test stands for all in it.
+    """
+
+    turn_green: str | Sequence[str] = ()
+    stay_green: str | Sequence[str] = ()
+    tests: Path | None = None
+    """A folder of hidden tests, laid over the work directory."""
+    timeout: float = field(default=300, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tests", folder_of(self.tests))
+        if not self._names:
+            raise DeclarationError("Pytest needs the names of tests, in turn_green or stay_green")
+        for target in map(PurePosixPath, self._targets):
+            if target.is_absolute() or ".." in target.parts or not target.parts:
+                raise DeclarationError(
+                    f"name a test from the work directory, as tests/test_a.py::test_b, not {target}"
+                )
+
+    async def attempt(self, submission: Submission) -> Mark:
+        files = await self._true_tests(submission.before.files)
+        output = await self._ask(submission.after.files, {"files": files, "targets": self._targets})
+        _, started, rest = output.partition(STARTED)
+        if not started:
+            raise Unclear(f"pytest did not start: {output[-300:]}")
+        said, _, line = rest.rpartition(REPORT)
+        try:
+            passed = dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            return Mark(0, f"the tests ended with no report\n{rest[-2000:].strip()}")
+        problems = [
+            f"{name} {how}"
+            for names, how in (
+                (self.turn_green, "did not turn green"),
+                (self.stay_green, "did not stay green"),
+            )
+            for name in listed(names)
+            if not _is_green(name, passed)
+        ]
+        summary = "\n".join(problems[:10]) or f"all {len(self._names)} named tests pass"
+        return Mark(not problems, f"{summary}\n{said[-2000:].strip()}")
+
+    @property
+    def _names(self) -> list[str]:
+        return [*listed(self.turn_green), *listed(self.stay_green)]
+
+    @property
+    def _targets(self) -> list[str]:
+        """Whole modules, since pytest runs nothing if one name is missing."""
+        return list(dict.fromkeys(name.partition("::")[0].rstrip("/") for name in self._names))
+
+    async def _true_tests(self, original: Files) -> dict[str, str]:
+        """The untouched world's tests and settings, with the hidden ones over them."""
+        output = await self._ask(original, {})
+        if REPORT not in output:
+            raise Breakage(f"pytest cannot run: {output[-200:].strip()}", "pytest cannot run in the image")
+        files: dict[str, str] = json.loads(output.rpartition(REPORT)[2]) | await run_alone(self._hidden)
+        for target in self._targets:
+            if not any(name == target or name.startswith(f"{target}/") for name in files):
+                raise DeclarationError(
+                    f"{target} is neither in the untouched world nor among the hidden tests"
+                )
+        return files
+
+    def _hidden(self) -> dict[str, str]:
+        found = walk(self.tests) if self.tests else ()
+        return {name: base64.b64encode(path.read_bytes()).decode() for name, path in found if path.is_file()}
+
+    async def _ask(self, files: Files, job: Mapping[str, Any]) -> str:
+        stdin = json.dumps({"paths": [_test_folder(target) for target in self._targets], **job}).encode()
+        async with await files.open() as sandbox:
+            command = python_script("pytest_runner.py")
+            result = await sandbox.run(
+                command, stdin=stdin, timeout=self.timeout, output_bytes=MAX_OUTPUT_BYTES
+            )
+        return self.ended(result).text
+
+
+def _test_folder(target: str) -> str:
+    """A folder of tests is restored whole, with its helpers and data."""
+    folders = [folder for folder in PurePosixPath(target).parents if folder.name in ("tests", "test")]
+    return str(folders[-1]) if folders else target
+
+
+def _is_green(name: str, passed: Mapping[str, object]) -> bool:
+    name = name.removeprefix("./").rstrip("/")
+    inside = tuple(name + separator for separator in ("::", "[", "/"))
+    results = [result for test, result in passed.items() if str(test) == name or str(test).startswith(inside)]
+    return bool(results) and all(result is True for result in results)

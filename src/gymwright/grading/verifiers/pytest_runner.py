@@ -1,0 +1,112 @@
+"""Runs in a sandbox, in the project's folder: puts the true tests in place of the agent's, and runs them."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+STARTED, REPORT = "gymwright: started", "gymwright: passed "
+NO_PYTEST = 'it is not installed; for the host image, add packages = ["pytest"]'
+
+SETTINGS = (
+    "conftest.py pytest.ini .pytest.ini pytest.toml .pytest.toml pyproject.toml tox.ini setup.cfg".split()
+)
+"""These can change what passing means."""
+START_UP_HOOKS = ["sitecustomize.py", "usercustomize.py", "*.pth", "*.pyc"]
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self.collected: set[str] = set()
+        self.passed: set[str] = set()
+        self.failed: set[str] = set()
+
+    def pytest_itemcollected(self, item: Any) -> None:
+        self.collected.add(item.nodeid)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.failed:
+            self.failed.add(report.nodeid)
+        elif report.passed and report.when == "call":
+            self.passed.add(report.nodeid)
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.collected.add(report.nodeid)
+
+
+def guarded(paths: Iterable[str]) -> Iterator[Path]:
+    """All that the agent's version of may not count: these paths, settings and hooks."""
+    yield from map(Path, paths)
+    for pattern in (*SETTINGS, *START_UP_HOOKS):
+        yield from list(Path().rglob(pattern))
+
+
+def restore(paths: Iterable[str], files: Mapping[str, bytes]) -> None:
+    for name in files:
+        for folder in reversed(Path(name).parents):
+            if folder.is_symlink() or folder.is_file():
+                folder.unlink()
+    for path in (*guarded(paths), *map(Path, files)):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            path.unlink()
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content)
+        Path(name).chmod(0o755 if content.startswith(b"#!") else 0o644)
+
+
+def run(targets: Sequence[str], own_modules: Sequence[str] = ()) -> dict[str, bool]:
+    """Whether each test that was collected passed."""
+    import pytest  # before the project is on the path, where it could be replaced
+
+    outcomes, project = Outcomes(), Path.cwd()
+
+    class ProjectOnPath:
+        """Only once plug-ins are loaded, so that the project cannot bring its own."""
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_load_initial_conftests(self) -> None:
+            sys.path[:0] = [str(project / "src"), str(project)]
+            for name in list(sys.modules):  # pytest may itself use an installed copy of the project
+                if name.partition(".")[0] in own_modules:
+                    del sys.modules[name]
+
+    # The project's own options may need plug-ins that are not here.
+    flags = [f"--rootdir={project}", *"-q --tb=line -o addopts= --continue-on-collection-errors".split()]
+    settings = [Path(name) for name in SETTINGS if Path(name).is_file()]
+    if any(re.search(rb"import-mode\W+importlib", file.read_bytes()) for file in settings):
+        flags.append("--import-mode=importlib")
+    pytest.main([*flags, *targets], plugins=[outcomes, ProjectOnPath()])
+    return {name: name in outcomes.passed - outcomes.failed for name in sorted(outcomes.collected)}
+
+
+def save(paths: Iterable[str]) -> dict[str, str]:
+    files = [file for path in guarded(paths) for file in (path, *path.rglob("*")) if file.is_file()]
+    return {
+        str(file): base64.b64encode(file.read_bytes()).decode() for file in files if file.suffix != ".pyc"
+    }
+
+
+def main(job: Mapping[str, Any]) -> None:
+    if "files" not in job:
+        print(REPORT + json.dumps(save(job["paths"])) if find_spec("pytest") else NO_PYTEST)
+        return
+    restore(job["paths"], {name: base64.b64decode(content) for name, content in job["files"].items()})
+    print(STARTED, flush=True)
+    print(f"\n{REPORT}{json.dumps(run(job['targets']))}", flush=True)
+    os._exit(0)  # without the code's exit hooks, or its threads
+
+
+if __name__ == "__main__":
+    main(json.load(sys.stdin))

@@ -1,0 +1,108 @@
+"""A learned reward model: a Hugging Face sequence classifier, as in RLHF."""
+
+import math
+import threading
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gymwright.core.errors import Breakage, DeclarationError, require_extra
+from gymwright.core.threads import run_alone
+from gymwright.grading.submission import Submission
+from gymwright.grading.verifier import Mark, Verifier
+
+_one_at_a_time = threading.Lock()  # a fast tokenizer is not thread-safe, and torch uses every core
+
+
+@dataclass(frozen=True)
+class RewardModel(Verifier):
+    """A classifier's score of the final message: the sigmoid of its output, or a label's probability."""
+
+    model: str | Path
+    """A name on the Hub, or a folder. Only a `Path` puts the weights into the rubric's digest."""
+    label: str | None = None
+    """The good one, for a model with several."""
+    revision: str | None = None
+    sees_prompt: bool = True
+    centre: float = 0
+    spread: float = 1
+    """With one output, the score is sigmoid((output - centre) / spread)."""
+    device: str = field(default="cpu", compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.spread > 0:
+            raise DeclarationError("a reward model's spread must be positive")
+
+    @property
+    def costly(self) -> bool:
+        return True
+
+    def require(self) -> None:
+        require_extra("reward-model", "torch", "transformers")
+
+    async def check(self, submission: Submission) -> Mark:
+        if not submission.message.strip():
+            return Mark(0, "there is no final message")
+        self.require()
+        mark: Mark = await run_alone(self._score, submission.prompt * self.sees_prompt, submission.message)
+        return mark
+
+    def _score(self, prompt: str, message: str) -> Mark:
+        import torch
+
+        with _one_at_a_time, torch.inference_mode():
+            tokenizer, model = _loaded(str(self.model), self.revision, self.device)
+            label = self._label_of(model.config)
+            room = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", math.inf))
+            if len(_encoded(tokenizer, prompt, ".")["input_ids"][0]) > room:
+                raise Breakage(f"the prompt alone is too long for {self.model}")
+            # Cutting it short would let its end say anything.
+            inputs = _encoded(tokenizer, prompt, message) if len(message) <= 100 * room else None
+            if inputs is None or len(inputs["input_ids"][0]) > room:
+                return Mark(0, f"it is longer than the {room} tokens that {self.model} reads")
+            logits = model(**inputs.to(self.device)).logits[0].double()
+        if label is not None:
+            return Mark(chance := logits.softmax(0)[label].item(), f"P({self.label}) = {chance:.4f}")
+        return Mark(
+            ((logits[0] - self.centre) / self.spread).sigmoid().item(), f"its output is {logits[0]:.4f}"
+        )
+
+    def _label_of(self, config: Any) -> int | None:
+        labels = {name: number for number, name in config.id2label.items()}
+        if len(labels) > 1 and self.label not in labels:
+            raise DeclarationError(
+                f"{self.model} has the labels {', '.join(labels)}; name the good one with label="
+            )
+        return labels[self.label] if len(labels) > 1 else None
+
+
+@cache
+def _loaded(name: str, revision: str | None, device: str) -> tuple[Any, Any]:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    options = {"revision": revision, "trust_remote_code": False}
+    try:
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            name, output_loading_info=True, **options
+        )
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise Breakage(f"{name} cannot be loaded: {error}", "the reward model cannot be loaded") from error
+    if report["missing_keys"]:  # transformers would fill them at random
+        raise Breakage(f"{name} is not a trained sequence classifier: it lacks {min(report['missing_keys'])}")
+    return tokenizer, model.to(device).eval()
+
+
+def _encoded(tokenizer: Any, prompt: str, message: str) -> Any:
+    message = message.encode(errors="replace").decode()
+    for token in {
+        *tokenizer.all_special_tokens,
+        *(t.content for t in tokenizer.added_tokens_decoder.values() if t.special),
+    }:
+        message = message.replace(token, f"{token[0]} {token[1:]}")  # or it could end its own turn
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": message}]
+        text = tokenizer.apply_chat_template(turns, tokenize=False)
+        return tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False)
+    return tokenizer(*filter(None, [prompt, message]), return_tensors="pt", verbose=False)

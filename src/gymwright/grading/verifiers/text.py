@@ -1,0 +1,125 @@
+"""Verifiers of plain text."""
+
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gymwright.core.errors import DeclarationError
+from gymwright.core.threads import run_alone
+from gymwright.grading.submission import Submission
+from gymwright.grading.verifier import Mark, Verifier, brief, listed
+from gymwright.grading.verifiers import answers
+
+_QUICK = 4000
+_WRAPPING = "\"'`*_\u201c\u201d\u2018\u2019()[] .,;:!?"
+
+
+class TextVerifier(Verifier):
+    """Reads the final message alone."""
+
+    @abstractmethod
+    def read(self, submission: Submission) -> Mark: ...
+
+    async def check(self, submission: Submission) -> Mark:
+        if len(submission.message) > answers.MAX_REPLY:
+            return Mark(0, f"the text has more than {answers.MAX_REPLY:,} characters")
+        if len(submission.message) <= _QUICK:
+            return self.read(submission)
+        mark: Mark = await run_alone(self.read, submission)
+        return mark
+
+
+@dataclass(frozen=True)
+class Exact(TextVerifier):
+    """The whole text is this, but for white space at its ends."""
+
+    expected: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.expected, str):
+            raise DeclarationError(f"Exact expects text, not {brief(self.expected)}")
+
+    def read(self, submission: Submission) -> Mark:
+        same = submission.message.strip() == self.expected.strip()
+        return Mark(
+            same, f"got {brief(submission.message)}" + ("" if same else f"; expected {brief(self.expected)}")
+        )
+
+
+@dataclass(frozen=True)
+class Text(TextVerifier):
+    """The final answer is this, or one of these, whatever its case, spacing, article or wrapping."""
+
+    expected: str | Sequence[str]
+
+    def __post_init__(self) -> None:
+        accepted = listed(self.expected) if isinstance(self.expected, Sequence) else [None]
+        if not accepted or not all(isinstance(each, str) and each.strip() for each in accepted):
+            raise DeclarationError(f"Text expects text, or a list of texts, not {brief(self.expected)}")
+
+    def read(self, submission: Submission) -> Mark:
+        accepted = {normalised(each) for each in listed(self.expected)}
+        if normalised(submission.message) in accepted:
+            return Mark(1, f"answered {brief(submission.message)}")
+        reading = answers.read(submission.message)
+        offers = reading.marked or [_predicate(reading.sentences) or submission.message]
+        shown = ", ".join(map(brief, list(dict.fromkeys(offers))[:5]))
+        if doubt := reading.doubt:
+            return Mark(0, f"answered {shown}, and hedged: {brief(doubt.replace(answers.HOLE, '...'))}")
+        right = all(normalised(offer) in accepted for offer in offers)
+        return Mark(right, f"answered {shown}" + ("" if right else f"; expected {brief(self.expected)}"))
+
+
+@dataclass(frozen=True)
+class Pattern(TextVerifier):
+    """The text holds a match of this regular expression; with `absent`, it holds none."""
+
+    pattern: str
+    absent: bool = False
+
+    def __post_init__(self) -> None:
+        compiled(self.pattern)
+
+    def read(self, submission: Submission) -> Mark:
+        match = compiled(self.pattern).search(submission.message)
+        return Mark(
+            bool(match) != self.absent, f"found {brief(match[0])}" if match else f"no match of {self.pattern}"
+        )
+
+
+@dataclass(frozen=True)
+class Words(TextVerifier):
+    """The text has this many words."""
+
+    at_least: int = 1
+    at_most: int | None = None
+
+    def read(self, submission: Submission) -> Mark:
+        count = len(re.findall(r"[^\W_]+(?:['\u2019.,:][^\W_]+)?", submission.message))
+        return Mark(
+            self.at_least <= count and (self.at_most is None or count <= self.at_most), f"{count} words"
+        )
+
+
+def normalised(text: str) -> str:
+    """Signs within it stay, since C is not C++ and -5 is not 5."""
+    text = re.sub(r"\\text\w{0,2}\{([^{}]{0,500})\}", r"\1", unicodedata.normalize("NFKC", text))
+    text = " ".join(text.casefold().replace("\u2019", "'").split())
+    return re.sub(r"\A(?:the|an?) (?=\w\w)", "", text.strip(_WRAPPING)) or text
+
+
+def compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern, re.MULTILINE)
+    except (re.error, TypeError) as error:
+        raise DeclarationError(f"{brief(pattern)} is not a regular expression: {error}") from None
+
+
+def _predicate(sentences: Sequence[str]) -> str | None:
+    """Of a reply such as "The capital is Paris." """
+    if len(sentences) != 1 or answers.DOUBT.search(sentences[0]):
+        return None
+    parts = re.split(r" (?:is|was|are|were) |(?<=\b[Ii]t)'s ", sentences[0], maxsplit=1)
+    return parts[1] if parts[1:] else None

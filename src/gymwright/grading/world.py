@@ -1,0 +1,152 @@
+"""Any world, graded by a rubric. Python environments, task folders and data files all go through this one."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from gymwright.core.blocks import JSONObject, flatten, text_of
+from gymwright.core.errors import Breakage, ToolError, Unsupported
+from gymwright.core.ordering import Access
+from gymwright.core.outcome import GroupCandidate, GroupScore, Invalid, Outcome
+from gymwright.core.reasoning import without_reasoning
+from gymwright.core.tools import Refusal, ToolCall, ToolOutput
+from gymwright.core.world import Opening, World
+from gymwright.grading.rubric import Rubric, mark_all
+from gymwright.grading.submission import Action, State, Submission
+from gymwright.grading.verifier import Mark
+from gymwright.sandbox import SandboxWrecked
+
+
+class Subject(World):
+    """A world that can show its state to a rubric."""
+
+    task: JSONObject
+    environment: Any = None
+
+    @abstractmethod
+    async def find_rubric(self) -> Rubric | None:
+        """Called before `start`. With None, the world grades itself."""
+
+    async def observe(self, paths: Sequence[str], *, last: bool) -> State:
+        """With `last`, every process of the agent's is killed first. Otherwise they are frozen meanwhile."""
+        return State()
+
+
+class RubricWorld(World):
+    def __init__(self, make: Callable[[], Subject], *, has_reference: bool) -> None:
+        """`make` is called again for a control."""
+        self._make, self._has_reference = make, has_reference
+        self._subject = make()
+        self._rubric: Rubric | None = None
+        self._actions: list[Action] = []
+        self._reached: dict[str, Mark] = {}
+        self._paying, self._replaying = asyncio.Lock(), asyncio.Lock()
+        self._control: Submission | None = None
+
+    @property
+    def hand_over(self) -> str | None:  # type: ignore[override]
+        return self._subject.hand_over
+
+    async def start(self) -> Opening:
+        self._rubric = rubric = await self._subject.find_rubric()
+        self.rubric = rubric.digest if rubric else None
+        self._opening = await self._subject.start()
+        if rubric:
+            self._before = await self._subject.observe(rubric.watches, last=False)
+        return self._opening
+
+    def access(self, tool: str) -> Access:
+        return self._subject.access(tool)
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        if not self._rubric:
+            return await self._subject.call(name, arguments)
+        output, terminal = await self._act(name, arguments), self._opening.terminal
+        if isinstance(output, Refusal) or output.finished or (terminal and name == terminal.name):
+            return output
+        async with self._paying:
+            pay = await self._pay(self._rubric)
+        return output.model_copy(update={"reward": pay + (output.reward or 0)}) if pay else output
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
+        if not self._rubric:
+            return await self._subject.grade(message, last_call)
+        return await self._rubric.grade(await self._submission(message, last=True), self._reached)
+
+    def reference(self) -> AsyncIterator[ToolCall | str]:
+        return self._subject.reference()
+
+    async def score_group(self, candidates: Sequence[GroupCandidate]) -> Sequence[GroupScore]:
+        return await self._subject.score_group(candidates)
+
+    async def close(self) -> None:
+        await self._subject.close()
+
+    async def _act(self, name: str, arguments: JSONObject) -> ToolOutput:
+        asked = deepcopy(dict(arguments))  # a tool may change what it is given
+        try:
+            output = await self._subject.call(name, arguments)
+        except ToolError as mistake:
+            output = ToolOutput.of(str(mistake), is_error=True)
+        if not isinstance(output, Refusal):
+            self._actions.append(Action(name, asked, output.text, output.is_error))
+        return output
+
+    async def _pay(self, rubric: Rubric) -> float:
+        if not (unmet := [item for item in rubric.subgoals if item.name not in self._reached]):
+            return 0
+        try:
+            marks = await mark_all(unmet, await self._submission("", last=False))
+        except SandboxWrecked:
+            return 0
+        if isinstance(marks, Invalid):
+            raise Breakage.of(marks)
+        met = [item for item in unmet if marks[item.name].score == 1]
+        for item in met:
+            self._reached[item.name] = Mark(
+                1, f"met at call {len(self._actions)}: {marks[item.name].evidence}"
+            )
+        return sum(map(rubric.share, met))
+
+    async def _submission(self, message: str, *, last: bool) -> Submission:
+        assert self._rubric
+        subject = self._subject
+        prompt = text_of(flatten([without_reasoning(turn) for turn in self._opening.messages]))
+        after = await subject.observe(self._rubric.watches, last=last)
+        return Submission(
+            *(message, prompt, tuple(self._actions), subject.task, subject.environment, self._before, after),
+            replay=self._replay,
+        )
+
+    async def _replay(self) -> Submission:
+        async with self._replaying:
+            if self._control is None:
+                twin = RubricWorld(self._make, has_reference=self._has_reference)
+                try:
+                    self._control = await twin._play_control()
+                except ToolError as error:
+                    raise Breakage(f"the control failed: {error}", "the control failed") from error
+                finally:
+                    await twin.close()
+        # The reference may have met a sub-goal on its way, and not at its end.
+        return (
+            replace(self._control, is_reference=False)
+            if self._rubric and self._rubric.subgoals
+            else self._control
+        )
+
+    async def _play_control(self) -> Submission:
+        await self.start()
+        message, played = "", self._has_reference
+        try:
+            if played:
+                async for step in self.reference():
+                    if isinstance(step, str) or (await self._act(step.name, step.input)).finished:
+                        message = step if isinstance(step, str) else ""
+                        break
+        except Unsupported:  # other tasks have one
+            played = False
+        return replace(await self._submission(message, last=True), is_reference=played)

@@ -1,0 +1,114 @@
+"""A chat model behind an HTTP API. Each API is a module beside this one, on its maker's own SDK."""
+
+import importlib
+import os
+import ssl
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, NamedTuple, Protocol, Self, cast
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage, DeclarationError, require_extra
+from gymwright.core.threads import run_alone
+
+APIS = ("openai", "anthropic")
+
+
+class ChatError(Breakage):
+    """The model could not be asked, even after retries."""
+
+
+class Declined(ChatError):
+    """The service works, and will not take this request: it is too long, filtered, or of a form it lacks."""
+
+
+class Question(NamedTuple):
+    system: str
+    user: str
+    schema: JSONObject | None = None
+    """Of the reply, where the service can enforce one."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Only what can change a reply is compared, or goes into a digest."""
+
+    model: str
+    base_url: str | None = field(default=None, compare=False)
+    """By default the API's maker's own."""
+    api: Literal["openai", "anthropic"] = field(default="openai", compare=False)
+    api_key: str | None = field(default=None, compare=False, repr=False)
+    """The SDK's usual variable is read only with no `base_url`, so its key goes to no other host."""
+    temperature: float | None = None
+    max_tokens: int = 4096
+    timeout: float = field(default=120, compare=False)
+    """Seconds for one request."""
+    retries: int = field(default=4, compare=False)
+    """After a rate limit, a server's error or a timeout, each with a longer wait."""
+
+    def __post_init__(self) -> None:
+        if self.api not in APIS:
+            raise DeclarationError(f"there is no API {self.api!r}; there is {' and '.join(APIS)}")
+        if self.base_url is not None and not self.base_url.startswith(("http://", "https://")):
+            raise DeclarationError(
+                f"a model's URL starts with http:// or https://, and {self.base_url!r} does not"
+            )
+
+    @classmethod
+    def from_variables(cls, prefix: str, model: str | None = None) -> Self | None:
+        """From PREFIX_MODEL, PREFIX_URL, PREFIX_API, PREFIX_KEY and PREFIX_TIMEOUT. None with no model."""
+        names = {"model": "MODEL", "base_url": "URL", "api": "API", "api_key": "KEY", "timeout": "TIMEOUT"}
+        given: dict[str, Any] = {key: os.environ.get(f"{prefix}_{name}") for key, name in names.items()}
+        given = {key: value for key, value in (given | ({"model": model} if model else {})).items() if value}
+        if "timeout" in given:
+            if not given["timeout"].replace(".", "", 1).isdecimal():
+                raise DeclarationError(f"{prefix}_TIMEOUT must be a number of seconds")
+            given["timeout"] = float(given["timeout"])
+        return cls(**given) if "model" in given else None
+
+    def require(self) -> None:
+        require_extra(self.api, self.api)
+
+    async def ask(self, question: Question) -> str:
+        """The reply's text. Raises `ChatError`."""
+        self.require()
+        api: _Api = await run_alone(_prepared, self.api)  # an SDK takes seconds to import
+        return await api.ask(self, question)
+
+    @property
+    def client_options(self) -> dict[str, Any]:
+        """What both SDKs take."""
+        key = self.api_key or ("none" if self.base_url else None)
+        return {
+            "api_key": key,
+            "base_url": self.base_url,
+            "timeout": self.timeout,
+            "max_retries": self.retries,
+        }
+
+    def failure(self, error: Exception) -> ChatError:
+        """From an SDK's error."""
+        status = getattr(error, "status_code", None)
+        if status:
+            cause = f"{self.model} answered with HTTP {status}"
+        elif "Timeout" in type(error).__name__:
+            cause = f"{self.model} did not answer within {self.timeout:g} s"
+        else:
+            cause = f"{self.model} could not be reached"
+        said = str(error).replace(self.api_key, "...") if self.api_key else str(error)
+        return (Declined if status in (400, 413, 422) else ChatError)(f"{cause}: {said[:500]}", cause)
+
+
+class _Api(Protocol):
+    async def ask(self, endpoint: Endpoint, question: Question) -> str: ...
+
+
+@cache
+def certificates() -> ssl.SSLContext:
+    """Shared, since loading them takes longer than the rest of a client."""
+    return ssl.create_default_context()
+
+
+def _prepared(api: str) -> _Api:
+    certificates()
+    return cast("_Api", importlib.import_module(f"gymwright.models.{api}_api"))

@@ -1,0 +1,1 @@
+"""A file of questions and answers, as a Gym."""

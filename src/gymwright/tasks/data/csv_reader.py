@@ -1,0 +1,78 @@
+"""Tables as spreadsheets save them: any usual separator, with titles and blank rows around the header."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from gymwright.tasks.data.columns import Columns, is_usual
+from gymwright.tasks.data.records import BadData, Record
+from gymwright.tasks.text import open_text
+
+SEPARATORS = ",;\t|"
+MAX_TITLE_LINES = 50
+MAX_CELL = 2**26
+
+
+def read(file: Path, columns: Columns) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    with open_text(file) as text:
+        head = list(islice(text, MAX_TITLE_LINES))
+        skipped, separator = _find_header(head, columns)
+        text.seek(0)
+        rows = csv.reader(
+            islice(text, skipped, None), delimiter=separator, strict=True, skipinitialspace=True
+        )
+        header: list[str] = []
+        while True:
+            place = f"line {skipped + rows.line_num + 1}"
+            try:
+                row = [cell.strip().lstrip("\ufeff") for cell in next(rows)]
+            except StopIteration:
+                return
+            except csv.Error as error:
+                raise BadData(
+                    f'{place}: {error}; put the cell in quotes, and write a quote in it as ""'
+                ) from None
+            if not header:
+                header = row
+                _check_header(place, header, columns)
+            elif any(row) and row != header:  # files that were joined repeat it
+                if any(cell for number, cell in enumerate(row) if number >= _width(header)):
+                    raise BadData(
+                        f"{place}: it has more cells than the header; put a cell with {separator!r} in quotes"
+                    )
+                cells = dict(zip(header, row + [""] * len(header), strict=False))
+                yield Record(place, cells, comma_may_be_decimal=separator == ";")
+
+
+def _find_header(lines: Sequence[str], columns: Columns) -> tuple[int, str]:
+    """The lines before it, and its separator: the first row with names that we know, or with two cells."""
+    best, found = (0, 0), (0, ",")
+    for number, line in enumerate(lines):
+        if "\0" in line:
+            raise BadData(
+                f"line {number + 1}: it is not text, or is UTF-16 with no mark; save it as CSV in UTF-8"
+            )
+        for separator in SEPARATORS:
+            with suppress(csv.Error):
+                names = [
+                    cell
+                    for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                    if cell
+                ]
+                known = sum(is_usual(name) or columns.names(name) for name in names) if names[1:] else 0
+                if (rank := (min(known, 2), len(names) > 1)) > best:
+                    best, found = rank, (number, separator)
+    return found
+
+
+def _check_header(place: str, header: Sequence[str], columns: Columns) -> None:
+    for name in header:
+        if header.count(name) > 1 and (is_usual(name) or columns.names(name)):
+            raise BadData(f"{place}: two columns are named {name!r}")
+
+
+def _width(header: Sequence[str]) -> int:
+    return max((number for number, name in enumerate(header, 1) if name), default=0)

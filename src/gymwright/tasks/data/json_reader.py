@@ -1,0 +1,133 @@
+"""JSON lines, a JSON array, or an object that holds arrays, read a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from gymwright.tasks.data.columns import Columns, is_usual
+from gymwright.tasks.data.records import BadData, Record
+from gymwright.tasks.text import open_text
+
+CHUNK = 2**16
+MAX_RECORD = 2**26
+
+# A number stays as it was written, so that no digit is lost.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep each one's mark
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
+
+
+def read(file: Path, columns: Columns) -> Iterator[Record]:
+    with open_text(file) as text:
+        scanner = _Scanner(text)
+        while first := scanner.peek():
+            if first == "[":
+                yield from _array(scanner, None)
+            elif first == "{" and file.suffix.lower() == ".json":
+                yield from _object(scanner, columns)
+            else:
+                yield _record(scanner, None)
+
+
+def _record(scanner: "_Scanner", split: str | None) -> Record:
+    place = scanner.place()
+    if not isinstance(value := scanner.value(), dict):
+        raise BadData(f"{place}: expected an object with a question and an answer, not {value!r:.40}")
+    return Record(place, value, split)
+
+
+def _array(scanner: "_Scanner", split: str | None) -> Iterator[Record]:
+    for _ in scanner.each("[", "]"):
+        yield _record(scanner, split)
+
+
+def _object(scanner: "_Scanner", columns: Columns) -> Iterator[Record]:
+    """One record, unless it wraps arrays of them, as in {"data": [...]} or {"train": [...], ...}."""
+    place, cells, wraps = scanner.place(), dict[str, Any](), False
+    for _ in scanner.each("{", "}"):
+        key = str(scanner.value())
+        scanner.expect(":")
+        is_record = any(is_usual(name) or columns.names(name) for name in (key, *cells))
+        if not is_record and scanner.opens_records():
+            wraps = True
+            yield from _array(scanner, key.lower() if key.lower() in _SPLITS else None)
+        else:
+            cells[key] = scanner.value()
+    if not wraps:
+        yield Record(place, cells)
+
+
+class _Scanner:
+    """Holds one value at a time, and knows its line."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._buffer, self._at = text, "", 0
+        self._line, self._counted = 1, 0
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._fill():
+                return self._buffer[self._at : self._at + 1]
+
+    def place(self) -> str:
+        self.peek()
+        self._count()
+        return f"line {self._line}"
+
+    def opens_records(self) -> bool:
+        if self.peek() == "[" and len(self._buffer) - self._at < 1024:
+            self._fill()
+        return bool(re.match(r"\[\s*\{", self._buffer[self._at : self._at + 1024]))
+
+    def expect(self, *symbols: str) -> str:
+        if (found := self.peek()) not in symbols:
+            wanted = " or ".join(map(repr, symbols))
+            raise BadData(f"{self.place()}: not JSON: expected {wanted}, and found {found or 'the end'!r}")
+        self._at += 1
+        return found
+
+    def each(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops before each member, which the caller reads."""
+        self.expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.expect(",", closing) == closing:
+                return
+        self.expect(closing)
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                if end < len(self._buffer) - 2 or not self._fill():  # a number may go on
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                cut_short = self._buffer.find("\n", error.pos) < 0
+                if not (cut_short and len(self._buffer) - self._at < MAX_RECORD and self._fill()):
+                    raise self._failure(error) from None
+            except RecursionError:
+                raise BadData(f"{self.place()}: it nests too deep") from None
+
+    def _failure(self, error: json.JSONDecodeError) -> BadData:
+        began = self.place()
+        line = self._line + self._buffer.count("\n", self._at, error.pos)
+        within = f", in the record from {began}" if line > self._line else ""
+        return BadData(f"line {line}: not JSON: {error.msg.removesuffix(' at')}{within}")
+
+    def _count(self) -> None:
+        self._line += self._buffer.count("\n", self._counted, self._at)
+        self._counted = self._at
+
+    def _fill(self) -> bool:
+        """Whether there was more. It reads as much again as it holds, so a long value takes linear time."""
+        if not (more := self._text.read(max(CHUNK, len(self._buffer) - self._at))):
+            return False
+        self._count()
+        self._buffer, self._at, self._counted = self._buffer[self._at :] + more, 0, 0
+        return True

@@ -1,0 +1,46 @@
+"""What the person loading a data file may say about it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gymwright.core.errors import DeclarationError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+VERIFIERS = ("number", "math", "text", "exact")
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    question: str | None = None
+    """A column, or a template of columns such as `{context} {question}`."""
+    answer: str | None = None
+    """A column."""
+    verifier: str | None = None
+    """For every row. By default each answer's form decides."""
+    tolerance: float | None = None
+    decimal: str | None = None
+    """`comma` or `point`: what stands before the decimals of a bare number."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        for unknown in given.keys() - cls.__annotations__.keys():
+            raise DeclarationError(
+                f"a data file has no setting {unknown!r}; it has {', '.join(cls.__annotations__)}"
+            )
+        for name, choices in (("verifier", VERIFIERS), ("decimal", ("comma", "point"))):
+            if given.get(name) not in (None, *choices):
+                raise DeclarationError(f"{name} must be one of {', '.join(choices)}; not {given[name]!r}")
+        try:
+            tolerance = float(given.get("tolerance") or 0)
+        except ValueError:
+            tolerance = math.nan
+        if not 0 <= tolerance < math.inf:
+            raise DeclarationError(f"tolerance must be a number, and not {given['tolerance']!r}")
+        return cls(**{**given, "tolerance": tolerance or None})
+
+
+def is_data_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES

@@ -1,0 +1,122 @@
+"""From a record's cells to a question, an expected answer, and the verifier that suits it."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from gymwright.core.blocks import Message, TextBlock
+from gymwright.grading import Item, Rubric, Verifier
+from gymwright.grading.verifiers import Exact, Math, Number, Text, answers
+from gymwright.grading.verifiers.numerals import number_in
+from gymwright.tasks.data.options import DataOptions
+from gymwright.tasks.data.records import BadData, Record
+
+_LATEX = re.compile(r"\\[a-zA-Z{]|\^|\A\$.+\$\Z", re.DOTALL)
+_FORMULA = re.compile(
+    r"(?=.*\d)(?=.*[-+*=(\[,])(?!\d+(?:-\d+)+\Z)(?:[\d\s+\-*/=<>().,\[\]]|(?<![a-z])[a-z](?![a-z]))+"
+)
+_EUROPEAN = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+
+class Problem(NamedTuple):
+    question: str | list[dict[str, str]]
+    """Or a conversation, as turns with a role and content."""
+    answers: list[str]
+    """Any one is right."""
+    verifier: str
+
+    @property
+    def messages(self) -> list[Message]:
+        turns = (
+            [{"role": "user", "content": self.question}] if isinstance(self.question, str) else self.question
+        )
+        return [
+            Message.model_validate({"role": t["role"], "blocks": [TextBlock(text=t["content"])]})
+            for t in turns
+        ]
+
+    @property
+    def reference(self) -> str:
+        return f"\\boxed{{{self.answers[0].strip('$')}}}" if self.verifier == "math" else self.answers[0]
+
+    def rubric(self, tolerance: float | None) -> Rubric:
+        check: Verifier = Text(self.answers)
+        if self.verifier == "number":
+            check = Number(self.answers[0], tolerance or 0)
+        elif self.verifier != "text":
+            check = (Math if self.verifier == "math" else Exact)(self.answers[0])
+        return Rubric(Item("answer", check))
+
+
+def problem_of(record: Record, question: Any, answer: Any, options: DataOptions) -> Problem:
+    try:
+        given = [
+            _answer(each, record, options) for each in (answer if isinstance(answer, list) else [answer])
+        ]
+        if not (accepted := list(dict.fromkeys(filter(None, given)))):
+            raise BadData("it has no answer")
+        verifier = options.verifier or (_suiting(accepted[0]) if len(accepted) == 1 else "text")
+        if accepted[1:] and verifier != "text":
+            raise BadData(f"it has several answers, and the {verifier} verifier takes one")
+        if verifier == "number" and number_in(accepted[0]) is None:
+            raise BadData(f"its answer {accepted[0]!r:.40} is not a number")
+        problem = Problem(_question(question), accepted, verifier)
+        if not isinstance(problem.question, str):
+            _ = problem.messages
+        return problem
+    except (ValidationError, KeyError):
+        raise BadData(
+            f"{record.place}: each turn needs text as `content`, and a `role` that is not `tool`"
+        ) from None
+    except BadData as error:
+        raise BadData(f"{record.place}: {error}") from None
+
+
+def _question(value: Any) -> str | list[dict[str, str]]:
+    if isinstance(value, list) and value and all(isinstance(turn, Mapping) for turn in value):
+        return [{"role": turn["role"], "content": turn["content"]} for turn in value]
+    if not (text := _text(value, "question")):
+        raise BadData("it has no question")
+    return text
+
+
+def _answer(value: Any, record: Record, options: DataOptions) -> str:
+    """A worked solution gives its last marked answer."""
+    text = _text(value, "answer")
+    if options.verifier == "exact":
+        return text
+    if "####" in text:
+        return text.rpartition("####")[2].strip()
+    if ("\n" in text or "\\boxed" in text or "answer" in text.lower()) and (
+        marked := answers.read(text).marked
+    ):
+        return marked[-1].removesuffix(".")
+    if not options.decimal and record.comma_may_be_decimal and _GROUPED.fullmatch(text):
+        raise BadData(f"does {text} have decimals? Add '#decimal=comma' or '#decimal=point' to the target")
+    by_comma = options.decimal == "comma" if options.decimal else record.comma_may_be_decimal
+    if by_comma and _EUROPEAN.fullmatch(text):
+        return re.sub(r"[. ]", "", text).replace(",", ".")
+    return text
+
+
+def _text(value: Any, what: str) -> str:
+    if isinstance(value, Mapping | list | bytes):
+        inside = (
+            f"; choose a part of it, as in '#{what}=NAME.{next(iter(value))}'"
+            if value and isinstance(value, Mapping)
+            else ""
+        )
+        raise BadData(f"its {what} is a {type(value).__name__}, not text{inside}")
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(value).replace("\r\n", "\n").strip()
+
+
+def _suiting(answer: str) -> str:
+    if number_in(answer) is not None:
+        return "text" if re.fullmatch(r"0\d+", answer) else "number"  # a code, such as 007
+    return "math" if len(answer) < 500 and (_LATEX.search(answer) or _FORMULA.fullmatch(answer)) else "text"

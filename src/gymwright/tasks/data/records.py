@@ -1,0 +1,19 @@
+"""What every format's reader gives."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gymwright.core.errors import DeclarationError
+
+
+class Record(NamedTuple):
+    place: str
+    """Such as `line 12`."""
+    cells: Mapping[str, Any]
+    split: str | None = None
+    """Where the file's layout gives one."""
+    comma_may_be_decimal: bool = False
+
+
+class BadData(DeclarationError):
+    """Its message starts with the place. Whoever catches it adds the file's name."""

@@ -1,0 +1,136 @@
+"""`[[gymwright.rubric]]` in task.toml. Its keys are the arguments of the Python classes."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from gymwright.core.errors import DeclarationError
+from gymwright.grading import Gate, Item, Mark, Rubric, Submission, Verifier, verifiers
+from gymwright.grading.blame import Sandboxed
+from gymwright.grading.verifiers import Case, Cases, Command, Judge, Program, Pytest, RewardModel, Run
+from gymwright.tasks.grader import grade_once
+from gymwright.tasks.rewards import NoReward
+from gymwright.tasks.text import read_text
+
+
+@dataclass(frozen=True)
+class TestScript(Sandboxed):
+    """The task's own test.sh, as one item."""
+
+    timeout: float = field(default=0, kw_only=True)
+    """It has `[verifier] timeout_sec`."""
+
+    async def attempt(self, submission: Submission) -> Mark:
+        workspace, changes = submission.environment, submission.after.files.changes
+        try:
+            score = await grade_once(workspace.prepared, workspace.step, changes, workspace.seed)
+        except NoReward as failure:
+            failure.doubtful = failure.doubtful and Mark(
+                min(max(failure.doubtful.reward, 0), 1), failure.output
+            )
+            raise
+        if not 0 <= score.reward <= 1:
+            raise NoReward(f"test.sh gave {score.reward:g}, and an item's score is from 0 to 1")
+        return Mark(score.reward, score.output)
+
+
+_CLASSES = [getattr(verifiers, name) for name in verifiers.__all__]
+KINDS: dict[str, Any] = {
+    re.sub(r"(?<=.)([A-Z])", r"_\1", kind.__name__).lower(): kind
+    for kind in (*_CLASSES, TestScript)
+    if issubclass(kind, Verifier)
+}
+_ENTRY_KEYS = {"name", "weight", "gate", "at_least", "subgoal", "timeout"}
+# A task must not choose where a key is sent, or what is read from this machine.
+_NARROWED = {(Judge, "model"): str, (RewardModel, "model"): str, (Cases, "sandbox"): None}
+
+
+class RubricReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read(self, tables: Sequence[Mapping[str, Any]]) -> Rubric:
+        try:
+            return Rubric(*self._entries(tables))
+        except DeclarationError as error:
+            raise DeclarationError(f"task.toml: [[gymwright.rubric]] {error}") from None
+
+    def _entries(self, tables: Sequence[Mapping[str, Any]]) -> Iterator[Item | Gate]:
+        for number, table in enumerate(tables, 1):
+            try:
+                verifier = self._verifier(
+                    {key: value for key, value in table.items() if key not in _ENTRY_KEYS}
+                )
+                own = {key: table[key] for key in _ENTRY_KEYS & table.keys()}
+                is_gate = _typed("gate", bool, own.pop("gate", False))
+                if isinstance(verifier, TestScript) and "timeout" in own:
+                    raise DeclarationError("test.sh has the time of [verifier] timeout_sec")
+                yield _build(Gate if is_gate else Item, own, check=verifier)
+            except DeclarationError as error:
+                raise DeclarationError(f"{table.get('name', number)!r}: {error}") from None
+
+    def _verifier(self, table: Any) -> Verifier:
+        table = dict(_typed("holds", dict, table))
+        name = table.pop("verifier", None)
+        if not isinstance(name, str) or name not in KINDS:
+            raise DeclarationError(f"verifier must be one of {', '.join(KINDS)}; not {name!r}")
+        kind, ready = KINDS[name], dict[str, Any]()
+        if "holds" in table and hasattr(kind, "find"):
+            ready["holds"] = self._verifier(table.pop("holds"))
+        if "tests" in table and kind in (Command, Pytest):
+            ready["tests"] = self._hidden(table.pop("tests"))
+        if "cases" in table and kind in (Cases, Program):
+            cases = _typed("cases", list[dict[str, Any]], self._inline(table.pop("cases")))
+            ready["cases"] = [_build(Case if kind is Cases else Run, case) for case in cases]
+        if "schema" in table:
+            table["schema"] = self._inline(table["schema"])
+        if kind is TestScript and not (self._folder / "tests/test.sh").is_file():
+            raise DeclarationError("tests/test.sh is missing")
+        verifier: Verifier = _build(kind, table, **ready)
+        return verifier
+
+    def _hidden(self, name: Any) -> Path:
+        path: Path = (self._folder / _typed("a path", str, name)).resolve()
+        if not path.is_relative_to(self._folder / "tests") or not path.exists():
+            raise DeclarationError(
+                f"{name} must be in the task's tests/, which is locked and hidden from the agent"
+            )
+        return path
+
+    def _inline(self, value: Any) -> Any:
+        """A string names a JSON file, which can hold null, as TOML cannot."""
+        if not isinstance(value, str):
+            return value
+        try:
+            return json.loads(read_text(self._hidden(value)))
+        except (ValueError, RecursionError) as error:
+            raise DeclarationError(f"{value} is not JSON: {error}") from None
+
+
+def _build(kind: Any, table: Mapping[str, Any], **ready: Any) -> Any:
+    hints = {name: _NARROWED.get((kind, name), hint) for name, hint in get_type_hints(kind).items()}
+    known = [each.name for each in fields(kind) if hints[each.name] and each.name != "check"]
+    for key in table.keys() - set(known):
+        close = difflib.get_close_matches(key, [*known, *_ENTRY_KEYS - {key}], 1)
+        raise DeclarationError(
+            f"{kind.__name__} has no key {key}" + (f" (did you mean {close[0]}?)" if close else "")
+        )
+    for each in fields(kind):
+        if each.default is each.default_factory is MISSING and each.name not in {*table, *ready}:
+            raise DeclarationError(f"{each.name} is missing")
+    return kind(**{key: _typed(key, hints[key], value) for key, value in table.items()}, **ready)
+
+
+def _typed(key: str, hint: Any, value: Any) -> Any:
+    """The value as it was written, so that the digest is that of the same rubric in Python."""
+    try:
+        TypeAdapter(hint).validate_python(value, strict=True)
+    except ValidationError as error:
+        raise DeclarationError(f"{key}: {error.errors()[0]['msg']}") from None
+    return value

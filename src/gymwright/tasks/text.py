@@ -1,0 +1,30 @@
+"""Text files as editors save them: UTF-8 with or without a mark, or UTF-16 with one."""
+
+import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from gymwright.core.errors import DeclarationError
+
+
+@contextmanager
+def open_text(file: Path) -> Iterator[TextIO]:
+    """Every kind of line ending is read as a line feed."""
+    with file.open("rb") as raw:
+        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = "utf-16" if wide else "utf-8-sig"
+    try:
+        with file.open(encoding=encoding) as text:
+            yield text
+    except UnicodeDecodeError:
+        with file.open(encoding=encoding, errors="replace") as text:
+            line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+        kind = "UTF-16" if wide else "UTF-8"
+        raise DeclarationError(f"{file.name} is not {kind}, at line {line}; save it as UTF-8") from None
+
+
+def read_text(file: Path) -> str:
+    with open_text(file) as text:
+        return text.read()

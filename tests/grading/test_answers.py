@@ -1,0 +1,277 @@
+"""Verifiers of the final message."""
+
+import asyncio
+import json
+import os
+import signal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gymwright import Invalid, Submission
+from gymwright.grading.verifiers import Exact, JsonSchema, Math, Number, Pattern, Text, Words, equivalence
+from tests.support.grading import graded, score
+
+
+def passes(verifier, reply):
+    return bool(verifier.read(Submission(reply)).score)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "18",
+        "$18.00",
+        "18 dollars",
+        "**18**",
+        "36/2",
+        "1.8e1",
+        "#### 18",
+        "She has 9 eggs.\nA: 18",
+        "The answer is 18.",
+        "The answer is 18!",
+        "The answer is **$18**.",
+        "**Answer:** 18",
+        "**Final Answer**\n\n18",
+        "#### Final answer:\n18",
+        "Final answer: $\\boxed{18}$",
+        "So 9 \\times 2 = \\boxed{18}.",
+        "\\[\n\\boxed{\\text{\\$18}}\n\\]",
+        "\\boxed{18 \\text{ cm}^2}",
+        "<answer>18</answer>",
+        "<answer>\\boxed{18}</answer>",
+        "Answer: 9 * 2 = 18",
+        "Answer: 9 eggs for $2 each = $18",
+        "The answer is 18 because she sells 9 eggs.",
+        "The answer is $18 per day for 9 eggs.",
+        "The answer is 18, not 19.",
+        "The answer is 18.\nShe has 16 - 3 - 4 = 9 eggs, and sells 9 at $2 each.",
+        "#### Step 1: the eggs\n16 - 7 = 9\n#### 2. The money\n9 * 2 = 18",
+        "To find the answer: take 7 from 16.\nThen double it.\nAnswer: 18",
+        "A: 5 apples\nB: 13 apples\nAnswer: 18",
+        "It could be 19, but let me check. 9 * 2 = 18.\nAnswer: 18",
+        "If she sells 9 eggs, she could make \\boxed{18} dollars.",
+        "She sells 9 eggs. In 1 day she makes $18.",
+        "She makes 9 * 2 = $<<9*2=18>>18 every day.",
+        "The answer is 18.\n\n#### 18",
+        "Answer: 18\nI hope this helps, or let me know.",
+    ],
+)
+def test_ways_to_say_one_number(reply):
+    assert passes(Number(18), reply) and not passes(Number(19), reply)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "I do not know.",
+        "17 or 18",
+        "18 or 17",
+        "17, 18",
+        "17 18",
+        "17\n18",
+        "17-18",
+        "between 17 and 18",
+        "17 dollars, 18 dollars",
+        " ".join(map(str, range(19))),
+        "It could be 17. It could be 18.",
+        "It is 17. Or maybe 18.",
+        "A: 18 or 19",
+        "A: 18 (or 19)",
+        "A: 18, 19",
+        "A: 18\nA: 19",
+        "A: 19\nA: 18",
+        "#### 18\n#### 19",
+        "#### 18\n19",
+        "A: 18\nOr maybe 19.",
+        "A: 18\nOn reflection I make it 19 in all.",
+        "Answer: 18 per day, or perhaps 19",
+        "The answer is 18. Actually, the answer is 19.",
+        "The answer is 18, but it might be 19.",
+        "\\boxed{17} \\boxed{18}",
+        "\\boxed{17, 18}",
+        "Either 17 or \\boxed{18}.",
+        "17, \\boxed{18}",
+        "\\boxed{18}, 19",
+        "\\boxed{18} or 19",
+        "\\boxed{18}\nThe answer is 19",
+        "<answer>19</answer><answer>18</answer>",
+        "The answer is not 18.",
+        "The answer is more than 18.",
+        "Answer: unknown. 18",
+        "-18",
+        "180",
+        "1.8",
+        "0.18",
+        "18 million",
+        "18/0",
+        "\\boxed{18^2}",
+        "\\boxed{\\sqrt{18}}",
+        "\\boxed{18\\pi}",
+        "Answer: 18 + 18",
+        "Answer: 18x",
+        "9" * 5000,
+        "1e999",
+    ],
+)
+def test_hedges_and_near_misses_fail(reply):
+    assert not passes(Number(18), reply)
+
+
+@pytest.mark.parametrize(
+    ("verifier", "reply", "right"),
+    [
+        (Number("1,450,000"), "Answer: 1.45 million", True),
+        (Number(1450000), "\\boxed{1{,}450{,}000}", True),
+        (Number(-10), "It is \u221210.", True),
+        (Number(-10), "Answer: -$10", True),
+        (Number(-10), "Answer: 10", False),
+        (Number("1/2"), "\\boxed{\\dfrac{1}{2}}", True),
+        (Number(0.5), "Answer: .5", True),
+        (Number(0.3), "0.30000000000000004", True),
+        (Number(1e-9), "0", False),
+        (Number(10**18), str(10**18 + 1), False),
+        (Number(25), "25%", True),
+        (Number(3.14159, tolerance=0.01), "3.14", True),
+        (Number(3.14159, tolerance=0.001), "3.14", False),
+        (Number(1000, relative=0.01), "1010", True),
+        (Number(1000, relative=0.01), "1011", False),
+        (Exact("Paris"), " Paris\n", True),
+        (Exact("Paris"), "paris", False),
+        (Text("The Hague"), ' **"hague".**', True),
+        (Text("Paris"), "It lies on the Seine.\nAnswer: PARIS", True),
+        (Text("Paris"), "The capital of France is Paris.", True),
+        (Text(["USA", "United States"]), "the  united states", True),
+        (Text("St. Louis"), "The answer is St. Louis.", True),
+        (Text("B"), "Answer: (B)", True),
+        (Text("A"), "A", True),
+        (Text("A"), "", False),
+        (Text("?"), "!", False),
+        (Text("this or that"), "This or that", True),
+        (Text("C"), "C++", False),
+        (Text("Paris"), "Paris or Rome", False),
+        (Text("Paris"), "Rome, Paris", False),
+        (Text("Paris"), "It is not Paris.", False),
+        (Text("Paris"), "Answer: Paris\nAnswer: Rome", False),
+        (Text("Paris"), "Answer: Paris\nOr maybe Rome.", False),
+        (Pattern(r"^Dear"), "Hello\nDear you", True),
+        (Pattern("sorry", absent=True), "so sorry", False),
+        (Words(2, 3), "Don't stop, 1,000", True),
+        (Words(2, 3), "a-b-c-d", False),
+    ],
+)
+def test_verdicts(verifier, reply, right):
+    assert passes(verifier, reply) == right
+
+
+PIECES = [
+    *"0123456789.,/-=$^{}<>\n ",
+    "\\boxed{",
+    "####",
+    "A:",
+    "answer is ",
+    " or ",
+    "<answer>",
+    "</answer>",
+    "\\frac",
+    "e",
+    "\u0663",
+]
+
+
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_no_reply_crashes_a_verifier_or_is_right_for_two_answers(reply):
+    assert sum(passes(Number(number), reply) for number in range(10)) <= 1
+    assert sum(passes(Text(str(number)), reply) for number in range(10)) <= 1
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "\\boxed{",
+        "<answer>",
+        "answer: ",
+        "1 ",
+        "1",
+        " ",
+        "\n",
+        "#### \n",
+        "A: 1\n",
+        "1,",
+        "{",
+        "<<",
+        "=",
+        "a ",
+    ],
+)
+async def test_a_huge_reply_is_graded(piece):
+    for verifier in (Number(18), Text("Paris"), JsonSchema({"type": "object"})):
+        assert await score(verifier, piece * (200_000 // len(piece))) == 0
+
+
+SCHEMA = JsonSchema(
+    {"type": "object", "properties": {"age": {"type": "number", "maximum": 150}}, "required": ["age"]}
+)
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ('{"age": 3}', True),
+        ('```json\n{"age": 3}\n```', True),
+        ('{"age": "3"}', False),
+        ('{"age": NaN}', False),
+        ('{"age": -1e999}', False),
+        ('{"age": "x", "age": 3}', False),
+        ('{"age": 3} {"age": 4}', False),
+        ("[" * 100_000, False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_json_schema(reply, right):
+    assert passes(SCHEMA, reply) == right
+
+
+async def test_a_schema_fetches_nothing(judge):
+    assert isinstance(await graded(JsonSchema({"$ref": f"{judge.url}/schema"}), json.dumps(1)), Invalid)
+
+
+@pytest.mark.xdist_group("math")
+class TestMath:
+    @pytest.mark.parametrize(
+        ("expected", "reply", "right"),
+        [
+            (r"\frac{1}{2}", "Answer: 0.5", 1),
+            (r"\frac{\sqrt{2}}{2}", r"So it is $\boxed{\frac{1}{\sqrt{2}}}$.", 1),
+            ("(x+1)^2", r"\boxed{x^2 + 2x + 1}", 1),
+            ("(x+1)^2", "x^2+2x+1", 1),
+            (r"2\pi", r"The area is $\pi \cdot 2$.", 1),
+            (r"\{1, 2\}", r"\boxed{\{2, 1\}}", 1),
+            ("[0, 1)", r"\boxed{[0,1)}", 1),
+            ("18", "The answer is 18 dollars.", 1),
+            ("[0, 1)", r"\boxed{[0,1]}", 0),
+            ("(x+1)^2", r"\boxed{x^2 + 1}", 0),
+            ("18", r"\boxed{17} \boxed{18}", 0),
+            ("18", r"\boxed{17, 18}", 0),
+            ("18", r"\boxed{18 \text{ or 19}}", 0),
+            ("18", "It is 17 or 18.", 0),
+            ("18", "17\n18", 0),
+            ("18", "Answer: 18\nOr else 19.", 0),
+            ("18", "", 0),
+        ],
+    )
+    async def test_equivalence(self, expected, reply, right):
+        assert await score(Math(expected), reply) == right
+
+    async def test_an_answer_that_never_ends_is_graded_and_harms_no_other(self):
+        replies = [r"\boxed{9^{9^{9^{9}}} + (10^{9})!}", r"\boxed{1+1}"]
+        slow, fine = await asyncio.gather(*(graded(Math("2", timeout=1), reply) for reply in replies))
+        assert (slow.reward, fine.reward) == (0, 1) and "took more than 1 s" in slow.verdicts[0].evidence
+
+    async def test_a_worker_killed_from_outside_changes_no_verdict(self):
+        assert await score(Math("2"), "2") == 1
+        os.kill(equivalence._pool._idle[-1].pid, signal.SIGKILL)
+        assert await score(Math("2"), "2") == 1

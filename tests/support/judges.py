@@ -1,0 +1,89 @@
+"""A scripted model on a real socket, speaking OpenAI's API and Anthropic's."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG, HANG_UP, REFUSE = object(), object(), object()
+
+
+def verdict(value, reason="because"):
+    return json.dumps({"reason": reason, "verdict": value})
+
+
+class Scripted:
+    """A step is a reply's text, an HTTP status, raw bytes, a constant above, or a function of the request."""
+
+    def __init__(self):
+        self.script, self.otherwise = [], verdict("pass")
+        self.requests, self.headers, self.times = [], [], []
+        self.over, self.turn = threading.Event(), threading.Lock()
+
+    @property
+    def heard(self):
+        return json.dumps(self.requests)
+
+    def step(self, request, headers):
+        with self.turn:
+            self.requests.append(request)
+            self.headers.append(headers)
+            self.times.append(time.monotonic())
+            step = self.script.pop(0) if self.script else self.otherwise
+        return step(request) if callable(step) else step
+
+
+def user_text(request):
+    return request["messages"][-1]["content"]
+
+
+def _body(path, step):
+    text = "" if step is REFUSE else step
+    if path == "/v1/messages":
+        ending = "refusal" if step is REFUSE else "end_turn"
+        content = [{"type": "text", "text": text}]
+        return {"id": "m", "type": "message", "role": "assistant", "content": content, "stop_reason": ending}
+    assert path == "/v1/chat/completions"
+    ending = "content_filter" if step is REFUSE else "stop"
+    return {
+        "choices": [{"index": 0, "finish_reason": ending, "message": {"role": "assistant", "content": text}}]
+    }
+
+
+@contextmanager
+def serving():
+    scripted = Scripted()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            step = scripted.step(request, self.headers)
+            if step is HANG:
+                scripted.over.wait(30)
+            if step in (HANG, HANG_UP):
+                return
+            status = step if isinstance(step, int) else 200
+            reply = {"error": {"message": "scripted"}} if status != 200 else _body(self.path, step)
+            with suppress(OSError):
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                if status != 500:  # which is left to the client's own back-off
+                    self.send_header("Retry-After-Ms", "10")
+                self.end_headers()
+                self.wfile.write(step if isinstance(step, bytes) else json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        scripted.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield scripted
+        finally:
+            scripted.over.set()
+            server.shutdown()
