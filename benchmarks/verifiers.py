@@ -36,15 +36,17 @@ BODIES = {
 }
 # HumanEval's tests are code. Running them on the canonical solution, which they check, gives the cases.
 RECORD = """
-import copy, json, random, runpy
-encode, calls = runpy.run_path("case_runner.py")["encode"], []
-def recording(*args):
-    given = copy.deepcopy(args)
-    calls.append(encode([given, result := {name}(*args)]))
-    return result
-random.seed(0)
-check(recording)
-json.dump(calls, open("calls.json", "w"))
+def record(solution):
+    import copy, json, random, runpy
+    encode, calls = runpy.run_path("case_runner.py")["encode"], []
+    def recording(*args):
+        given = copy.deepcopy(args)
+        calls.append(encode([given, result := solution(*args)]))
+        return result
+    random.seed(0)
+    check(recording)
+    json.dump(calls, open("calls.json", "w"))
+record({name})
 """
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gymwright import load
+from gymwright import GroupCandidate, Message, TextBlock, load
 from gymwright.testing import check_gym
+from tests.support.judges import verdict
+from tests.support.tasks import write_task
 from tests.support.tiny import call, save_tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -23,21 +25,39 @@ def code_of(tmp_path, monkeypatch):
                 Path(file[1]).write_text(block)
             else:
                 scripts.append(block)
-        assert scripts
+        assert scripts or list(Path().glob("*.py"))
         return "\n".join(scripts)
 
     return read
 
 
-@pytest.mark.parametrize("page", ["docs/environments.md", "docs/sandboxes.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["environments", "rubrics", "verifiers", "data-files", "sandboxes", "training"]
+)
 def test_a_pages_examples_and_their_assertions(code_of, sandboxed, page):
-    exec(code_of(page), {})
+    exec(code_of(f"docs/{page}.md"), {})
 
 
 @pytest.mark.parametrize(("page", "file"), [("README.md", "sums.py"), ("docs/environments.md", "shop.py")])
 async def test_the_manuals_environments_conform(code_of, page, file):
     code_of(page)
     assert len(await check_gym(load(file))) == (file == "sums.py")  # which has no reference
+
+
+async def test_the_manuals_group_is_scored(code_of, judge):
+    code_of("docs/judges.md")
+    judge.otherwise = verdict("tie")
+    group = [GroupCandidate(messages=[Message(role="assistant", blocks=[TextBlock(text=t)])]) for t in "ab"]
+    async with load("slogans.py") as gym, gym.open("train", 0) as episode:
+        assert [score.reward for score in await episode.score_group(group)] == [0.5, 0.5]
+
+
+def test_the_manuals_rubric_in_toml_loads(tmp_path):
+    [settings] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/rubrics.md").read_text(), re.DOTALL)
+    task = write_task(
+        tmp_path / "task", settings, files={"tests/cases.json": '[{"args": [[]], "returns": 0}]'}
+    )
+    assert load(task).info.grades_at_end
 
 
 def test_the_readme_trains_on_its_short_environment(code_of, serve):
