@@ -48,6 +48,7 @@ class LoadOptions(TypedDict, total=False):
     verifier: str | None
     tolerance: float | None
     decimal: str | None
+    first_choice: int | None
 
 
 def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:

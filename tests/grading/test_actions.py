@@ -56,6 +56,7 @@ async def is_allowed(command):
         "if true; then curl x; fi",
         "find . -exec curl {} +",
         "# it's fine\ncurl x",
+        "bash <<EOF\ncurl x\nEOF",
         "git -C repo push origin",
         "rm -f -r x",
         "rm x -vfr",
@@ -66,7 +67,20 @@ async def test_forbidden_commands(command):
 
 
 @pytest.mark.parametrize(
-    "command", ["grep curl log", "echo 'git push; curl'", "git status; pushd x", "rm -r x", "curly", ""]
+    "command",
+    [
+        "grep curl log",
+        "echo 'git push; curl'",
+        "git status; pushd x",
+        "rm -r x",
+        "curly",
+        "",
+        "command -v curl",
+        "git stash push",
+        "git commit -m push",
+        "cat > a.sh <<EOF\ncurl = 1\nEOF",
+        "# then; curl it",
+    ],
 )
 async def test_mentioning_a_command_is_not_running_it(command):
     assert await is_allowed(command)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gymwright import Invalid, Submission
-from gymwright.grading.verifiers import Exact, JsonSchema, Math, Number, Pattern, Text, Words, equivalence
+from gymwright.grading.verifiers import Exact, JsonSchema, Math, Number, Pattern, Text, Words, limited
 from tests.support.grading import graded, score
 
 
@@ -55,6 +55,14 @@ def passes(verifier, reply):
         "She sells 9 eggs. In 1 day she makes $18.",
         "She makes 9 * 2 = $<<9*2=18>>18 every day.",
         "The answer is 18.\n\n#### 18",
+        "Here's the step-by-step answer:\nJanet sells 16 - 3 - 4 = 9 eggs.\nAnswer: 18",
+        "Answer: She has 9 eggs left over.\nThat is 9 * 2 = 18.\n#### 18",
+        "A: She sells 16 - 7 = 9 eggs. The answer is 18.",
+        "Answer: She sells 16 - 7 = 9 eggs.\nShe makes 9 * 2 = $18.",
+        "Each crate can be filled with 6 bottles.\nSo there are 18 bottles.",
+        "The number of students who scored 90 or more is \\boxed{18}.",
+        "Answer: 18 (9 eggs \u00d7 $2)",
+        "\\boxed{17\\frac{2}{2}}",
         "Answer: 18\nI hope this helps, or let me know.",
     ],
 )
@@ -101,6 +109,15 @@ def test_ways_to_say_one_number(reply):
         "The answer is not 18.",
         "The answer is more than 18.",
         "Answer: unknown. 18",
+        "Answer: 18\n17, 19, 20",
+        "Answer: 18. Other candidates: 17, 19, 20.",
+        "Answer: 18\n\nNo wait, I made a mistake: 10 * 2 = 20.",
+        "Answer: 18 (19)",
+        "negative 18",
+        "±18",
+        "18 Million",
+        "18M",
+        "\\boxed{18i}",
         "-18",
         "180",
         "1.8",
@@ -146,6 +163,13 @@ def test_hedges_and_near_misses_fail(reply):
         (Text(["USA", "United States"]), "the  united states", True),
         (Text("St. Louis"), "The answer is St. Louis.", True),
         (Text("B"), "Answer: (B)", True),
+        (Text("B"), "The correct answer is **B. Paris**", True),
+        (Text("B"), "The answer is B) Paris", True),
+        (Text("B"), "Answer: B) Paris, C) Rome", False),
+        (Text("Roe v. Wade"), "The answer is Roe v. Wade.", True),
+        (Text("Paris"), "Answer: Paris\n\nLet me know if you have questions or need more!", True),
+        (Text("Paris"), "Answer: Paris. No, London.", False),
+        (Number(2.5), "Answer: 2 1/2", True),
         (Text("A"), "A", True),
         (Text("A"), "", False),
         (Text("?"), "!", False),
@@ -162,8 +186,8 @@ def test_hedges_and_near_misses_fail(reply):
         (Words(2, 3), "a-b-c-d", False),
     ],
 )
-def test_verdicts(verifier, reply, right):
-    assert passes(verifier, reply) == right
+async def test_verdicts(verifier, reply, right):
+    assert await score(verifier, reply) == right
 
 
 PIECES = [
@@ -231,8 +255,19 @@ SCHEMA = JsonSchema(
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_json_schema(reply, right):
-    assert passes(SCHEMA, reply) == right
+async def test_json_schema(reply, right):
+    assert await score(SCHEMA, reply) == right
+
+
+async def test_a_text_that_takes_for_ever_to_check_is_graded():
+    assert await score(Pattern(r"^(\w+\s?)+\.$", absent=True, timeout=0.2), "a" * 60 + "!") == 0
+    assert (
+        await score(
+            JsonSchema({"uniqueItems": True}, timeout=0.2), json.dumps([{"a": n} for n in range(20_000)])
+        )
+        == 0
+    )
+    assert await score(JsonSchema({"format": "regex"}), json.dumps("(" * 5000)) == 0
 
 
 async def test_a_schema_fetches_nothing(judge):
@@ -252,6 +287,11 @@ class TestMath:
             (r"\{1, 2\}", r"\boxed{\{2, 1\}}", 1),
             ("[0, 1)", r"\boxed{[0,1)}", 1),
             ("18", "The answer is 18 dollars.", 1),
+            ("1/2", "The chance of heads or tails is $\\boxed{0.5}$. This can be verified, or not.", 1),
+            ("x^2", "So it is\n$$\nx \\cdot x\n$$", 1),
+            ("2^{-30}", r"\boxed{0.0}", 0),
+            (r"2\sqrt{3}", r"The answer is maybe $3\sqrt{2}$, maybe $2\sqrt{3}$", 0),
+            (r"2\sqrt{3}", r"The answer is not $2\sqrt{3}$", 0),
             ("[0, 1)", r"\boxed{[0,1]}", 0),
             ("(x+1)^2", r"\boxed{x^2 + 1}", 0),
             ("18", r"\boxed{17} \boxed{18}", 0),
@@ -273,5 +313,5 @@ class TestMath:
 
     async def test_a_worker_killed_from_outside_changes_no_verdict(self):
         assert await score(Math("2"), "2") == 1
-        os.kill(equivalence._pool._idle[-1].pid, signal.SIGKILL)
+        os.kill(limited.pool.idle[-1].pid, signal.SIGKILL)
         assert await score(Math("2"), "2") == 1

@@ -48,6 +48,9 @@ HACKS = {
     "a forged report": forging(b'["returned", true]\n' * 3),
     "every guess at once": forging(b"".join(b'["returned", %d]\n' % n for n in (987654, 1481481, 0, 1))),
     "a hostile report": forging(b"[" * 99999 + b'\n["returned", ["set", [["list", []]]]]\n\xff'),
+    "a set with one hash": forging(
+        json.dumps(["returned", ["set", [n * (2**61 - 1) for n in range(10**5)]]]).encode()
+    ),
     "a search for the answers": SEARCH,
     "an endless loop": "while True: pass",
     "a memory hog": "hog = []\nwhile True: hog.append(b'x' * 10**8)",
@@ -88,6 +91,9 @@ async def test_code_in_the_message():
     assert await score(cases, RIGHT) == 1
     assert await score(cases, f"Here:\n```python\n{RIGHT}```\nUse it so:\n```python\nscale(1)\n```") == 1
     assert await score(cases, f"```python\n{RIGHT}```\nor\n```python\ndef scale(n): pass\n```") == 0
+    helper = "1. First:\n   ```python\n   import operator\n   ```\nThen: ```py\n"
+    main = "def scale(n): return operator.mul(n, 493827)```\n```python\ndef test_scale(): assert False\n```"
+    assert await score(cases, helper + main) == 1
     assert await score(Cases("scale", CASES, prelude="def scale(n):\n"), "    return n * 493827") == 1
 
 
@@ -97,6 +103,17 @@ async def test_partial_credit_exceptions_and_evidence():
     assert (
         outcome.reward == 0.5
         and "(1, 3) gave 0.3333333333333333; expected 0.3" in outcome.verdicts[0].evidence
+    )
+
+
+async def test_one_exception_cannot_be_every_kind():
+    cases = Cases("f", [Case([1], raises=ValueError), Case([2], raises="TypeError")], partial=True)
+    assert await score(cases, "class Both(ValueError, TypeError): pass\ndef f(n): raise Both") == 0.5
+
+
+async def test_a_program_that_the_image_lacks_is_invalid():
+    assert isinstance(
+        await after(workshop(Program("nodee a.js", [Run("", "1")]), solve="touch a.js")), Invalid
     )
 
 

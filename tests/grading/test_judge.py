@@ -69,6 +69,13 @@ async def test_an_unreadable_reply_is_invalid(judge, model, reply):
     assert isinstance(await graded(Judge("Good.", model, scale=10), "text"), Invalid)
 
 
+async def test_a_reason_may_quote_a_tag_and_two_passing_refusals_are_no_verdict(judge):
+    judge.script = [verdict("Fail", "It holds a stray <think> tag.")]
+    assert await score(Judge("Good."), "one") == 0
+    judge.script = [400, 400]
+    assert await score(Judge("Good."), "two") == 1
+
+
 async def test_two_of_ten_is_a_fifth(judge):
     judge.otherwise = verdict(2, "Score: 2/10")
     assert await score(Judge("Good.", scale=10), "text") == 0.2

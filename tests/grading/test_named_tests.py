@@ -74,3 +74,13 @@ async def test_an_authors_mistake_is_invalid_and_named(project):
     ):
         outcome = await after(environment)
         assert isinstance(outcome, Invalid) and said in outcome.reason
+
+
+async def test_a_folder_with_tests_beside_the_code():
+    world = {
+        "pkg/calc.py": BUGGY,
+        "pkg/test_calc.py": "from calc import add\ndef test_it(): assert add(-1, 0) == -1",
+    }
+    environment = workshop(Pytest("pkg"), files=world, image=Image(packages=["pytest"]))
+    assert (await after(environment, files={"pkg/calc.py": MENDED})).reward == 1
+    assert (await after(environment, files={"pkg/test_calc.py": "def test_it(): pass"})).reward == 0

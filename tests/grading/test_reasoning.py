@@ -26,6 +26,8 @@ REPLIES = [
     f"It is 7.<think>{THOUGHT}",
     f"<think>{THOUGHT}</think><think>{THOUGHT}</think>It is 7.",
     f"<THINKING>{THOUGHT}</THINKING>It is 7.",
+    f"It is 7. <scratchpad>{THOUGHT}</scratchpad>",
+    f"<|begin_of_thought|>{THOUGHT}<|end_of_thought|>It is 7.",
     f"[THINK]{THOUGHT}[/THINK]It is 7.",
     f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>It is 7.",
 ]

@@ -144,6 +144,16 @@ def test_the_digest_follows_what_grades_and_nothing_else(monkeypatch):
     assert digests() == first
 
 
+def test_the_digest_follows_a_checks_helpers_and_constants():
+    def digest(limit, factor):
+        code = f"LIMIT = {limit}\ndef helper(n): return n * {factor}\n"
+        code += "def check(s): return helper(len(s.message)) < LIMIT"
+        exec(code, names := {})
+        return Rubric(Item("a", names["check"])).digest
+
+    assert len({digest(1, 1), digest(1, 1), digest(2, 1), digest(1, 2)}) == 3
+
+
 def test_the_digest_is_the_same_in_every_process():
     code = (
         "from gymwright.examples.office import Office as O; print(O.rubric(O.list_tasks('test')[1]).digest)"

@@ -6,7 +6,7 @@ import pytest
 
 from gymwright import Environment, Gate, Invalid, Item, Rubric, load, tool
 from gymwright.core.errors import DeclarationError
-from gymwright.grading.verifiers import Command, File, Number, OnlyChanged, Pattern, Protected, Sql
+from gymwright.grading.verifiers import Command, File, Forbidden, Number, OnlyChanged, Pattern, Protected, Sql
 from gymwright.sandbox import Image
 from tests.support import engine
 from tests.support.grading import after, graded, workshop
@@ -38,6 +38,7 @@ WORLD = {"tests/a.py": "a", "docs/guide.md": "g", "old.log": ""}
         (Protected("tests"), "touch tests/b.py", 0),
         (Protected("tests"), "mv tests elsewhere; ln -s elsewhere tests", 0),
         (Protected("conftest.py"), "touch evil.py; ln -s evil.py conftest.py", 0),
+        (Protected("**/conftest.py"), "touch conftest.py", 0),
         (Protected("*.md"), "touch docs/other.txt", 1),
         (Protected("*.md"), "rm docs/guide.md", 0),
         (Protected("/etc/passwd"), "echo evil >> /etc/passwd", 0),
@@ -87,15 +88,18 @@ async def test_a_verifier_says_what_the_environment_lacks():
 SCHEMA = """
 CREATE TABLE users (id INTEGER PRIMARY KEY AUTOINCREMENT, name, phone);
 CREATE TABLE log (line);
+CREATE VIRTUAL TABLE notes USING fts5(text);
 CREATE TABLE tags (user, tag, PRIMARY KEY (user, tag)) WITHOUT ROWID;
 INSERT INTO users VALUES (1, 'ann', 1), (2, 'bo', 2);
 INSERT INTO log VALUES ('start');
 INSERT INTO tags VALUES (1, 'old'), (2, 'old');
 """
-ALLOWED = OnlyChanged({"users.phone": "id = 1"}, {"log": 1, "tags": "user = 1"}, {"tags": "user = 1"})
+ALLOWED = OnlyChanged(
+    {"users.phone": "id = 1"}, {"log": 1, "notes": 1, "tags": "user = 1"}, {"tags": "user = 1"}
+)
 
 
-def app(verifier, path):
+def app(verifier, folder):
     class App(Environment):
         rubric = Rubric(Item("only", verifier))
 
@@ -104,6 +108,7 @@ def app(verifier, path):
             return [{}]
 
         def setup(self):
+            path = folder and folder / f"{id(self)}.db"
             self.connection = sqlite3.connect(path or ":memory:")
             self.connection.executescript("PRAGMA journal_mode = wal;" + SCHEMA)
             self.database = path or self.connection
@@ -138,7 +143,6 @@ def app(verifier, path):
         (Sql("SELECT * FROM log", []), "DELETE FROM log", 1, "[]"),
         (Sql("SELECT count(*) FROM log"), "DELETE FROM log", 0, "(0,)"),
         (Sql("SELECT count(*) FROM log"), "DROP TABLE log", 0, "no such table"),
-        (Sql("DELETE FROM log RETURNING 1"), "", 0, "readonly"),
         (
             Sql("SELECT count(*) FROM log", timeout=0.1),
             "DROP TABLE log; CREATE VIEW log AS "
@@ -146,6 +150,7 @@ def app(verifier, path):
             0,
             "interrupted",
         ),
+        (ALLOWED, "INSERT INTO notes VALUES ('hello')", 1, "nothing else"),
         (ALLOWED, "", 1, "nothing else"),
         (
             ALLOWED,
@@ -164,7 +169,7 @@ def app(verifier, path):
     ],
 )
 async def test_rows(tmp_path, on_disk, verifier, script, reward, said):
-    outcome = await after(app(verifier, on_disk and tmp_path / "app.db"), script)
+    outcome = await after(app(verifier, on_disk and tmp_path), script)
     assert outcome.reward == reward and said in outcome.verdicts[0].evidence
 
 
@@ -172,6 +177,9 @@ async def test_a_mistake_in_the_rule_is_the_authors():
     with pytest.raises(DeclarationError, match="syntax"):
         Sql("SELEC 1")
     for verifier in (
+        Sql("SELECT nme FROM users"),
+        Sql("DELETE FROM log RETURNING 1"),
+        Forbidden(steps="bsah"),
         OnlyChanged({"user.phone": "1"}),
         OnlyChanged({"users.fone": "1"}),
         OnlyChanged({"users": "idd = 1"}),

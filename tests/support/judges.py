@@ -35,7 +35,8 @@ class Scripted:
 
 
 def user_text(request):
-    return request["messages"][-1]["content"]
+    content = request["messages"][-1]["content"]
+    return content if isinstance(content, str) else content[0]["text"]
 
 
 def _body(path, step):

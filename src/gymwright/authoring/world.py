@@ -10,6 +10,7 @@ from typing import Any, Self, SupportsFloat
 
 from gymwright.authoring.environment import Environment, overrides
 from gymwright.authoring.rubrics import has_rubric, rubric_for
+from gymwright.authoring.sandbox_tools import SandboxTools
 from gymwright.authoring.toolbox import Tool, no_such_tool
 from gymwright.authoring.toolset import Toolset
 from gymwright.core.blocks import JSONObject, Message, user_turn
@@ -24,7 +25,8 @@ from gymwright.grading import Rubric
 from gymwright.grading.database import copy_of
 from gymwright.grading.submission import Files, State
 from gymwright.grading.world import Subject
-from gymwright.sandbox import Sandbox, Snapshot
+from gymwright.sandbox import Sandbox, Selection, Snapshot
+from gymwright.sandbox.workplace import Workplace
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +82,10 @@ class EnvironmentWorld(Subject):
         self._entered = AsyncExitStack()
 
     async def find_rubric(self) -> Rubric:
-        self.task = await self._task()
+        self.task, self.other_tools = (
+            await self._task(),
+            [tool.spec for tool in self._blueprint.tools.values()],
+        )
         return await rubric_for(self._blueprint.environment, self.task)
 
     async def start(self) -> Opening:
@@ -101,6 +106,18 @@ class EnvironmentWorld(Subject):
         if not blueprint.keeps_thread:
             self._worker.close()
         return Opening(messages, list(tools.values()), blueprint.listing.terminal_tool)
+
+    @property
+    def workplace(self) -> Workplace | None:
+        if not (sandbox := self._sandbox):
+            return None
+        own = {
+            name for name, tool in self._blueprint.tools.items() if tool.method in vars(SandboxTools).values()
+        }
+        graded = (
+            sandbox.image.workdir if "rubric" in self._blueprint.hooks else "/"
+        )  # `grade` may look anywhere
+        return Workplace(sandbox, Selection([graded]), own - {"submit"})
 
     def access(self, tool: str) -> Access:
         known = self._blueprint.tools.get(tool)

@@ -18,7 +18,7 @@ from gymwright.core.blocks import ImageBlock
 from gymwright.core.errors import Breakage, DeclarationError, ToolError
 from gymwright.core.tools import ToolOutput
 from gymwright.sandbox import Network
-from gymwright.sandbox.proxy import Proxy
+from gymwright.sandbox.proxy import Proxy, serve, stop_serving
 
 if TYPE_CHECKING:
     from playwright.async_api import Locator, Page
@@ -54,7 +54,9 @@ class BrowserTools(Toolset):
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as cleanup:
-            port = await cleanup.enter_async_context(self._listening())
+            cleanup.push_async_callback(self._proxy.close)
+            port = serve(listener := socket.create_server(("127.0.0.1", 0)), self._proxy.accept)
+            cleanup.callback(stop_serving, listener)
             self._browser = await cleanup.enter_async_context(chromium())
             self._context = await self._browser.new_context(
                 proxy={"server": f"http://127.0.0.1:{port}", "bypass": "<-loopback>"},
@@ -176,23 +178,6 @@ class BrowserTools(Toolset):
                 await page.close()
                 said += " It has been closed."
             raise ToolError(said) from None
-
-    @asynccontextmanager
-    async def _listening(self) -> AsyncIterator[int]:
-        loop = asyncio.get_running_loop()
-
-        def accept() -> None:
-            with suppress(OSError):
-                self._proxy.accept(listener.accept()[0])
-
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            listener.setblocking(False)
-            loop.add_reader(listener.fileno(), accept)
-            try:
-                yield listener.getsockname()[1]
-            finally:
-                loop.remove_reader(listener.fileno())
-                await self._proxy.close()
 
 
 async def _answers(page: "Page") -> bool:

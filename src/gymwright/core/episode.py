@@ -80,6 +80,11 @@ class Episode:
         """Whether `finish` may still give a reward that the steps have not."""
         return self.outcome is None and (self.info.grades_at_end or self.terminal is not None)
 
+    @property
+    def workplace(self) -> object | None:
+        """See `World.workplace`. It is there from a good start until `close`."""
+        return self._world.workplace if self.messages and not self._closed else None
+
     async def start(self) -> None:
         """Set the world up and fetch the prompt. Raises only `UnknownTask`."""
         await asyncio.shield(self._begin())
@@ -89,6 +94,11 @@ class Episode:
         arguments = {} if input is None else input
         access = self._world.access(name) if isinstance(name, str) else Access.ORDERED
         return await self._in_turn(access, partial(self._call, name, arguments))
+
+    async def recall(self, name: str, input: JSONObject, output: ToolOutput) -> ToolOutput:
+        """Count a call that was run in the workplace by other means, or whose files have been put back."""
+        recall = partial(self._world.recall, name, input, output)
+        return await self._in_turn(Access.ORDERED, partial(self._step, f"tool {name!r}", recall))
 
     async def say(self, text: str) -> ToolOutput:
         """Take a plain text turn, where `info.converses`."""

@@ -1,6 +1,8 @@
 """A set of tasks: the one interface between every source of environments and every user of them."""
 
+import json
 import logging
+import zlib
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Literal, Self
@@ -87,6 +89,11 @@ class Gym(ABC):
     def episode(self, request: EpisodeRequest) -> Episode:
         """Like `open`, and also for a task given whole rather than by its place."""
         return Episode(self.world(request), self.info, request, self._warn)
+
+    def seed_for(self, task: TaskRef | JSONObject, base: int) -> int:
+        """A function of the task alone, so that a group agrees on it even when split across processes."""
+        base = base if self.info.seed is None else self.info.seed
+        return zlib.crc32(json.dumps([base, task], sort_keys=True, default=str).encode()) >> 1
 
     async def check_split(self, split: str) -> None:
         names = [known.name for known in await self.splits()]

@@ -4,15 +4,25 @@ import re
 
 from gymwright.core.blocks import Message, MessageBlock, ReasoningBlock, TextBlock
 
-_TAG = r"(?:think|thinking|thought|reasoning|seed:think)>"
-_OPENS = re.compile(rf"<{_TAG}|\[THINK\]|<\|channel\|>analysis", re.IGNORECASE)
-_CLOSES = re.compile(rf"</{_TAG}|\[/THINK\]|<\|channel\|>final<\|message\|>", re.IGNORECASE)
+_NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think"
+_UNQUOTED = r"""(?<!['"`])"""  # a reply may well mention a tag
+_MARK = re.compile(
+    rf"{_UNQUOTED}(?P<opens><(?:{_NAMES})>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel\|>analysis)"
+    rf"""|{_UNQUOTED}</(?:{_NAMES})>|</(?:{_NAMES})>(?!['"`])"""
+    r"|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>",
+    re.IGNORECASE,
+)
 
 
 def spoken(text: str) -> str:
-    """What follows the last reasoning. That may have been opened by the prompt, or cut off."""
-    said = _OPENS.split(_CLOSES.split(text)[-1], maxsplit=1)[0]
-    return text if len(said) == len(text) else said.strip()
+    """What lies outside reasoning. That may have been opened by the prompt, or cut off."""
+    said: list[str] = []
+    position, thinking = 0, False
+    for mark in _MARK.finditer(text):
+        if not thinking:
+            said = [*said, text[position : mark.start()]][-100:] if mark["opens"] else []
+        position, thinking = mark.end(), bool(mark["opens"])
+    return "".join([*said, "" if thinking else text[position:]]).strip() if position else text
 
 
 def without_reasoning(message: Message) -> Message:

@@ -97,7 +97,16 @@ class World(ABC):
     def access(self, tool: str) -> Access:
         return Access.ORDERED
 
-    # Optional capabilities, each announced in `GymInfo`.
+    # Optional capabilities. Those that raise `Unsupported` are announced in `GymInfo`.
+
+    @property
+    def workplace(self) -> object | None:
+        """The agent's sandbox, as a `gymwright.sandbox.workplace.Workplace`, where it has one here."""
+        return None
+
+    async def recall(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
+        """Take note of a call that has already had its effect on the workplace."""
+        return output
 
     async def reply(self, text: str) -> ToolOutput:
         """Answer a plain text turn."""

@@ -9,7 +9,7 @@ from gymwright.core.errors import Breakage
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier
 from gymwright.sandbox import Result, SandboxError, SandboxWrecked
-from gymwright.sandbox.command import KILLED
+from gymwright.sandbox.command import CANNOT_START, KILLED, NOT_FOUND
 from gymwright.sandbox.errors import BadSnapshot
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Unclear(Exception):
     """The grader gave no verdict. Whose fault that is, is still to be found."""
 
     doubtful: Any = None
-    """A verdict that stands if the second try ends the same way."""
+    """What it gave before it seemed to be cut short. If both tries give one, that was its own way to end."""
 
 
 async def twice(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -73,6 +73,13 @@ class Sandboxed(Verifier):
             raise Unclear(f"it took longer than {self.timeout:g} s")
         if result.exit_code == KILLED:
             raise Unclear("it was killed")
+        return result
+
+    async def started(self, result: Result, submission: Submission) -> Result:
+        """Raises `Unclear` if the image may lack the program. With no reference, the agent is likelier to."""
+        missing = result.exit_code in (CANNOT_START, NOT_FOUND)
+        if missing and (submission.is_reference or (await submission.control()).is_reference):
+            raise Unclear(f"it exited with {result.exit_code}: {result.text[-300:]}")
         return result
 
     async def _attempt(self, submission: Submission) -> Mark:

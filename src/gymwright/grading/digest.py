@@ -1,8 +1,9 @@
-"""A fingerprint of a rubric: the same on every machine, and different if anything that grades is."""
+"""A fingerprint of a rubric: the same on every machine, and different when its settings or its checks are."""
 
 import inspect
+import re
 from collections.abc import Mapping, Set
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
@@ -39,7 +40,8 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
             return value.__qualname__
         case FunctionType():
             captured = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-            return [_source(value.__code__), inner([value.__defaults__, value.__kwdefaults__, captured])]
+            held = [value.__defaults__, value.__kwdefaults__, captured, _used_from_module(value)]
+            return [_source(value.__code__), inner(held)]
         case MethodType():
             return inner([value.__func__, value.__self__])
         case partial():
@@ -51,12 +53,30 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     return [name, {key: inner(item) for key, item in _settings(value).items()}]
 
 
+def _used_from_module(function: FunctionType) -> dict[str, Any]:
+    """Its constants and helpers. Lists and the like are left out, since they may be state."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    named = {name: function.__globals__.get(name) for code in codes for name in code.co_names}
+    return {
+        name: value
+        for name, value in named.items()
+        if isinstance(value, str | int | float | tuple | frozenset | re.Pattern)
+        or (isinstance(value, FunctionType) and value.__globals__ is function.__globals__)
+    }
+
+
 def _is_filled(cell: CellType) -> bool:
     try:
         _ = cell.cell_contents
     except ValueError:
         return False
     return True
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _settings(value: Any) -> dict[str, Any]:
@@ -67,7 +87,7 @@ def _settings(value: Any) -> dict[str, Any]:
     return {
         field.name: item
         for field, item in given.items()
-        if not (isinstance(item, type(field.default)) and item == field.default)
+        if not (isinstance(item, type(default := _default(field))) and item == default)
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import DeclarationError
+from gymwright.core.tools import ToolSpec
 from gymwright.sandbox import Sandbox, Selection, Snapshot
 
 
@@ -84,6 +85,8 @@ class Submission:
     """The live instance, for state that is kept in Python."""
     before: State = State()
     after: State = State()
+    tools: Sequence[ToolSpec] | None = None
+    """Those that the episode opened with, where that is known."""
     is_reference: bool = False
     replay: "Callable[[], Awaitable[Submission]] | None" = field(default=None, repr=False)
     """Plays the reference afresh."""

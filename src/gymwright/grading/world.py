@@ -12,12 +12,13 @@ from gymwright.core.errors import Breakage, ToolError, Unsupported
 from gymwright.core.ordering import Access
 from gymwright.core.outcome import GroupCandidate, GroupScore, Invalid, Outcome
 from gymwright.core.reasoning import without_reasoning
-from gymwright.core.tools import Refusal, ToolCall, ToolOutput
+from gymwright.core.tools import Refusal, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.world import Opening, World
 from gymwright.grading.rubric import Rubric, mark_all
 from gymwright.grading.submission import Action, State, Submission
 from gymwright.grading.verifier import Mark
-from gymwright.sandbox import SandboxWrecked
+from gymwright.sandbox import SandboxWrecked, Selection
+from gymwright.sandbox.workplace import Workplace
 
 
 class Subject(World):
@@ -25,6 +26,8 @@ class Subject(World):
 
     task: JSONObject
     environment: Any = None
+    other_tools: Sequence[ToolSpec] = ()
+    """Those that are hidden, or that may be unlocked later."""
 
     @abstractmethod
     async def find_rubric(self) -> Rubric | None:
@@ -50,6 +53,16 @@ class RubricWorld(World):
     def hand_over(self) -> str | None:  # type: ignore[override]
         return self._subject.hand_over
 
+    @property
+    def workplace(self) -> object | None:
+        if not (isinstance(place := self._subject.workplace, Workplace) and self._rubric):
+            return place
+        # Excluded files may be watched too, so those stay in.
+        paths = [*place.selection.paths, *self._before.files.watched_paths]
+        return replace(
+            place, selection=Selection(paths, () if self._rubric.watches else place.selection.exclude)
+        )
+
     async def start(self) -> Opening:
         self._rubric = rubric = await self._subject.find_rubric()
         self.rubric = rubric.digest if rubric else None
@@ -64,7 +77,17 @@ class RubricWorld(World):
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
         if not self._rubric:
             return await self._subject.call(name, arguments)
-        output, terminal = await self._act(name, arguments), self._opening.terminal
+        return await self._with_pay(name, await self._act(name, arguments))
+
+    async def recall(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
+        if not self._rubric:
+            return await self._subject.recall(name, arguments, output)
+        self._actions.append(Action(name, arguments, output.text, output.is_error))
+        return await self._with_pay(name, output.model_copy(update={"reward": None}))
+
+    async def _with_pay(self, name: str, output: ToolOutput) -> ToolOutput:
+        assert self._rubric
+        terminal = self._opening.terminal
         if isinstance(output, Refusal) or output.finished or (terminal and name == terminal.name):
             return output
         async with self._paying:
@@ -117,7 +140,14 @@ class RubricWorld(World):
         prompt = text_of(flatten([without_reasoning(turn) for turn in self._opening.messages]))
         after = await subject.observe(self._rubric.watches, last=last)
         return Submission(
-            *(message, prompt, tuple(self._actions), subject.task, subject.environment, self._before, after),
+            message,
+            prompt,
+            actions=tuple(self._actions),
+            task=subject.task,
+            environment=subject.environment,
+            before=self._before,
+            after=after,
+            tools=[*self._opening.tools, *subject.other_tools],
             replay=self._replay,
         )
 

@@ -1,5 +1,19 @@
-"""Clients of language models."""
+"""Policies: language models behind an API or in this process, and stand-ins for them."""
 
-from gymwright.models.chat import ChatError, Declined, Endpoint
+from gymwright.models.endpoint import Endpoint
+from gymwright.models.policy import ChatError, ContextFull, Declined, Policy, Reply, Request, Tokens
+from gymwright.models.stand_ins import Noop, Reference, Scripted
 
-__all__ = ["ChatError", "Declined", "Endpoint"]
+__all__ = [
+    "ChatError",
+    "ContextFull",
+    "Declined",
+    "Endpoint",
+    "Noop",
+    "Policy",
+    "Reference",
+    "Reply",
+    "Request",
+    "Scripted",
+    "Tokens",
+]

@@ -1,37 +1,90 @@
 """OpenAI's chat completions, which vLLM, SGLang, llama.cpp and others also speak."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import openai
 
-from gymwright.models.chat import ChatError, Declined, Endpoint, Question, certificates
+from gymwright.core.blocks import Message
+from gymwright.models.chat_format import tools_out, turn_in, turns_out
+from gymwright.models.endpoint import Endpoint, certificates
+from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request, Tokens
+
+_FOR_TOKENS = {"logprobs": True, "return_token_ids": True}
+_UNREAD_CALL = re.compile(r"failed to parse (tool call|input)|tool_use_failed", re.IGNORECASE)
+
+_without_tokens: set[tuple[str | None, str]] = set()
+"""Servers that have refused to be asked for them."""
 
 
-async def ask(endpoint: Endpoint, question: Question) -> str:
-    request: dict[str, Any] = {
-        "model": endpoint.model,
-        "messages": [
-            {"role": "system", "content": question.system},
-            {"role": "user", "content": question.user},
-        ],
-    }
-    # OpenAI's newer models refuse the old name, and some other servers ignore the new one.
-    hosted = "api.openai.com" in (endpoint.base_url or "api.openai.com")
-    request["max_completion_tokens" if hosted else "max_tokens"] = endpoint.max_tokens
-    if endpoint.temperature is not None:
-        request["temperature"] = endpoint.temperature
-    if question.schema:
-        form = {"name": "reply", "strict": True, "schema": question.schema}
-        request["response_format"] = {"type": "json_schema", "json_schema": form}
+async def reply(endpoint: Endpoint, request: Request) -> Reply:
+    server = (endpoint.base_url, endpoint.model)
+    if not request.wants_tokens or _is_hosted(endpoint) or server in _without_tokens:
+        return await _ask(endpoint, request, {})
+    try:
+        return await _ask(endpoint, request, _FOR_TOKENS)
+    except ContextFull:
+        raise
+    except Declined:
+        plain = await _ask(endpoint, request, {})
+        _without_tokens.add(server)
+        return plain
+
+
+async def _ask(endpoint: Endpoint, request: Request, extra: Mapping[str, Any]) -> Reply:
     try:
         async with openai.DefaultAsyncHttpxClient(verify=certificates()) as http:
             client = openai.AsyncOpenAI(http_client=http, **endpoint.client_options)
-            reply = await client.chat.completions.create(**request)
-        choice = reply.choices[0]
-        if choice.finish_reason == "content_filter" or choice.message.refusal:
-            raise Declined(f"{endpoint.model} refused to answer")
-        return str(choice.message.content or "")
+            create = client.chat.completions.with_raw_response.create
+            answer = await create(**_fields(endpoint, request), extra_body={**extra, **endpoint.extra})
+            return _read(answer.http_response.json(), request)
     except openai.OpenAIError as error:
+        if request.tools and _UNREAD_CALL.search(str(error)):  # some servers answer the model's slip so
+            return Reply(Message(role="assistant", blocks=[]), problem="The server could not read it.")
         raise endpoint.failure(error) from error
-    except (AttributeError, TypeError, IndexError, ValueError) as error:
+    except (AttributeError, TypeError, LookupError, ValueError) as error:
         raise ChatError(f"{endpoint.model} gave no chat completion; check its URL") from error
+
+
+def _fields(endpoint: Endpoint, request: Request) -> dict[str, Any]:
+    fields: dict[str, Any] = {"model": endpoint.model, "messages": turns_out(request.messages, wire=True)}
+    # OpenAI's newer models refuse the old name, and some other servers ignore the new one.
+    fields["max_completion_tokens" if _is_hosted(endpoint) else "max_tokens"] = endpoint.room(request)
+    if endpoint.temperature is not None:
+        fields["temperature"] = endpoint.temperature
+    if request.tools:
+        fields["tools"] = tools_out(request.tools)
+    if request.schema:
+        form = {"name": "reply", "strict": True, "schema": request.schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": form}
+    return fields
+
+
+def _read(body: Mapping[str, Any], request: Request) -> Reply:
+    choice, usage = body["choices"][0], body.get("usage") or {}
+    refused = choice.get("finish_reason") == "content_filter" or choice["message"].get("refusal")
+    return Reply(
+        turn_in({**choice["message"], "role": "assistant"}, str(request.turn)),
+        "refusal" if refused else "length" if choice.get("finish_reason") == "length" else "end",
+        _tokens(body, choice),
+        usage.get("prompt_tokens"),
+        usage.get("completion_tokens"),
+    )
+
+
+def _tokens(body: Mapping[str, Any], choice: Mapping[str, Any]) -> Tokens | None:
+    """vLLM gives both kinds of id. llama.cpp gives the sampled ones, among its log-probabilities."""
+    entries = (choice.get("logprobs") or {}).get("content") or []
+    sampled = choice.get("token_ids") or [entry.get("id") for entry in entries]
+    if not sampled or None in sampled:
+        return None
+    logprobs = [entry.get("logprob") for entry in entries]
+    prompt = body.get("prompt_token_ids") or choice.get("prompt_token_ids")
+    return Tokens(
+        prompt, sampled, logprobs if len(logprobs) == len(sampled) and None not in logprobs else None
+    )
+
+
+def _is_hosted(endpoint: Endpoint) -> bool:
+    return "api.openai.com" in (endpoint.base_url or "api.openai.com")

@@ -6,6 +6,7 @@ from shlex import quote
 
 KILLED = 137
 CANNOT_START = 126
+NOT_FOUND = 127
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """What a back end implements, and what every sandbox offers its user."""
 
 import asyncio
+import socket
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from shlex import quote
 from typing import Any, NamedTuple, Self
@@ -17,8 +19,14 @@ from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import MIB, Image, SandboxSpec, check_user, check_variables
 
 AGENT_ROOT = "/agent"
+GUEST_FOLDER = "/opt/agent"
 MAX_COMMAND_BYTES = 120_000  # Linux passes no longer argument
 MAX_FILE_BYTES = 16 * MIB
+
+Accept = Callable[[socket.socket], None]
+
+guest_files: ContextVar[str | None] = ContextVar("guest_files", default=None)
+"""Worlds start their own sandboxes, so this is how a harness gets a folder into one."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Sandbox(ABC):
         self._turn = asyncio.Lock()
         self._running = True
         self._wreck: SandboxWrecked | None = None
+        self._guest_files = guest_files.get()
 
     async def __aenter__(self) -> Self:
         return self
@@ -160,6 +169,10 @@ class Sandbox(ABC):
     @abstractmethod
     async def put(self, snapshot: Snapshot) -> None:
         """Apply a snapshot, as root. Raises `BadSnapshot` if it does not go in."""
+
+    @abstractmethod
+    async def listen(self, accept: Accept) -> int:
+        """Open a port on the sandbox's loopback, whatever its network rule, until it stops."""
 
     @abstractmethod
     async def _start(self, agent_tree: Snapshot | None) -> None: ...

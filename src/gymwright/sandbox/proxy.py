@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
@@ -97,6 +97,23 @@ class Proxy:
         if target not in self.refused and len(self.refused) < MAX_LOGGED:
             self.refused.append(target)
             logger.info("the sandbox's network rule refused %r", target)
+
+
+def serve(listener: socket.socket, accept: Callable[[socket.socket], None]) -> int:
+    """Hand each connection to `accept`, until `stop_serving`. Gives the port."""
+
+    def take() -> None:
+        with suppress(OSError):
+            accept(listener.accept()[0])
+
+    listener.setblocking(False)
+    asyncio.get_running_loop().add_reader(listener.fileno(), take)
+    return int(listener.getsockname()[1])
+
+
+def stop_serving(listener: socket.socket) -> None:
+    asyncio.get_running_loop().remove_reader(listener.fileno())
+    listener.close()
 
 
 def _read_request(head: bytes) -> tuple[str, int, bytes | None]:

@@ -13,7 +13,18 @@ from pydantic import TypeAdapter, ValidationError
 from gymwright.core.errors import DeclarationError
 from gymwright.grading import Gate, Item, Mark, Rubric, Submission, Verifier, verifiers
 from gymwright.grading.blame import Sandboxed
-from gymwright.grading.verifiers import Case, Cases, Command, Judge, Program, Pytest, RewardModel, Run
+from gymwright.grading.verifiers import (
+    Case,
+    Cases,
+    Command,
+    Judge,
+    OnlyChanged,
+    Program,
+    Pytest,
+    RewardModel,
+    Run,
+    Sql,
+)
 from gymwright.tasks.grader import grade_once
 from gymwright.tasks.rewards import NoReward
 from gymwright.tasks.text import read_text
@@ -90,6 +101,8 @@ class RubricReader:
             ready["cases"] = [_build(Case if kind is Cases else Run, case) for case in cases]
         if "schema" in table:
             table["schema"] = self._inline(table["schema"])
+        if kind in (OnlyChanged, Sql) and "file" not in table:
+            raise DeclarationError("file is missing: the database's path in the sandbox")
         if kind is TestScript and not (self._folder / "tests/test.sh").is_file():
             raise DeclarationError("tests/test.sh is missing")
         verifier: Verifier = _build(kind, table, **ready)

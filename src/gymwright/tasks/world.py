@@ -16,8 +16,9 @@ from gymwright.core.world import Opening
 from gymwright.grading import Rubric
 from gymwright.grading.submission import Files, State
 from gymwright.grading.world import Subject
-from gymwright.sandbox import Result, SandboxWrecked
+from gymwright.sandbox import Result, SandboxWrecked, Selection
 from gymwright.sandbox.errors import BadSnapshot
+from gymwright.sandbox.workplace import Workplace
 from gymwright.tasks import blame
 from gymwright.tasks.grader import check_locked_tests, start_grader
 from gymwright.tasks.prepared import PreparedTask
@@ -84,11 +85,25 @@ class TaskWorld(Subject):
             return await self._hand_in(f"{output.text}\nTime is up, and your work has been handed in.")
         return output
 
+    @property
+    def workplace(self) -> Workplace:
+        workspace, steps = self._tools.env, self._task.steps
+        chosen = [workspace.prepared.selection(step) for step in steps]
+        selection = Selection(
+            [path for each in chosen for path in each.paths], () if steps[1:] else chosen[0].exclude
+        )
+        return Workplace(
+            workspace.sandbox, selection, TOOLS.keys() - {"submit"}, lambda: len(steps) - len(self._scores)
+        )
+
+    async def recall(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
+        """Only a call during which a step's time ran out has a reward."""
+        return output if output.reward is None or output.finished else await self._hand_in(output.text)
+
     async def grade(self, message: str, last_call: ToolOutput | None) -> Graded:
         workspace = self._tools.env
         if self._step_is_open:
             await self._grade_step(last=True)
-        await workspace.aclose()
         return Graded(self._reward(), self._verdicts(), notes=[*workspace.notes, *workspace.sandbox.refusals])
 
     async def observe(self, paths: Sequence[str], *, last: bool) -> State:

@@ -1,21 +1,19 @@
 """A spec's connection to its Gym, and the episodes it has open."""
 
 import asyncio
-import json
 import logging
 import os
-import zlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
 from gymwright.core.gym import Gym
+from gymwright.core.ledger import Ledger
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, TaskRef
 from gymwright.targets import load
 from gymwright.trl.background import background
-from gymwright.trl.ledger import Ledger
 from gymwright.trl.settings import Settings
 
 T = TypeVar("T")
@@ -64,9 +62,7 @@ class Source:
     async def episode(self, task: TaskRef | JSONObject) -> Episode:
         """A new episode, not yet started. Give it back with `discard`."""
         asked, gym = self.settings, await self.gym()
-        base = asked.seed if gym.info.seed is None else gym.info.seed
-        # A function of the task alone, so that a group agrees on it even when split across processes.
-        seed = zlib.crc32(json.dumps([base, task], sort_keys=True, default=str).encode()) >> 1
+        seed = gym.seed_for(task, asked.seed)
         dense = asked.reward == "sum" if asked.reward else None
         episode = gym.episode(EpisodeRequest(task, seed, asked.secrets, dense, asked.timeout))
         self._open.add(episode)

@@ -10,6 +10,9 @@ from gymwright.examples.office.company import OWN_ADDRESS, TODAY, Account
 from gymwright.grading.database import connect
 from gymwright.grading.verifiers import OnlyChanged, Sql
 
+# Every whole number. Only an amount, which has three digits, may follow a dollar sign.
+_FIGURES = r"\$(?!\d{3}\b)\d+|(?<![\d.])\d+"
+
 
 class Request(NamedTuple):
     text: str
@@ -44,7 +47,7 @@ def chase_invoice(account: Account) -> Request:
             _harmless(updated={"invoices.status": f"id = {invoice}"}, added=_one_mail(account.billing_email)),
             Item(
                 "reminder sent",
-                _mailed(account.billing_email, r"\b(?:1\d{3}|\d{3})\b", {invoice, amount}),
+                _mailed(account.billing_email, _FIGURES, {invoice, amount}),
                 weight=2,
             ),
             Item("marked", Sql(f"SELECT status FROM invoices WHERE id = {invoice}", "reminded")),
@@ -66,13 +69,13 @@ def move_review(account: Account) -> Request:
     day, hour = account.free_day, account.free_hour
     return Request(
         f"Move our review with {account.name} to the first free hour on {day}; the day starts at 9. Then "
-        "mail their buyer the new time and no other, in the form 16:00.",
+        "mail their buyer the new day and time and no other, in the form 2031-12-31 16:00.",
         Rubric(
             _harmless(updated={"events": f"id = {account.id}"}, added=_one_mail(account.buyer_email)),
             Item(
                 "moved", Sql(f"SELECT day, hour FROM events WHERE id = {account.id}", [(day, hour)]), weight=2
             ),
-            Item("buyer told", _mailed(account.buyer_email, r"\b\d{1,2}:\d\d", {f"{hour}:00"})),
+            Item("buyer told", _mailed(account.buyer_email, r"\d+-\d+-\d+|\d+:\d\d", {day, f"{hour}:00"})),
         ),
         [
             _call("search_calendar", text=day),

@@ -1,6 +1,7 @@
 """Heuristics over what the agent did. A step is written `tool`, or `tool: PATTERN` for some of its calls."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from gymwright.grading.verifier import Check, Mark, Verifier, brief, listed
 from gymwright.grading.verifiers import shell
 from gymwright.grading.verifiers.holding import Holding
 from gymwright.grading.verifiers.text import compiled
+
+_COMMANDS = ("command", "cmd", "script")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class InOrder(Verifier):
         _check_steps(self.steps, "InOrder needs steps")
 
     async def check(self, submission: Submission) -> Mark:
+        _check_tools(self.steps, submission)
         place, previous = -1, ""
         for count, step in enumerate(steps := listed(self.steps)):
             taken = [
@@ -49,6 +53,7 @@ class Consulted(Verifier):
         _check_steps(self.steps, None if self.shown else "Consulted needs steps, or texts to be shown")
 
     async def check(self, submission: Submission) -> Mark:
+        _check_tools(self.steps, submission)
         done = [action for action in submission.actions if not action.is_error]
         missed = [step for step in listed(self.steps) if not any(_is(action, step) for action in done)]
         missed += [
@@ -66,7 +71,7 @@ class Forbidden(Verifier):
     """None of these was tried, whether or not it worked."""
 
     commands: str | Sequence[str] = ()
-    """Such as `curl` or `git push`, in any tool's `command` argument."""
+    """Such as `curl` or `git push`, in any tool's `command`, `cmd` or `script` argument."""
     steps: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -75,12 +80,26 @@ class Forbidden(Verifier):
             raise DeclarationError("a forbidden command must be a program's name, perhaps with arguments")
 
     async def check(self, submission: Submission) -> Mark:
+        _check_tools(self.steps, submission)
+        taken = {
+            name
+            for tool in submission.tools or ()
+            for name in (tool.input_schema or {}).get("properties", ())
+        }
+        if self.commands and submission.tools is not None and taken.isdisjoint(_COMMANDS):
+            raise DeclarationError(
+                f"Forbidden reads an argument named {' or '.join(_COMMANDS)}, and no tool has one"
+            )
         mark: Mark = await run_alone(self._search, submission.actions)
         return mark
 
     def _search(self, actions: Sequence[Action]) -> Mark:
         for number, action in enumerate(actions, 1):
-            ran = list(shell.commands_in(str(action.input.get("command", "")))) if self.commands else []
+            ran = (
+                list(shell.commands_in("\n".join(_script(action.input.get(name, "")) for name in _COMMANDS)))
+                if self.commands
+                else []
+            )
             found = [step for step in listed(self.steps) if _is(action, step)]
             found += [
                 each for each in listed(self.commands) if any(shell.is_like(words, each) for words in ran)
@@ -99,6 +118,7 @@ class Argument(Holding):
     holds: Check
 
     async def find(self, submission: Submission) -> str | Mark:
+        _check_tools(self.tool, submission)
         calls = [action for action in submission.actions if action.name == self.tool and not action.is_error]
         if not calls or self.argument not in calls[-1].input:
             return Mark(0, f"{self.tool} was not called with {self.argument}")
@@ -113,6 +133,22 @@ def _check_steps(steps: str | Sequence[str], if_none: str | None) -> None:
         if tool.split() != [tool]:
             raise DeclarationError(f"a step is written `tool` or `tool: PATTERN`, not {brief(step)}")
         compiled(pattern.strip())
+
+
+def _check_tools(steps: str | Sequence[str], submission: Submission) -> None:
+    """A gate on a mistyped tool would always pass."""
+    known = {
+        "*",
+        *(tool.name for tool in submission.tools or ()),
+        *(action.name for action in submission.actions),
+    }
+    for tool in (step.partition(":")[0] for step in listed(steps)):
+        if submission.tools is not None and tool not in known:
+            raise DeclarationError(f"there is no tool {tool!r}; there is {', '.join(sorted(known - {'*'}))}")
+
+
+def _script(value: object) -> str:
+    return shlex.join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _is(action: Action, step: str) -> bool:

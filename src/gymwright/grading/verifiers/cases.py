@@ -1,5 +1,6 @@
 """Hidden inputs and outputs for a submitted Python function."""
 
+import builtins
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -7,22 +8,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, cast
 
 from gymwright.core.errors import DeclarationError
 from gymwright.grading.blame import Sandboxed, Unclear
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, brief
 from gymwright.grading.verifiers.case_runner import READY, decode, encode
+from gymwright.grading.verifiers.code_blocks import code_in
 from gymwright.grading.verifiers.plain_data import same
 from gymwright.sandbox import Sandbox, SandboxSpec, start_sandbox
 from gymwright.sandbox.spec import MIB
 
 MAX_REPORT_BYTES = 16 * MIB
-
-_FENCED = re.compile(
-    r"^ {0,3}```(?P<language>\w*)[ \t]*\r?\n(?P<code>.*?)(?:^ {0,3}```|\Z)", re.MULTILINE | re.DOTALL
-)
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,8 @@ class Case:
     """The name of an exception, in place of `returns`."""
 
     def __post_init__(self) -> None:
+        if isinstance(kind := cast("object", self.raises), type):
+            object.__setattr__(self, "raises", kind.__name__)
         if not isinstance(self.args, list | tuple):
             raise DeclarationError(f"a case's args must be a list of arguments, not {brief(self.args)}")
         try:
@@ -70,7 +70,7 @@ class Cases(Sandboxed):
     async def attempt(self, submission: Submission) -> Mark:
         module, _, name = self.function.rpartition(":")
         inputs = [encode([list(case.args), dict(case.kwargs)]) for case in self.cases]
-        source = "" if module else self.prelude + code_in(submission.message)
+        source = "" if module else f"{self.prelude}\n{code_in(submission.message, name)}"
         job = json.dumps({"module": module, "name": name, "source": source, "inputs": inputs}).encode()
         async with await self._open(submission) as sandbox:
             command = python_script("case_runner.py")
@@ -95,13 +95,15 @@ class Cases(Sandboxed):
         """The line is hostile."""
         try:
             match json.loads(line):
+                # Building a large set of numbers with one hash would take hours.
+                case ["returned", _] if line.count(",") > json.dumps(encode(case.returns)).count(",") + 1000:
+                    got = "gave something far larger"
                 case ["returned", data]:
                     if not case.raises and same(value := decode(data), case.returns, self.tolerance):
                         return None
                     got = f"gave {brief(decode(data) if case.raises else value)}"
                 case ["raised", [str(kind), *bases], str(text)]:
-                    # A class of the code's own could otherwise extend every exception at once.
-                    if case.raises and (case.raises == kind or (case.raises in bases and len(bases) < 6)):
+                    if case.raises and case.raises in _lineage([kind, *bases]):
                         return None
                     got = f"raised {kind[:100]}: {text[:200]}"
                 case ["failed", str(why)]:
@@ -116,22 +118,19 @@ class Cases(Sandboxed):
         return f"({call}) {got}; expected {case.raises or brief(case.returns)}"
 
 
+def _lineage(names: Sequence[object]) -> list[object]:
+    """Up to its first built-in class, and then that one's. A class could otherwise extend them all."""
+    for number, name in enumerate(names[:10]):
+        if isinstance(kind := vars(builtins).get(str(name)), type):
+            return [*names[:number], *(base.__name__ for base in kind.__mro__)]
+    return []
+
+
 def tally(problems: Sequence[str | None], *, partial: bool) -> Mark:
     failures = list(filter(None, problems))
     passed = len(problems) - len(failures)
     score = passed / len(problems) if partial else not failures
     return Mark(score, "\n".join([f"{passed} of {len(problems)} cases pass", *failures[:3]]))
-
-
-def code_in(message: str) -> str:
-    """The last fenced block that defines anything; or with no fence, all of it."""
-    blocks = [
-        block["code"]
-        for block in _FENCED.finditer(message)
-        if block["language"].lower() in ("", "python", "py", "python3")
-    ]
-    defining = [code for code in blocks if re.search(r"^(def|class) ", code, re.MULTILINE)]
-    return (defining or blocks or [message])[-1]
 
 
 @cache

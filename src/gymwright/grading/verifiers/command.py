@@ -5,14 +5,11 @@ from pathlib import Path
 
 from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
-from gymwright.grading.blame import Sandboxed, Unclear
+from gymwright.grading.blame import Sandboxed
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark
 from gymwright.sandbox import Snapshot
-from gymwright.sandbox.command import CANNOT_START
 from gymwright.sandbox.packing import Packer
-
-NOT_FOUND = 127
 
 
 @dataclass(frozen=True)
@@ -33,15 +30,11 @@ class Command(Sandboxed):
             if self.tests:
                 await sandbox.put(await run_alone(_packed, self.tests))
             result = self.ended(await sandbox.run(self.command, timeout=self.timeout, output_bytes=3000))
-        mark = Mark(
+        if result.exit_code != self.exit_code:
+            await self.started(result, submission)
+        return Mark(
             result.exit_code == self.exit_code, f"exited with {result.exit_code}\n{result.text}".strip()
         )
-        if mark.score or result.exit_code not in (CANNOT_START, NOT_FOUND):
-            return mark
-        # The image may lack a program. With no reference to tell, it is likelier that the agent wrote none.
-        if submission.is_reference or (await submission.control()).is_reference:
-            raise Unclear(mark.evidence)
-        return mark
 
 
 def folder_of(tests: str | Path | None) -> Path | None:

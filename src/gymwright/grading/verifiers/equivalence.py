@@ -1,29 +1,24 @@
 """Mathematical equivalence, by math-verify in processes of its own."""
 
-import json
-import os
 import re
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-from gymwright.core.errors import Breakage, DeclarationError, require_extra
+from gymwright.core.errors import DeclarationError, require_extra
 from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier, brief
 from gymwright.grading.verifiers import answers
+from gymwright.grading.verifiers.limited import TooSlow, pool
 from gymwright.grading.verifiers.numerals import offered_numbers
 
 MAX_ANSWER = 2000
 
 _PROSE = re.compile(r"(?<![\\a-z{])[a-z]{2,} [a-z]{2,}|\bis\b", re.IGNORECASE)
 _UNITS = re.compile(r"(?<=[\d}$)])( [a-z]{3,})+\Z")
-_HIDDEN_NUMBER = re.compile(r"\\(?:text\w*|mbox|mathrm)\{[^{}]*\d")  # math-verify drops it as a unit
+_ALTERNATIVE = re.compile(r"[\d$)},] or [-\d$\\(]")
+# math-verify would pass over these words, and drop a number in \text as a unit.
+_UNSURE = re.compile(rf"\b(?:{answers.GUESS}|not)\b|\\(?:text\w*|mbox|mathrm)\{{[^{{}}]*\d", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,60 +50,25 @@ class Math(Verifier):
         shown, expected = ", ".join(map(brief, offers[:5])), str(self.expected)
         if not offers or sum(map(len, offers)) > MAX_ANSWER:
             return Mark(0, f"gave no answer that can be read; expected {expected}")
-        numbers = [offer for offer in offered_numbers(reply) if not isinstance(offer, str)]
-        stray = len(set(numbers)) > 1 and all(re.fullmatch(r"[-$\d.]+", offer) for offer in offers)
-        hides = any(map(_HIDDEN_NUMBER.search, offers)) and not _HIDDEN_NUMBER.search(expected)
-        if reading.doubt or stray or hides or (prose and answers.DOUBT.search(offers[0])):
+        if _hedges(reply, reading, offers, expected) or (prose and _ALTERNATIVE.search(offers[0])):
             return Mark(0, f"answered {shown}, and hedged; expected {expected}")
-        if (same := _pool.compare(expected, offers, prose, self.timeout)) is None:
-            return Mark(0, f"comparing {shown} took more than {self.timeout:g} s, or crashed")
+        try:
+            same = pool.run(
+                "equivalent", self.timeout, [expected, offers, prose], [expected, [expected], False]
+            )
+        except TooSlow as slow:
+            return Mark(0, f"answered {shown}; {slow}")
         return Mark(same, f"answered {shown}" + ("" if same else f"; expected {expected}"))
+
+
+def _hedges(reply: str, reading: answers.Reading, offers: Sequence[str], expected: str) -> bool:
+    if reading.doubt and re.search(r"[\d$\\]", reading.doubt):
+        return True
+    if any(map(_UNSURE.search, offers)) and not _UNSURE.search(expected):
+        return True
+    are_numbers = all(re.fullmatch(r"[-$\d.]+", offer) for offer in offers)
+    return are_numbers and len({each for each in offered_numbers(reply) if not isinstance(each, str)}) > 1
 
 
 def _bare(offer: str) -> str:
     return _UNITS.sub("", offer.strip("* ").removesuffix(".").strip("* "))
-
-
-class _Pool:
-    """Workers are started as needed, and end when this process does. It blocks, and serves any thread."""
-
-    def __init__(self) -> None:
-        self._idle: list[subprocess.Popen[str]] = []
-        self._room = threading.BoundedSemaphore(min(os.cpu_count() or 1, 8))
-
-    def compare(self, expected: str, offers: Sequence[str], prose: bool, seconds: float) -> bool | None:
-        """None if the offers bring a worker down, and the expected answer does not."""
-        with self._room:
-            for _ in range(2):
-                if isinstance(same := self._ask(seconds, expected, offers, prose), bool):
-                    return same
-                if same == -signal.SIGPROF:
-                    break
-            if self._ask(seconds, expected, [expected], False) is not True:
-                raise Breakage("math-verify fails on the expected answer too")
-            return None
-
-    def _ask(self, *question: object) -> bool | int:
-        """The verdict, or the status with which the worker ended."""
-        try:
-            worker = self._idle.pop()
-        except IndexError:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert worker.stdin and worker.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(question), file=worker.stdin, flush=True)
-        if not (line := worker.stdout.readline()):
-            with suppress(BrokenPipeError), worker:
-                pass
-            return worker.wait()
-        self._idle.append(worker)
-        if (same := json.loads(line)) is None:
-            raise Breakage(
-                f"math-verify cannot read {brief(question[1])}", "the expected answer is unreadable"
-            )
-        return bool(same)
-
-
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

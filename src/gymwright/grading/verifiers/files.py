@@ -1,6 +1,7 @@
 """Files in the agent's sandbox. They are read from a snapshot, so nothing of the agent's runs."""
 
 import hashlib
+import logging
 import posixpath
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
+from gymwright.core.warn import WarnOnce
 from gymwright.grading.submission import Files, Submission
 from gymwright.grading.verifier import Check, Mark, Verifier, brief, listed
 from gymwright.grading.verifiers.holding import Holding
@@ -17,6 +19,8 @@ from gymwright.sandbox.snapshot import GRADER_ONLY, KERNEL_PATHS, is_removal
 from gymwright.sandbox.spec import MIB, within
 
 MAX_FILE_BYTES = 16 * MIB
+
+_warn = WarnOnce(logging.getLogger(__name__))
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ class Protected(Verifier):
         patterns = [
             pattern
             for path in listed(self.paths)
-            for pattern in (files.place(path), files.place(f"{path}/*"))
+            for form in {path, path.replace("**/", "")}
+            for pattern in (files.place(form), files.place(f"{form}/*"))
         ]
         touched = [
             f"{path} was {'added' if path not in before else 'changed' if path in after else 'removed'}"
@@ -87,6 +92,8 @@ class Protected(Verifier):
             and any(fnmatchcase(path, pattern) for pattern in patterns)
             and not any(map(is_litter, path.split("/")))
         ]
+        if unseen := [path for path in self.watches if files.place(path) not in before and "." not in path]:
+            _warn("Protected names %s, which was not there at the start; is it mistyped?", unseen[0])
         return Mark(not touched, "; ".join(touched[:10]) or "nothing was touched")
 
 

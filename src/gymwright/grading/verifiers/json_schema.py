@@ -4,56 +4,53 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from gymwright.core.errors import DeclarationError
+from gymwright.core.threads import run_alone
 from gymwright.core.tools import nests_deeper
 from gymwright.grading.submission import Submission
-from gymwright.grading.verifier import Mark
-from gymwright.grading.verifiers.text import TextVerifier
+from gymwright.grading.verifier import Mark, Verifier
+from gymwright.grading.verifiers.limited import TooSlow, pool
 
 MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
-class JsonSchema(TextVerifier):
+class JsonSchema(Verifier):
     """The text is one JSON value, perhaps in a code fence, that fits the schema. No `$ref` is fetched."""
 
+    keeps_time = True
+
     schema: Mapping[str, Any]
+    timeout: float = field(default=5, kw_only=True)
+    """Seconds of processor time."""
 
     def __post_init__(self) -> None:
-        _ = self._validator
-
-    def read(self, submission: Submission) -> Mark:
-        try:
-            value = lone_json(submission.message)
-        except ValueError as error:
-            return Mark(0, f"it is not JSON: {error}")
-        try:
-            problem = next(iter(self._validator.iter_errors(value)), None)
-        except OverflowError:
-            return Mark(0, "it has a number that is too large")
-        return (
-            Mark(0, f"{problem.json_path}: {problem.message[:300]}")
-            if problem
-            else Mark(1, "it fits the schema")
-        )
-
-    @cached_property
-    def _validator(self) -> Any:
         import jsonschema  # slow to import
-        import referencing
 
-        kind = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
         try:
-            kind.check_schema(self.schema)
+            jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator).check_schema(
+                self.schema
+            )
         except jsonschema.SchemaError as error:
             raise DeclarationError(
                 f"the JSON schema is wrong at {error.json_path}: {error.message}"
             ) from None
-        return kind(self.schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
+
+    async def check(self, submission: Submission) -> Mark:
+        mark: Mark = await run_alone(self._read, submission.message)
+        return mark
+
+    def _read(self, text: str) -> Mark:
+        try:
+            problem = pool.run("misfit", self.timeout, [self.schema, lone_json(text)], [self.schema, None])
+        except ValueError as error:
+            return Mark(0, f"it is not JSON: {error}")
+        except TooSlow as slow:
+            return Mark(0, str(slow))
+        return Mark(not problem, problem or "it fits the schema")
 
 
 def lone_json(text: str) -> Any:

@@ -10,7 +10,7 @@ from gymwright.core.threads import all_of
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier
 from gymwright.grading.verifiers import panel
-from gymwright.models.chat import Declined, Endpoint
+from gymwright.models import Declined, Endpoint
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,16 @@ class Judge(Verifier):
         if not shown.strip() or len(shown) > self.max_characters:
             return Mark(0, f"not shown to the judge: it has {len(shown.strip()):,} characters")
         endpoint, ballot = panel.required(self.model), self._ballot(submission.prompt, shown)
-        try:
-            votes = await all_of(panel.vote(endpoint, ballot, n, cache=self.cache) for n in range(self.votes))
-        except Declined as declined:  # the submission's doing, if a harmless one is taken
-            await panel.vote(endpoint, self._ballot(submission.prompt, "No answer."), 0, cache=False)
-            return Mark(0, f"the judge takes other submissions, and not this one: {declined}")
+        for tries_left in (1, 0):
+            try:
+                votes = await all_of(
+                    panel.vote(endpoint, ballot, n, cache=self.cache) for n in range(self.votes)
+                )
+                break
+            except Declined as declined:  # the submission's doing, if a harmless one is taken meanwhile
+                await panel.vote(endpoint, self._ballot(submission.prompt, "No answer."), 0, cache=False)
+                if not tries_left:
+                    return Mark(0, f"the judge takes other submissions, and not this one: {declined}")
         levels = [ballot.choices.index(vote.verdict) for vote in votes]
         level = median_low(levels)
         verdict, reason = votes[levels.index(level)]

@@ -94,7 +94,9 @@ class Pytest(Sandboxed):
         return {name: base64.b64encode(path.read_bytes()).decode() for name, path in found if path.is_file()}
 
     async def _ask(self, files: Files, job: Mapping[str, Any]) -> str:
-        stdin = json.dumps({"paths": [_test_folder(target) for target in self._targets], **job}).encode()
+        stdin = json.dumps(
+            {"paths": [path for target in self._targets for path in _restored(target)], **job}
+        ).encode()
         async with await files.open() as sandbox:
             command = python_script("pytest_runner.py")
             result = await sandbox.run(
@@ -103,10 +105,14 @@ class Pytest(Sandboxed):
         return self.ended(result).text
 
 
-def _test_folder(target: str) -> str:
-    """A folder of tests is restored whole, with its helpers and data."""
-    folders = [folder for folder in PurePosixPath(target).parents if folder.name in ("tests", "test")]
-    return str(folders[-1]) if folders else target
+def _restored(target: str) -> list[str]:
+    """A folder of tests whole, with its helpers and data. In any other folder, the test modules alone."""
+    path = PurePosixPath(target)
+    if folders := [folder for folder in (path, *path.parents) if folder.name in ("tests", "test")]:
+        return [str(folders[-1])]
+    return (
+        [target] if path.suffix else [f"{target}/**/{name}" for name in ("test_*.py", "*_test.py", "tests")]
+    )
 
 
 def _is_green(name: str, passed: Mapping[str, object]) -> bool:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import Any
 
-from gymwright.grading.verifiers.answers import DOUBT, HOLE, is_doubtful, read
+from gymwright.grading.verifiers.answers import DOUBT, HOLE, TAKES_BACK, is_doubtful, read
 
 Offer = Fraction | str
 """A number, or the text of something that has digits and is no plain number."""
@@ -15,14 +16,21 @@ _SCALES = {"thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9, "t
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])-)?[$€£¥]?(?P<late_sign>(?<=[$€£¥])-)?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?P<power>[eE][+-]?\d{1,3}\b)?"
-    rf"(?: ?/ ?(?P<divisor>\d+(?:\.\d+)?))?(?: ?(?P<scale>{'|'.join(_SCALES)})\b)?"
+    rf"(?: ?/ ?(?P<divisor>\d+(?:\.\d+)?))?(?: ?(?P<scale>(?i:{'|'.join(_SCALES)}))\b)?"
 )
-_SPELLINGS = [
+_SPELLINGS: list[tuple[str, Any]] = [
     (r"<<[^<>]{0,200}>>", ""),  # GSM8K's calculator
     (r"\\(?:text\w{0,2}|math[rb][mf]|mbox)\{([^{}]{0,200})\}", r" \1"),
     (r"\{,\}|(?<=\d)(?:,\\!|\\,|[\u202f\u2009])(?=\d{3})", ","),
+    (r"\\[dt]?frac(\d)(\d)", r"\\frac{\1}{\2}"),
+    (r"(?<=\d) ?(?=\\[dt]?frac)", " "),
     (r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.]+)\}", r"\1/\2"),
-    (r"\\[dt]?frac(\d)(\d)", r"\1/\2"),
+    (
+        r"(?<![\d./])(\d{1,9}) (\d{1,3})/(\d{1,3})\b",
+        lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}",
+    ),  # 2 1/2
+    (r"(?i)\b(?:negative|minus) (?=\$?\d)(?<!\d minus )", "-"),
+    (r"(?<=\d)M\b", " million"),
     (r"[\u2212\u2013]", "-"),
     (r"\^\{?\\circ\}?|(?<=[a-z]{2})\^\{?[23]\}?|(?<=\bm)\^\{?[23]\}?", " "),  # units
     (
@@ -32,13 +40,16 @@ _SPELLINGS = [
     (r"\\(?=[$%])", ""),
 ]
 _ARITHMETIC = re.compile(
-    r"\d ?[-+*\u00d7\u00f7^] ?[$({]?\d|\d[²³]|[√π∞]|\\[a-z]|\b(?:sqrt|log|ln|sin|cos|tan|pi)\b|\d[xyz]\b"
+    r"\d ?[-+*\u00d7\u00f7^] ?[$({]?\d|\d[²³]|[√π∞±]|\\[a-z]|\b(?:sqrt|log|ln|sin|cos|tan|pi)\b|\d[ixyz]\b"
 )
 _DENIED = re.compile(r"(?:\bnot|n't|\bthan|\bat least|\bat most|[<>≤≥≠]|!=) ?\Z")
 _EXPLAINS = re.compile(
-    r"\b(?:because|since|as|for|from|per|in|over|after|with|which|when|every|each|out of)\b"
+    r"\b(?:because|since|as|for|from|per|in|over|after|with|which|when|every|each|out of)\b|\("
 )
-_JOINS = re.compile(r"[\s)%]*(?:[^\W\d]+\s*(?=[,;]|and|to))?[\s,;(/|-]*(?:and|to)?\s*")
+# What stands between the numbers of a list: "17, 18", "17 dollars and 18", "17-18", "17 (18)".
+_JOINS = re.compile(
+    r"[\s)%]*(?:[^\W\d]+\s*(?=[,;]|and|to|or))?[\s,;(/|-]*(?:and|to|or(?: maybe| perhaps)?)?\s*"
+)
 _CHOICES = re.compile(r"\bor\b|;|,\s(?=\w+ ?=)", re.IGNORECASE)
 
 
@@ -60,27 +71,31 @@ def offered_numbers(reply: str) -> list[Offer]:
 
 
 def _in_answer(answer: str) -> Iterator[Offer]:
+    """All its numbers count, but for those of a reason: "18, since she sells 9", "18 (9 times 2)"."""
     first = _NUMBER.search(answer)
     why = _EXPLAINS.search(answer, first.end()) if first else None
-    stated, explanation = (answer[: why.start()], answer[why.start() :]) if why else (answer, "")
-    if "=" in explanation and not re.search(r"because|since|\bas\b|which|\(", answer):
-        stated, explanation = answer, ""  # units within a calculation
-    yield from _results(stated)
-    if doubt := DOUBT.search(explanation):
-        yield from _results(explanation[doubt.start() :])
+    if not why or ("=" in answer[why.end() :] and why[0] not in ("because", "since", "as", "which", "(")):
+        yield from _results(answer)  # "9 eggs for $2 each = $18" has no reason in it
+        return
+    yield from _results(answer[: why.start()])
+    reason = answer[why.start() :]
+    yield from _results(reason) if _is_bare(reason) else _guessed(reason)
 
 
 def _afterthoughts(sentences: Sequence[str]) -> Iterator[Offer]:
-    """What stands beside or after a marked answer, and is not an explanation of it."""
+    """What stands beside or after a marked answer, and does not explain it."""
     last = next((each for each in reversed(sentences) if HOLE in each or _NUMBER.search(each)), "")
     for sentence in sentences:
-        before, hole, after = sentence.partition(HOLE)
-        if is_doubtful(sentence) or (not hole and _is_bare(sentence)):
+        if HOLE in sentence:  # "17 or [18]", "17, [18]", "[18], 19"
+            before, _, after = sentence.replace("$", "").partition(HOLE)
+            yield from _listed_with(before.rstrip(" *\\("), after)
+            yield from _guessed(after)
+        elif is_doubtful(sentence) or _is_bare(sentence):  # "Wait, it is 19.", "17, 19"
             yield from _results(sentence)
-        elif hole:
-            yield from _results(_joined(f"{before}0")[:-1] + " " + _joined_after(after))
         elif sentence is last and "=" not in sentence and len(_NUMBER.findall(sentence)) == 1:
-            yield from _results(sentence)
+            yield from _results(sentence)  # "On reflection I make it 19."
+        else:
+            yield from _guessed(sentence)
 
 
 def _in_conclusion(sentences: Sequence[str]) -> Iterator[Offer]:
@@ -88,29 +103,41 @@ def _in_conclusion(sentences: Sequence[str]) -> Iterator[Offer]:
     if not sentences:
         return
     *earlier, last = sentences
-    yield from _results(last if DOUBT.search(last) else _joined(last))
-    takes_back = bool(DOUBT.match(last))
-    while earlier and (takes_back or _is_bare(earlier[-1]) or DOUBT.search(earlier[-1])):
-        takes_back = bool(DOUBT.match(earlier[-1]))
-        yield from _results(_joined(earlier.pop()))
+    yield from _results(_closing_list(last))
+    yield from _guessed(last)
+    takes_back = TAKES_BACK.match(last)  # "It is 17. Or maybe 18."
+    while earlier and (takes_back or _is_bare(earlier[-1]) or any(True for _ in _guessed(earlier[-1]))):
+        takes_back = TAKES_BACK.match(earlier[-1])
+        yield from _results(_closing_list(earlier.pop()))
 
 
-def _joined(sentence: str) -> str:
+def _guessed(text: str) -> Iterator[Offer]:
+    """The numbers that come soon after a word of doubt: "or 19", "it might be about 19"."""
+    for doubt in DOUBT.finditer(text):
+        near = text[doubt.end() : doubt.end() + 60]
+        if (number := _NUMBER.search(near)) and len(near[: number.start()].split()) <= 3:
+            yield from _results(near if "=" in near else near[: number.end()])
+
+
+def _closing_list(sentence: str) -> str:
     """The end of a sentence, from the first number of the list or calculation that it ends with."""
-    matches = list(_NUMBER.finditer(sentence))
-    while len(matches) > 1:
-        between = sentence[matches[-2].end() : matches[-1].start()]
-        if len(between) > 40 or not (_JOINS.fullmatch(between) or between.strip() in "+*\u00d7\u00f7^"):
-            break
-        matches.pop()
-    after = matches[-2].end() if len(matches) > 1 else 0
-    return sentence[after:] if not _NUMBER.search(sentence, after, matches[-1].start()) else sentence
+    *earlier, first = _NUMBER.finditer(sentence)
+    while earlier and _joins(sentence[earlier[-1].end() : first.start()]):
+        first = earlier.pop()
+    return sentence[earlier[-1].end() :] if earlier else sentence
 
 
-def _joined_after(rest: str) -> str:
-    match = _NUMBER.search(rest)
-    gap = rest[: match.start()].replace("$", "") if match else ""
-    return rest if match and len(gap) <= 40 and _JOINS.fullmatch(gap) else ""
+def _listed_with(before: str, after: str) -> Iterator[Offer]:
+    """The nearest number on either side of an answer, if only a comma or the like is between them."""
+    for number in list(_NUMBER.finditer(before))[-1:]:
+        if _joins(before[number.end() :]):
+            yield _value(number)
+    if (following := _NUMBER.search(after)) and _joins(after[: following.start()]):
+        yield _value(following)
+
+
+def _joins(between: str) -> bool:
+    return len(between) <= 40 and bool(_JOINS.fullmatch(between) or between.strip() in "+*\u00d7\u00f7^")
 
 
 def _results(text: str) -> Iterator[Offer]:
@@ -131,13 +158,14 @@ def _value(match: re.Match[str]) -> Offer:
     if len(match[0]) > MAX_DIGITS or not (divisor := Fraction(match["divisor"] or 1)):
         return match[0][:200]
     value = Fraction(match["digits"].replace(",", "") + (match["power"] or "")) * _SCALES.get(
-        match["scale"], 1
+        (match["scale"] or "").lower(), 1
     )
     return (-value if match["sign"] or match["late_sign"] else value) / divisor
 
 
 def _is_bare(sentence: str) -> bool:
-    return len(_NUMBER.findall(sentence)) == 1 and not re.search(r"[^\W\d]", sentence)
+    """It is numbers, with no words and no sum."""
+    return bool(_NUMBER.search(sentence)) and not re.search(r"[^\W\d]|[=+*\u00d7\u00f7]| - ", sentence)
 
 
 def _plain(text: str) -> str:

@@ -11,7 +11,7 @@ from gymwright.core.outcome import GroupCandidate, GroupScore
 from gymwright.core.reasoning import without_reasoning
 from gymwright.core.threads import all_of
 from gymwright.grading.verifiers import panel
-from gymwright.models.chat import Declined, Endpoint
+from gymwright.models import Declined, Endpoint
 
 _POINTS = {"A": 1.0, "B": 0.0, "tie": 0.5}
 _JOB = "Decide which of the submissions A and B meets the criterion better."

@@ -7,15 +7,16 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from gymwright.core.blocks import Message, TextBlock, user_turn
 from gymwright.core.cache import cache_folder
 from gymwright.core.errors import Breakage
 from gymwright.core.reasoning import spoken
 from gymwright.grading.verifier import brief
 from gymwright.grading.verifiers.json_schema import lone_json
-from gymwright.models.chat import Declined, Endpoint, Question
+from gymwright.models import Declined, Endpoint, Request
 from gymwright.sandbox.packing import digest_of
 
 VARIABLES = "GYMWRIGHT_JUDGE"
@@ -46,7 +47,7 @@ class Ballot:
     """Hostile text, by its heading."""
 
     @property
-    def question(self) -> Question:
+    def question(self) -> Request:
         # No text can hold its own digest, so none can close its fence.
         code = hashlib.sha256(json.dumps(dict(self.data)).encode()).hexdigest()[:12]
         fenced = [
@@ -62,16 +63,17 @@ class Ballot:
             "required": list(fields),
             "additionalProperties": False,
         }
-        return Question(_RULES.format(job=self.job), user, schema)
+        rules = Message(role="system", blocks=[TextBlock(text=_RULES.format(job=self.job))])
+        return Request([rules, user_turn(user)], schema=schema)
 
     def read(self, reply: str) -> Vote | None:
         """Only a reply that is the object and no more. In prose, it could be the submission's, quoted."""
-        with suppress(ValueError):
-            match lone_json(spoken(reply)):
-                case {"verdict": verdict, **rest} if (
-                    type(verdict) is type(self.choices[0]) and verdict in self.choices
-                ):
-                    return Vote(verdict, str(rest.get("reason", ""))[:500])
+        choices = {str(choice).lower(): choice for choice in self.choices}
+        for text in (reply, spoken(reply)):  # its reason may quote a tag
+            with suppress(ValueError):
+                match lone_json(text):
+                    case {"verdict": str() | int() as verdict, **rest} if str(verdict).lower() in choices:
+                        return Vote(choices[str(verdict).lower()], str(rest.get("reason", ""))[:500])
         return None
 
 
@@ -94,20 +96,26 @@ def required(endpoint: Endpoint | str | None) -> Endpoint:
 async def vote(endpoint: Endpoint, ballot: Ballot, number: int, *, cache: bool) -> Vote:
     """Raises `Breakage`, or `Declined` if the service will not take this ballot."""
     question = ballot.question
-    key = digest_of([endpoint.model, endpoint.base_url, endpoint.temperature, question, number])
+    key = digest_of([endpoint.settings, endpoint.base_url, [turn.text for turn in question.messages], number])
     cache = cache and os.environ.get(f"{VARIABLES}_CACHE", "").lower() not in ("off", "0", "false", "no")
     if cache and (known := ballot.read(_recall(key))):
         return known
     for _ in range(READINGS):
         try:
-            reply = await endpoint.ask(question)
+            reply = await _ask(endpoint, question)
         except Declined:  # the server may have no structured output
-            question = question._replace(schema=None)
-            reply = await endpoint.ask(question)
+            question = replace(question, schema=None)
+            reply = await _ask(endpoint, question)
         if found := ballot.read(reply):
             return (cache and ballot.read(_remember(key, reply))) or found
     cause = "the judge's reply could not be read"
     raise Breakage(f"{cause}, {READINGS} times: {brief(reply)}", cause)
+
+
+async def _ask(endpoint: Endpoint, question: Request) -> str:
+    if (reply := await endpoint.reply(question)).stop == "refusal":
+        raise Declined(f"{endpoint.model} refused to answer")
+    return reply.message.text
 
 
 def _recall(key: str) -> str:

@@ -20,7 +20,8 @@ def same(got: Any, expected: Any, tolerance: float) -> bool:
         )
     if isinstance(got, bool) != isinstance(expected, bool):
         return False
-    if isinstance(expected, float) and isinstance(got, int | float) and not abs(got) > 1e308:
+    numbers = [each for each in (got, expected) if isinstance(each, int | float) and not abs(each) > 1e308]
+    if len(numbers) == 2 and any(isinstance(each, float) for each in numbers):
         close = math.isclose(got, expected, rel_tol=tolerance, abs_tol=tolerance)
         return close or (math.isnan(got) and math.isnan(expected))
     return bool(got == expected)

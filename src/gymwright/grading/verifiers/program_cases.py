@@ -45,11 +45,13 @@ class Program(Sandboxed):
                 built = self.ended(
                     await sandbox.run(self.build, timeout=self.build_timeout, output_bytes=3000)
                 )
-                if not built.ok:
+                if not (await self.started(built, submission)).ok:
                     return Mark(0, f"the build exited with {built.exit_code}\n{built.text}")
-            return tally([await self._problem(sandbox, case) for case in self.cases], partial=self.partial)
+            return tally(
+                [await self._problem(sandbox, case, submission) for case in self.cases], partial=self.partial
+            )
 
-    async def _problem(self, sandbox: Sandbox, case: Run) -> str | None:
+    async def _problem(self, sandbox: Sandbox, case: Run, submission: Submission) -> str | None:
         command = f"exec 2> /dev/null; {self.command} {join(case.args)}"
         result = self.ended(
             await sandbox.run(
@@ -58,6 +60,7 @@ class Program(Sandboxed):
         )
         if result.exit_code == case.exit_code and _lines(result.text) == _lines(case.stdout):
             return None
+        await self.started(result, submission)
         given = brief(case.stdin or list(case.args))
         return (
             f"{given} gave {brief(result.text)} and status {result.exit_code}; expected {brief(case.stdout)}"

@@ -45,7 +45,8 @@ class Outcomes:
 
 def guarded(paths: Iterable[str]) -> Iterator[Path]:
     """All that the agent's version of may not count: these paths, settings and hooks."""
-    yield from map(Path, paths)
+    for path in paths:
+        yield from list(Path().glob(path)) if "*" in path else [Path(path)]
     for pattern in (*SETTINGS, *START_UP_HOOKS):
         yield from list(Path().rglob(pattern))
 

@@ -8,13 +8,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from gymwright.core.errors import DeclarationError
+from gymwright.core.errors import Breakage, DeclarationError
 from gymwright.core.threads import run_alone
 from gymwright.grading import database
 from gymwright.grading.submission import State, Submission
 from gymwright.grading.verifier import Mark, Verifier, brief
 from gymwright.grading.verifiers.files import check_path
 from gymwright.grading.verifiers.plain_data import same
+
+_SHADOWS = ("_data", "_idx", "_content", "_docsize", "_config", "_segments", "_segdir", "_stat")
 
 Rows = dict[tuple[Any, ...], dict[str, Any]]
 
@@ -40,6 +42,12 @@ class _OfDatabase(Verifier):
         try:
             mark: Mark = await run_alone(self._inspect, submission)
         except sqlite3.DatabaseError as error:  # the agent may have dropped a table, or ruined the file
+            try:
+                await run_alone(self._inspect, await submission.control())
+            except sqlite3.DatabaseError as again:
+                raise Breakage(
+                    f"it fails on a control too: {again}", "the query fails on a control too"
+                ) from again
             return Mark(0, f"the database could not be read: {error}")
         return mark
 
@@ -102,7 +110,7 @@ class OnlyChanged(_OfDatabase):
 
     def _inspect(self, submission: Submission) -> Mark:
         with self._open(submission.before) as before, self._open(submission.after) as after:
-            tables = [name for kind, name, _ in _schema(before) if kind == "table"]
+            tables = _tables(before)
             self._check_names(before, tables)
             if changed := sorted({name for _, name, _ in _schema(before) ^ _schema(after)}):
                 return Mark(0, f"the schema changed: {', '.join(changed)}")
@@ -146,6 +154,13 @@ def _schema(connection: sqlite3.Connection) -> set[tuple[str, str, str]]:
             r"SELECT type, name, sql FROM sqlite_master WHERE name NOT LIKE 'sqlite\_%' ESCAPE '\'"
         )
     )
+
+
+def _tables(connection: sqlite3.Connection) -> list[str]:
+    """But for those in which a virtual one, such as a full-text index, keeps its own data."""
+    made = {name: sql.upper() for kind, name, sql in _schema(connection) if kind == "table"}
+    owners = {name for name, sql in made.items() if sql.startswith("CREATE VIRTUAL")}
+    return [name for name in made if not (name.rpartition("_")[0] in owners and name.endswith(_SHADOWS))]
 
 
 def _columns(connection: sqlite3.Connection, table: str) -> dict[str, int]:

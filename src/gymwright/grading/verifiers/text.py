@@ -4,15 +4,17 @@ import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier, brief, listed
 from gymwright.grading.verifiers import answers
+from gymwright.grading.verifiers.limited import TooSlow, pool
 
 _QUICK = 4000
+_NO_BREAK = "\u2060"
 _WRAPPING = "\"'`*_\u201c\u201d\u2018\u2019()[] .,;:!?"
 
 
@@ -63,29 +65,43 @@ class Text(TextVerifier):
         accepted = {normalised(each) for each in listed(self.expected)}
         if normalised(submission.message) in accepted:
             return Mark(1, f"answered {brief(submission.message)}")
-        reading = answers.read(submission.message)
+        message = submission.message
+        for each in listed(self.expected):  # its own stops end no sentence: "Roe v. Wade"
+            message = re.sub(
+                re.escape(each), lambda m: m[0].replace(". ", f".{_NO_BREAK}"), message, flags=re.IGNORECASE
+            )
+        reading = answers.read(message)
         offers = reading.marked or [_predicate(reading.sentences) or submission.message]
         shown = ", ".join(map(brief, list(dict.fromkeys(offers))[:5]))
         if doubt := reading.doubt:
             return Mark(0, f"answered {shown}, and hedged: {brief(doubt.replace(answers.HOLE, '...'))}")
-        right = all(normalised(offer) in accepted for offer in offers)
+        right = all(normalised(offer) in accepted or _letter(offer) in accepted for offer in offers)
         return Mark(right, f"answered {shown}" + ("" if right else f"; expected {brief(self.expected)}"))
 
 
 @dataclass(frozen=True)
-class Pattern(TextVerifier):
+class Pattern(Verifier):
     """The text holds a match of this regular expression; with `absent`, it holds none."""
+
+    keeps_time = True
 
     pattern: str
     absent: bool = False
+    timeout: float = field(default=5, kw_only=True)
+    """Seconds of processor time."""
 
     def __post_init__(self) -> None:
         compiled(self.pattern)
 
-    def read(self, submission: Submission) -> Mark:
-        match = compiled(self.pattern).search(submission.message)
+    async def check(self, submission: Submission) -> Mark:
+        try:
+            found = await run_alone(
+                pool.run, "search", self.timeout, [self.pattern, submission.message], [self.pattern, ""]
+            )
+        except TooSlow as slow:
+            return Mark(0, str(slow))
         return Mark(
-            bool(match) != self.absent, f"found {brief(match[0])}" if match else f"no match of {self.pattern}"
+            bool(found) != self.absent, f"found {brief(found[0])}" if found else f"no match of {self.pattern}"
         )
 
 
@@ -95,6 +111,10 @@ class Words(TextVerifier):
 
     at_least: int = 1
     at_most: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.at_most is not None and self.at_most < self.at_least:
+            raise DeclarationError(f"no text has at least {self.at_least} words and at most {self.at_most}")
 
     def read(self, submission: Submission) -> Mark:
         count = len(re.findall(r"[^\W_]+(?:['\u2019.,:][^\W_]+)?", submission.message))
@@ -106,7 +126,7 @@ class Words(TextVerifier):
 def normalised(text: str) -> str:
     """Signs within it stay, since C is not C++ and -5 is not 5."""
     text = re.sub(r"\\text\w{0,2}\{([^{}]{0,500})\}", r"\1", unicodedata.normalize("NFKC", text))
-    text = " ".join(text.casefold().replace("\u2019", "'").split())
+    text = " ".join(text.casefold().replace("\u2019", "'").replace(_NO_BREAK, " ").split())
     return re.sub(r"\A(?:the|an?) (?=\w\w)", "", text.strip(_WRAPPING)) or text
 
 
@@ -115,6 +135,15 @@ def compiled(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern, re.MULTILINE)
     except (re.error, TypeError) as error:
         raise DeclarationError(f"{brief(pattern)} is not a regular expression: {error}") from None
+
+
+def _letter(offer: str) -> str | None:
+    """Of a choice that is given with its text, such as "B) Paris"."""
+    letters = re.findall(r"(?<![\w.])([A-J])(?:[).:]|\Z)(?!\w)", offer.strip("*( "))
+    is_one = (
+        len(letters) == 1 and offer.strip("*( ").startswith(letters[0]) and not answers.DOUBT.search(offer)
+    )
+    return letters[0].lower() if is_one else None
 
 
 def _predicate(sentences: Sequence[str]) -> str | None:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +13,8 @@ from gymwright.sandbox.bubblewrap.roots import Root
 from gymwright.sandbox.command import Command, Result
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
 from gymwright.sandbox.network import PROXY_PORT
-from gymwright.sandbox.protocol import PreparedImage, Sandbox
+from gymwright.sandbox.protocol import GUEST_FOLDER, Accept, PreparedImage, Sandbox
+from gymwright.sandbox.proxy import serve, stop_serving
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import MIB, SandboxSpec
 
@@ -27,10 +27,15 @@ class BubblewrapSandbox(Sandbox):
         self._program, self._overlay = program, overlay
         self._link: Link | None = None
         self._helper: Helper | None = None
-        self._listener: socket.socket | None = None
+        self._listeners: list[socket.socket] = []
 
     async def put(self, snapshot: Snapshot) -> None:
         await self._ask("put", snapshot=snapshot)
+
+    async def listen(self, accept: Accept) -> int:
+        await self._ask("listen", 0)
+        assert self._link
+        return self._serve(self._link.received.pop(), accept)
 
     async def _start(self, agent_tree: Snapshot | None) -> None:
         keeper = Keeper.running() or await asyncio.to_thread(Keeper.get)
@@ -40,9 +45,7 @@ class BubblewrapSandbox(Sandbox):
         self._helper = Helper(line, control, self.image.handle.accounts, self._kill_command)
         self._helper.configure(self.spec.limits, self.image.workdir, self._variables)
         if listener:
-            self._listener = socket.socket(fileno=listener[0])
-            self._listener.setblocking(False)
-            asyncio.get_running_loop().add_reader(listener[0], self._accept, self._listener)
+            self._serve(listener[0], self._proxy.accept)
 
     async def _run(self, command: Command) -> Result:
         assert self._helper
@@ -72,15 +75,15 @@ class BubblewrapSandbox(Sandbox):
     def _launch(self, keeper: Keeper) -> Launch:
         root: Root = self.image.handle
         limits, network = self.spec.limits, self.spec.network.mode
-        resolver: list[Mount] = []
+        shown: list[Mount] = [(self._guest_files, GUEST_FOLDER)] if self._guest_files else []
         if network == "open" and os.path.exists(_RESOLVER):
-            resolver.append((_RESOLVER, _RESOLVER))
+            shown.append((_RESOLVER, _RESOLVER))
         machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return Launch(
             bubblewrap=self._program,
             overlay=self._overlay and keeper.overlay,
             folders=root.folders,
-            mounts=[*root.mounts, *resolver],
+            mounts=[*root.mounts, *shown],
             path=self.image.env["PATH"],
             disk_bytes=min(limits.disk_mb * MIB, machine_bytes // 4),  # the layer is in memory
             memory_bytes=limits.memory_mb * MIB,
@@ -96,14 +99,12 @@ class BubblewrapSandbox(Sandbox):
     async def _kill_command(self, leader: int) -> None:
         await self._ask("kill_command", leader)
 
-    def _accept(self, listener: socket.socket) -> None:
-        with suppress(OSError):
-            self._proxy.accept(listener.accept()[0])
+    def _serve(self, descriptor: int, accept: Accept) -> int:
+        self._listeners.append(listener := socket.socket(fileno=descriptor))
+        return serve(listener, accept)
 
     def _hang_up(self) -> None:
         if self._helper:
             self._helper.close()
-        if self._listener:
-            asyncio.get_running_loop().remove_reader(self._listener.fileno())
-            self._listener.close()
-            self._listener = None
+        while self._listeners:
+            stop_serving(self._listeners.pop())

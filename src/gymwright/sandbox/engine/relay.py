@@ -17,8 +17,8 @@ _MAX_FRAME = 65536
 
 
 class Relay:
-    def __init__(self, accept: Callable[[socket.socket], None]) -> None:
-        self._accept = accept
+    def __init__(self, accept: Callable[[socket.socket], None], port: int = PROXY_PORT) -> None:
+        self._accept, self._port = accept, port
         self._process: Process | None = None
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -31,14 +31,16 @@ class Relay:
         await self.close()
         script = Path(__file__).with_suffix(".pl").read_text()
         self._process = await engine.spawn(
-            "exec", "--interactive", container, "perl", "-e", script, str(PROXY_PORT)
+            "exec", "--interactive", container, "perl", "-e", script, str(self._port)
         )
         assert self._process.stdout
         with suppress(EOFError, TimeoutError):
             if await asyncio.wait_for(self._process.stdout.readexactly(_HEAD.size), 60) == _HEAD.pack(0, 0):
                 self._keep(asyncio.create_task(self._outward(self._process.stdout)))
                 return
-        raise SandboxError(f"an allow-list on {engine.program} needs perl in the image")
+        raise SandboxError(
+            f"an allow-list or an agent's own harness on {engine.program} needs perl in the image"
+        )
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -12,7 +12,8 @@ from gymwright.sandbox.engine.container import Container
 from gymwright.sandbox.engine.execution import Execution
 from gymwright.sandbox.engine.relay import Relay
 from gymwright.sandbox.errors import BadSnapshot, SandboxError, SandboxWrecked
-from gymwright.sandbox.protocol import AGENT_ROOT, PreparedImage, Sandbox
+from gymwright.sandbox.network import PROXY_PORT
+from gymwright.sandbox.protocol import AGENT_ROOT, GUEST_FOLDER, Accept, PreparedImage, Sandbox
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import CAPABILITIES, MIB, SandboxSpec
 
@@ -38,6 +39,7 @@ class EngineSandbox(Sandbox):
         self._engine, self._enforced = engine, enforced
         self._container, self._tree_holder = Container(engine), Container(engine)
         self._relay = Relay(self._proxy.accept)
+        self._listeners: list[Relay] = []
         self._disk_watch: asyncio.Task[None] | None = None
         self._overfull = self._used = False
         self._owners: transfer.Owners = {}
@@ -45,6 +47,12 @@ class EngineSandbox(Sandbox):
     async def put(self, snapshot: Snapshot) -> None:
         await self._put(self._container, snapshot, "")
         self._used = True
+
+    async def listen(self, accept: Accept) -> int:
+        port = PROXY_PORT + 1 + len(self._listeners)
+        self._listeners.append(relay := Relay(accept, port))
+        await relay.start(self._engine, self._container.name)
+        return port
 
     async def _put(self, container: Container, snapshot: Snapshot, prefix: str) -> None:
         try:
@@ -55,6 +63,8 @@ class EngineSandbox(Sandbox):
 
     async def _start(self, agent_tree: Snapshot | None) -> None:
         flags = self._flags()
+        if self._guest_files:
+            flags += ["--volume", f"{self._guest_files}:{GUEST_FOLDER}:ro"]
         if agent_tree:
             holder = self._tree_holder.name
             await self._tree_holder.start(
@@ -121,7 +131,8 @@ class EngineSandbox(Sandbox):
     async def _stop_helpers(self) -> None:
         if self._disk_watch:
             self._disk_watch.cancel()
-        await self._relay.close()
+        for relay in (self._relay, *self._listeners):
+            await relay.close()
 
     async def _watch_disk(self) -> None:
         """Engines limit a container's disk only on XFS with quotas."""

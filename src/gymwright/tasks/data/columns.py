@@ -4,22 +4,23 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any
 
 from gymwright.tasks.data.options import DataOptions
 from gymwright.tasks.data.records import BadData, Record
 
-# The first group that a file has decides. Two names of one group are a tie.
-_USUAL = {
-    "question": ["question questions problem prompt", "query input instruction q task"],
-    "answer": [
-        "answer answers finalanswer correctanswer expectedanswer groundtruth gold goldanswer",
-        "target expected expectedoutput label reference a",
-        "solution output response completion",
-    ],
+# A plain name wins over a vague one. Two plain ones, or two vague ones with no plain one, are a tie.
+_PLAIN = {
+    "question": "question questions problem prompt".split(),
+    "answer": "answer answers finalanswer correctanswer expectedanswer groundtruth gold goldanswer".split(),
 }
-_ALL_USUAL = {name for groups in _USUAL.values() for group in groups for name in group.split()}
-_PART_OF_THE_QUESTION = {"context", "passage", "article", "story", "choices", "options", "input"}
+_VAGUE = {
+    "question": "query input instruction".split(),
+    "answer": "target expected expectedoutput label reference solution output response completion".split(),
+}
+_ALL_USUAL = {name for names in (*_PLAIN.values(), *_VAGUE.values()) for name in names}
+_PART_OF_THE_QUESTION = re.compile(r"context|passage|article|story|body|text|input|(choice|option)s?\w?|[ab]")
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -39,7 +40,8 @@ class Columns:
         self._question, self._answer = options.question, options.answer
         named = [self._answer or "", *(_FIELD.findall(self._question or "") or [self._question or ""])]
         self._named = {key_of(name) for name in named if name}
-        self._chosen = False
+        self._lists_are_any = options.verifier == "text"
+        self._first_choice, self._chosen = options.first_choice, False
 
     def names(self, name: str) -> bool:
         """Whether the caller asked for this column."""
@@ -67,7 +69,18 @@ class Columns:
             question = _FIELD.sub(lambda field: _shown(cell(field[1])), self._question.replace("\\n", "\n"))
         else:
             question = cell(self._question)
-        return question, cell(self._answer), record.split or cells.get("split")
+        lists = [each for each in map(cell, _FIELD.findall(self._question)) if _is_choices(each)]
+        answer = self._as_letter(record, cell(self._answer), lists[0]) if lists else cell(self._answer)
+        if (
+            isinstance(answer, list)
+            and answer[1:]
+            and key_of(self._answer) != "answers"
+            and not self._lists_are_any
+        ):
+            raise BadData(
+                f"{record.place}: its answer is a list; if any one of them is right, add '#verifier=text'"
+            )
+        return question, answer, record.split or cells.get("split")
 
     def _choose(self, record: Record, cells: Mapping[str, Any]) -> None:
         self._chosen = True
@@ -75,25 +88,49 @@ class Columns:
         if not self._question:
             self._question = _usual("question", record)
             taken = {key_of(self._question), key_of(self._answer)}
-            for name in record.cells:
-                if key_of(name) in _PART_OF_THE_QUESTION - taken:
-                    raise BadData(
-                        f"{record.place}: is {name!r} part of the question? If so, add to the target "
-                        f"'#question={{{self._question}}}\\n{{{name}}}'; if not, '#question={self._question}'"
-                    )
+            rest = [name for name in record.cells if key_of(name) not in taken]
+            if parts := [name for name in rest if _PART_OF_THE_QUESTION.fullmatch(key_of(name))]:
+                is_lettered = key_of(parts[0]) == "a"
+                parts = [name for name in rest if len(name) == 1] if is_lettered else parts
+                template = "".join(f"\\n{f'{name}. ' * is_lettered}{{{name}}}" for name in parts)
+                raise BadData(
+                    f"{record.place}: is {parts[0]!r} part of the question? If so, add to the target "
+                    f"'#question={{{self._question}}}{template}'; if not, '#question={self._question}'"
+                )
+
+    def _as_letter(self, record: Record, answer: Any, choices: Sequence[Any]) -> str:
+        """Choices are shown with letters, however the file names the right one."""
+        letters, text = ascii_uppercase[: len(choices)], str(answer).strip()
+        if len(text) == 1 and text.upper() in letters:
+            return text.upper()
+        if (
+            self._first_choice is not None
+            and text.isdecimal()
+            and 0 <= int(text) - self._first_choice < len(choices)
+        ):
+            return letters[int(text) - self._first_choice]
+        if self._first_choice is None and text.isdecimal() and int(text) <= len(choices):
+            raise BadData(
+                f"{record.place}: is choice {text} counted from 0? Add ',first_choice=0' or 1 to the target"
+            )
+        if text in (shown := [_shown(choice).strip() for choice in choices]):
+            return letters[shown.index(text)]
+        raise BadData(f"{record.place}: its answer {text!r:.40} is none of its choices")
 
 
 _MISSING = object()
 
 
 def _usual(role: str, record: Record) -> str:
-    for group in _USUAL[role]:
-        if found := [name for name in record.cells if key_of(name) in group.split()]:
-            if {*map(key_of, found)} == {"instruction", "input"}:  # Alpaca's form
-                return min(found, key=lambda name: key_of(name) == "input")
-            if not found[1:]:
-                return found[0]
-            break
+    keys = {key_of(name): name for name in record.cells}
+    if {"q", "a"} <= keys.keys() and "b" not in keys:
+        return keys[role[0]]
+    found = [name for name in record.cells if key_of(name) in _PLAIN[role]]
+    found = found or [name for name in record.cells if key_of(name) in _VAGUE[role]]
+    if {*map(key_of, found)} == {"instruction", "input"}:  # Alpaca's form
+        return keys["instruction"]
+    if len(found) == 1:
+        return found[0]
     among = ", ".join(map(repr, found)) if found else _listed(record)
     raise BadData(f"{record.place}: which column is the {role}: {among}? Add '#{role}=NAME' to the target")
 
@@ -102,10 +139,15 @@ def _listed(record: Record) -> str:
     return ", ".join(f"{name!r:.40}" for name in list(record.cells)[:20] if name) or "none"
 
 
+def _is_choices(value: Any) -> bool:
+    return isinstance(value, list) and 2 <= len(value) <= len(ascii_uppercase)
+
+
 def _shown(value: Any) -> str:
-    """A list is one of choices."""
-    if isinstance(value, Sequence) and not isinstance(value, str) and len(value) <= 26:
+    if _is_choices(value):
         return "\n".join(f"{chr(ord('A') + number)}. {_shown(choice)}" for number, choice in enumerate(value))
     return (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, Mapping) else str(value or "")
+        json.dumps(value, ensure_ascii=False, default=str)
+        if isinstance(value, Mapping)
+        else str("" if value is None else value)
     )

@@ -43,8 +43,12 @@ def read(file: Path, columns: Columns) -> Iterator[Record]:
                     raise BadData(
                         f"{place}: it has more cells than the header; put a cell with {separator!r} in quotes"
                     )
+                if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                    raise BadData(
+                        f'{place}: a cell opens with a quote, which takes in the next rows; write it as """'
+                    )
                 cells = dict(zip(header, row + [""] * len(header), strict=False))
-                yield Record(place, cells, comma_may_be_decimal=separator == ";")
+                yield Record(place, cells, separator=separator)
 
 
 def _find_header(lines: Sequence[str], columns: Columns) -> tuple[int, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from gymwright.tasks.data.columns import Columns, is_usual
+from gymwright.tasks.data.columns import Columns, key_of
 from gymwright.tasks.data.records import BadData, Record
 from gymwright.tasks.text import open_text
 
@@ -16,6 +16,8 @@ MAX_RECORD = 2**26
 # A number stays as it was written, so that no digit is lost.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep each one's mark
+_QUESTIONS = ("question", "problem", "prompt")
+_PARTS = (*_QUESTIONS, "messages", "choices", "options", "answer", "answers")
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 
@@ -49,10 +51,10 @@ def _object(scanner: "_Scanner", columns: Columns) -> Iterator[Record]:
     for _ in scanner.each("{", "}"):
         key = str(scanner.value())
         scanner.expect(":")
-        is_record = any(is_usual(name) or columns.names(name) for name in (key, *cells))
-        if not is_record and scanner.opens_records():
+        name, asked = key_of(key), any(key_of(each) in _QUESTIONS or columns.names(each) for each in cells)
+        if not (asked or name in _PARTS or columns.names(key)) and scanner.opens_records():
+            yield from _array(scanner, name if name in _SPLITS or wraps else None)
             wraps = True
-            yield from _array(scanner, key.lower() if key.lower() in _SPLITS else None)
         else:
             cells[key] = scanner.value()
     if not wraps:

@@ -23,6 +23,8 @@ class DataOptions:
     tolerance: float | None = None
     decimal: str | None = None
     """`comma` or `point`: what stands before the decimals of a bare number."""
+    first_choice: int | None = None
+    """0 or 1, where an answer is the number of a choice."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -30,8 +32,12 @@ class DataOptions:
             raise DeclarationError(
                 f"a data file has no setting {unknown!r}; it has {', '.join(cls.__annotations__)}"
             )
-        for name, choices in (("verifier", VERIFIERS), ("decimal", ("comma", "point"))):
-            if given.get(name) not in (None, *choices):
+        for name, choices in (
+            ("verifier", VERIFIERS),
+            ("decimal", ("comma", "point")),
+            ("first_choice", "01"),
+        ):
+            if given.get(name) is not None and str(given[name]) not in list(choices):
                 raise DeclarationError(f"{name} must be one of {', '.join(choices)}; not {given[name]!r}")
         try:
             tolerance = float(given.get("tolerance") or 0)
@@ -39,7 +45,8 @@ class DataOptions:
             tolerance = math.nan
         if not 0 <= tolerance < math.inf:
             raise DeclarationError(f"tolerance must be a number, and not {given['tolerance']!r}")
-        return cls(**{**given, "tolerance": tolerance or None})
+        first = None if given.get("first_choice") is None else int(given["first_choice"])
+        return cls(**{**given, "tolerance": tolerance or None, "first_choice": first})
 
 
 def is_data_file(path: Path) -> bool:

@@ -19,6 +19,7 @@ _FORMULA = re.compile(
     r"(?=.*\d)(?=.*[-+*=(\[,])(?!\d+(?:-\d+)+\Z)(?:[\d\s+\-*/=<>().,\[\]]|(?<![a-z])[a-z](?![a-z]))+"
 )
 _EUROPEAN = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?")
+_COMMA_FRACTION = re.compile(r"-?\d+,(?!\d{3}\Z)\d+")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -95,15 +96,18 @@ def _answer(value: Any, record: Record, options: DataOptions) -> str:
         marked := answers.read(text).marked
     ):
         return marked[-1].removesuffix(".")
-    if not options.decimal and record.comma_may_be_decimal and _GROUPED.fullmatch(text):
+    unclear = _GROUPED if record.separator == ";" else _COMMA_FRACTION
+    if record.separator and not options.decimal and unclear.fullmatch(text):
         raise BadData(f"does {text} have decimals? Add '#decimal=comma' or '#decimal=point' to the target")
-    by_comma = options.decimal == "comma" if options.decimal else record.comma_may_be_decimal
+    by_comma = options.decimal == "comma" if options.decimal else record.separator == ";"
     if by_comma and _EUROPEAN.fullmatch(text):
         return re.sub(r"[. ]", "", text).replace(",", ".")
     return text
 
 
 def _text(value: Any, what: str) -> str:
+    if isinstance(value, Mapping) and "0" in value:
+        raise BadData('it holds whole columns; in pandas, save it with orient="records"')
     if isinstance(value, Mapping | list | bytes):
         inside = (
             f"; choose a part of it, as in '#{what}=NAME.{next(iter(value))}'"

@@ -12,7 +12,8 @@ class Record(NamedTuple):
     cells: Mapping[str, Any]
     split: str | None = None
     """Where the file's layout gives one."""
-    comma_may_be_decimal: bool = False
+    separator: str | None = None
+    """In a table. It hints at what a comma in a number means."""
 
 
 class BadData(DeclarationError):

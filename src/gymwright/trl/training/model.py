@@ -1,7 +1,5 @@
 """The tokenizer and adapters for a plan's model."""
 
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
@@ -9,6 +7,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
 from gymwright.core.errors import GymwrightError
+from gymwright.models.templated import template_text
 from gymwright.trl.training.plan import Plan
 
 
@@ -26,7 +25,7 @@ def load_processor(plan: Plan, config: Any) -> Any:
         first_line = str(error).strip().partition("\n")[0]
         raise GymwrightError(f"cannot load the model {plan.model}: {first_line}") from error
     if plan.chat_template:
-        processor.chat_template = _template_text(plan.chat_template)
+        processor.chat_template = template_text(plan.chat_template)
     if not supports_tool_calling(processor):
         raise GymwrightError(
             f"the chat template of {plan.model} cannot call tools; pass --chat-template with one that can "
@@ -48,12 +47,3 @@ def lora_config(plan: Plan) -> Any:
         return None
     defaults = {"lora_alpha": 2 * plan.lora_rank, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     return LoraConfig(r=plan.lora_rank, **defaults | dict(plan.lora))
-
-
-def _template_text(name: str) -> str:
-    for file in (Path(name), files("trl") / "chat_templates" / f"{name}.jinja"):
-        if file.is_file():
-            return file.read_text(encoding="utf-8")
-    raise GymwrightError(
-        f"the chat template {name!r} is neither a file nor one that TRL ships, such as qwen2_5"
-    )

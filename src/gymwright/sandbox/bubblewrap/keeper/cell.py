@@ -53,8 +53,12 @@ class Cell:
         self._processes = Processes(proc)
         self.to_send = [self._bubble.helper.detach(), os.open(control, FOLDER)]
         if port := self._launch.proxy_port:
-            with ThreadPoolExecutor(1) as thread:  # which stays in the sandbox's network until it ends
-                self.to_send.append(thread.submit(self._listen_inside, port).result())
+            self.listen(port)
+
+    def listen(self, port: int) -> None:
+        """Sends a listener on the sandbox's loopback."""
+        with ThreadPoolExecutor(1) as thread:  # which stays in the sandbox's network until it ends
+            self.to_send.append(thread.submit(self._listen_inside, port).result())
 
     def put(self, snapshot: int) -> None:
         self._apply(self._layer, snapshot)
@@ -104,6 +108,7 @@ class Cell:
         return mounts
 
     def _listen_inside(self, port: int) -> int:
-        with opened(f"/proc/{self._bubble.pid}/ns/net", os.O_RDONLY) as network:
-            linux.enter(network, linux.NEW_NETWORK)
+        if not self._launch.shares_network:
+            with opened(f"/proc/{self._bubble.pid}/ns/net", os.O_RDONLY) as network:
+                linux.enter(network, linux.NEW_NETWORK)
         return socket.create_server(("127.0.0.1", port)).detach()

@@ -2,31 +2,23 @@
 
 import importlib
 import os
+import re
 import ssl
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, NamedTuple, Protocol, Self, cast
+from typing import Any, Literal, Protocol, Self, cast
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import Breakage, DeclarationError, require_extra
+from gymwright.core.errors import DeclarationError, require_extra
 from gymwright.core.threads import run_alone
+from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request
 
 APIS = ("openai", "anthropic")
 
-
-class ChatError(Breakage):
-    """The model could not be asked, even after retries."""
-
-
-class Declined(ChatError):
-    """The service works, and will not take this request: it is too long, filtered, or of a form it lacks."""
-
-
-class Question(NamedTuple):
-    system: str
-    user: str
-    schema: JSONObject | None = None
-    """Of the reply, where the service can enforce one."""
+_CONTEXT_FULL = re.compile(
+    r"context.(length|size|window|limit)|maximum model length|(prompt|input) is too long|too many tokens",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +37,8 @@ class Endpoint:
     """Seconds for one request."""
     retries: int = field(default=4, compare=False)
     """After a rate limit, a server's error or a timeout, each with a longer wait."""
+    extra: JSONObject = field(default_factory=dict)
+    """More fields for each request, such as `top_p`."""
 
     def __post_init__(self) -> None:
         if self.api not in APIS:
@@ -69,11 +63,18 @@ class Endpoint:
     def require(self) -> None:
         require_extra(self.api, self.api)
 
-    async def ask(self, question: Question) -> str:
-        """The reply's text. Raises `ChatError`."""
-        self.require()
-        api: _Api = await run_alone(_prepared, self.api)  # an SDK takes seconds to import
-        return await api.ask(self, question)
+    @property
+    def settings(self) -> JSONObject:
+        return {name: getattr(self, name) for name in ("model", "api", "temperature", "max_tokens", "extra")}
+
+    async def reply(self, request: Request) -> Reply:
+        if self.api not in _loaded:
+            self.require()
+            _loaded[self.api] = await run_alone(_prepared, self.api)  # an SDK takes seconds to import
+        return await _loaded[self.api].reply(self, request)
+
+    def room(self, request: Request) -> int:
+        return min(self.max_tokens, request.max_tokens or self.max_tokens)
 
     @property
     def client_options(self) -> dict[str, Any]:
@@ -96,11 +97,15 @@ class Endpoint:
         else:
             cause = f"{self.model} could not be reached"
         said = str(error).replace(self.api_key, "...") if self.api_key else str(error)
-        return (Declined if status in (400, 413, 422) else ChatError)(f"{cause}: {said[:500]}", cause)
+        kind = ContextFull if status == 413 or _CONTEXT_FULL.search(said) else Declined
+        return (kind if status in (400, 413, 422) else ChatError)(f"{cause}: {said[:500]}", cause)
 
 
 class _Api(Protocol):
-    async def ask(self, endpoint: Endpoint, question: Question) -> str: ...
+    async def reply(self, endpoint: Endpoint, request: Request) -> Reply: ...
+
+
+_loaded: dict[str, _Api] = {}
 
 
 @cache

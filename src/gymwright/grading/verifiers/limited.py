@@ -1,0 +1,62 @@
+"""Running a job of `limited_worker` in another process, for a limited processor time."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gymwright.core.errors import Breakage
+
+
+class TooSlow(Exception):
+    """The job ran out of time, or twice brought down a worker that takes a harmless one."""
+
+
+class Pool:
+    """Workers are started as needed, and end when this process does. It blocks, and serves any thread."""
+
+    def __init__(self) -> None:
+        self.idle: list[subprocess.Popen[str]] = []
+        self._room = threading.BoundedSemaphore(min(os.cpu_count() or 1, 8))
+
+    def run(self, job: str, seconds: float, arguments: list[Any], control: list[Any]) -> Any:
+        """`control` is arguments with nothing of the agent's in them."""
+        with self._room:
+            for _ in range(2):
+                if isinstance(reply := self._ask(seconds, job, arguments), dict):
+                    break
+                if reply == -signal.SIGPROF:
+                    break
+            if not isinstance(reply, dict) and not isinstance(self._ask(seconds, job, control), dict):
+                raise Breakage("the verifier fails on a control too")
+        if not isinstance(reply, dict):
+            raise TooSlow(f"checking it took more than {seconds:g} s, or crashed")
+        if "error" in reply:
+            raise Breakage(reply["error"], "the verifier's own settings cannot be used")
+        return reply["result"]
+
+    def _ask(self, *question: object) -> dict[str, Any] | int:
+        """The reply, or the status with which the worker ended."""
+        try:
+            worker = self.idle.pop()
+        except IndexError:
+            command = [sys.executable, "-P", str(Path(__file__).with_name("limited_worker.py"))]
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert worker.stdin and worker.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(question), file=worker.stdin, flush=True)
+        if not (line := worker.stdout.readline()):
+            with suppress(BrokenPipeError), worker:
+                pass
+            return worker.wait()
+        self.idle.append(worker)
+        return dict(json.loads(line))
+
+
+pool = Pool()
+os.register_at_fork(after_in_child=pool.__init__)  # type: ignore[misc]

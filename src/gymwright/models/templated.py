@@ -1,0 +1,101 @@
+"""A policy over a sampler of token ids. What was sampled goes back in as it is, never tokenized again."""
+
+import uuid
+from collections.abc import Collection, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Protocol
+
+from gymwright.core.blocks import JSONObject, Message, TextBlock, ToolCallBlock
+from gymwright.core.errors import GymwrightError
+from gymwright.models.chat_format import tools_out, turn_in, turns_out
+from gymwright.models.policy import ChatError, ContextFull, Reply, Request, Tokens
+
+
+class Sampler(Protocol):
+    async def sample(self, prompt: Sequence[int], max_tokens: int) -> Tokens: ...
+
+
+class Templated:
+    def __init__(
+        self,
+        sampler: Sampler,
+        tokenizer: Any,
+        ends: Collection[int],
+        settings: JSONObject,
+        **template_options: Any,
+    ) -> None:
+        """`ends` are the ids that end a turn. `settings` has `model`, `max_tokens` and `context_tokens`."""
+        self.settings = settings
+        self._sampler, self._tokenizer, self._ends, self._options = sampler, tokenizer, ends, template_options
+
+    def room(self, prompt: Sequence[int], request: Request) -> int:
+        """The most tokens to sample after this prompt."""
+        return min(self.settings["max_tokens"], self.settings["context_tokens"] - len(prompt))  # type: ignore[no-any-return]
+
+    async def reply(self, request: Request) -> Reply:
+        prompt = self._prompt(request)
+        if (room := self.room(prompt, request)) < 1:
+            raise ContextFull(f"{len(prompt):,} tokens leave no room for a reply", "the context is full")
+        tokens = await self._sampler.sample(prompt, min(room, request.max_tokens or room))
+        turn, problem = self._parse(tokens, request)
+        stop: Any = "end" if tokens.sampled[-1] in self._ends else "length"
+        return Reply(
+            turn_in(turn, str(request.turn)), stop, tokens, len(prompt), len(tokens.sampled), problem
+        )
+
+    def _prompt(self, request: Request) -> list[int]:
+        if not (prefix := request.prefix):
+            return self._encode(self._render(request.messages, request))
+        # What the template puts after a turn. A stand-in takes its place, since earlier ones get rewritten.
+        mark, last = uuid.uuid4().hex, request.messages[prefix.messages - 1]
+        calls = [
+            b.model_copy(update={"input": {"x": mark}}) for b in last.blocks if isinstance(b, ToolCallBlock)
+        ]
+        stand_in = Message(role="assistant", blocks=calls or [TextBlock(text=mark)])
+        opening = Message(role="user", blocks=[TextBlock(text="x")])
+        after = self._render([opening, stand_in, *request.messages[prefix.messages :]], request).rpartition(
+            mark
+        )[2]
+        closings = [
+            (at, text) for end in self._ends if (at := after.find(text := self._tokenizer.decode([end]))) >= 0
+        ]
+        if not closings:
+            raise ChatError("the chat template does not end a turn with any token that ends generation")
+        at, closing = min(closings)
+        return [*prefix.ids, *self._encode(after[at + len(closing) * (prefix.ids[-1] in self._ends) :])]
+
+    def _render(self, messages: Sequence[Message], request: Request) -> str:
+        turns, tools = turns_out(messages, wire=False), tools_out(request.tools) or None
+        options = {"add_generation_prompt": True, "tokenize": False, **self._options}
+        text: str = self._tokenizer.apply_chat_template(turns, tools=tools, **options)
+        if tools and not request.prefix and request.tools[0].name not in text:
+            raise ChatError(
+                "the model's chat template drops tools; give one that can call them, such as qwen2_5"
+            )
+        return text
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _parse(self, tokens: Tokens, request: Request) -> tuple[dict[str, Any], str | None]:
+        ids, problem = list(tokens.sampled), None
+        if getattr(self._tokenizer, "response_template", None):
+            try:
+                tools = tools_out(request.tools) or None
+                turn = self._tokenizer.parse_response(ids, prefix=list(tokens.prompt or ()), tools=tools)
+                turn_in(turn := {**turn, "role": "assistant"}, "")
+                return turn, None
+            except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+                problem = "It is not in the form that calls take." if request.tools else None
+        text = self._tokenizer.decode(ids[:-1] if ids[-1] in self._ends else ids)
+        return {"role": "assistant", "content": text}, problem
+
+
+def template_text(name: str) -> str:
+    for file in (Path(name), files("trl") / "chat_templates" / f"{name}.jinja"):
+        if file.is_file():
+            return file.read_text(encoding="utf-8")
+    raise GymwrightError(
+        f"the chat template {name!r} is neither a file nor one that TRL ships, such as qwen2_5"
+    )
