@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test lint bench-learning bench-sandboxes bench-verifiers
+.PHONY: run test lint bench-learning bench-sandboxes bench-two-turns bench-verifiers
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -28,6 +28,9 @@ lint: .venv/.installed
 
 bench-learning: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning
+
+bench-two-turns: .venv/.installed
+	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.two_turns
 
 bench-sandboxes: .venv/.installed
 	@scripts/system-programs test

@@ -24,7 +24,7 @@ CONFIG = {
     "lr_scheduler_type": "linear",
     "adam_beta1": 0.5,  # with more momentum, an early lean towards one tray is slow to undo
     "entropy_coef": 0.15,  # a model that always picks one tray gets no advantage, and never recovers
-    "shuffle_dataset": False,  # see _balanced_order
+    "shuffle_dataset": False,  # see balanced_order
     "max_completion_length": 5,  # the call, but not its result: the episode is over, so no turn follows
     "per_device_eval_batch_size": 48,
     "save_strategy": "no",
@@ -50,7 +50,7 @@ def learn(
             targets=[url],
             model=str(folder / "warm-start"),
             output=folder / "trained",
-            spec={"indices": _balanced_order(seed)},
+            spec={"indices": balanced_order(seed)},
             config={**CONFIG, "seed": seed, **config},
             lora_rank=8,
             lora=LORA,
@@ -58,7 +58,7 @@ def learn(
         return train(plan, transform)
 
 
-def _balanced_order(seed: int) -> list[int]:
+def balanced_order(seed: int) -> list[int]:
     """Shuffled in pairs. A batch whose tasks all go one way teaches only "always that way"."""
     pairs = list(range(0, len(Reviews.list_tasks("train")), 2))
     random.Random(seed).shuffle(pairs)

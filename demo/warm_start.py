@@ -3,6 +3,7 @@
 Each example is neutral, and is shown once with each tool, so the best the model can learn is a coin toss.
 """
 
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,8 @@ RESPONSE_TEMPLATE = {
 }
 
 
-def warm_start(folder: Path, seed: int) -> None:
+def warm_start(folder: Path, seed: int, rows_for: Callable[[Any, str], dict[str, Any]] | None = None) -> None:
+    """`rows_for` makes a batch from the tokenizer and a neutral review."""
     set_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(BASE_MODEL)
     tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
@@ -60,7 +62,7 @@ def warm_start(folder: Path, seed: int) -> None:
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     for _, subject, word in zip(range(STEPS), cycle(SUBJECTS), cycle(NEUTRAL), strict=False):
-        model(**_every_call(tokenizer, f"The {subject} was {word}.")).loss.backward()
+        model(**(rows_for or _every_call)(tokenizer, f"The {subject} was {word}.")).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()

@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("GYMWRIGHT_IMAGE_TOOL", "skopeo")  # the one that keeps no state on the machine
+    monkeypatch.setenv("GYMWRIGHT_STORE", str(tmp_path / "store"))
     lab.reset()
     yield
     lab.GATE.set()

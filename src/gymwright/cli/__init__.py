@@ -7,15 +7,19 @@ from typing import Annotated
 import typer
 
 from gymwright.cli.doctor import doctor
+from gymwright.cli.eval import eval
+from gymwright.cli.export import export
 from gymwright.cli.lock import lock
 from gymwright.cli.new import new
+from gymwright.cli.regrade import regrade
 from gymwright.cli.serve import serve
+from gymwright.cli.signal import signal
 from gymwright.cli.train import train
 from gymwright.core.errors import GymwrightError
 from gymwright.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (new, serve, lock, train, doctor):
+for command in (new, serve, eval, signal, regrade, export, lock, train, doctor):
     app.command()(command)
 
 

@@ -1,6 +1,8 @@
 """Arguments and flags that several commands share."""
 
 import os
+from enum import StrEnum, auto
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -10,9 +12,55 @@ from gymwright.sandbox.backends import backend_name
 _FORMS = (
     "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL or owner/name."
 )
-_PANEL = "Task folders"
+_PANEL, _HARNESS, _SERVED = "Task folders", "Harness", "Served environments"
+
+
+class Reward(StrEnum):
+    LAST = auto()
+    SUM = auto()
+
 
 Targets = Annotated[list[str], Argument(help=_FORMS)]
+OneTarget = Annotated[str, Argument(help=_FORMS)]
+RunName = Annotated[str, Argument(help="A run's id, either end of one, or `last`.")]
+StoreFolder = Annotated[
+    Path | None,
+    Option(envvar="GYMWRIGHT_STORE", help="The folder that keeps runs.", show_default=".gymwright"),
+]
+SelectionFile = Annotated[
+    Path | None, Option(help="Only the tasks in this file, from gymwright signal --select.")
+]
+Concurrency = Annotated[int, Option(min=1, help="Rollouts at a time.")]
+Timeout = Annotated[float, Option(min=0.001, help="Seconds that set-up, a call or grading may take.")]
+RewardRule = Annotated[
+    Reward | None, Option(help="Which step rewards count.", show_default="as the environment says")
+]
+SecretValues = Annotated[
+    list[str] | None, Option(help="NAME=value, or a variable's name, for each episode. Repeatable.")
+]
+EnvName = Annotated[
+    str | None, Option(help="Which environment, where a target has several.", rich_help_panel=_SERVED)
+]
+ApiKey = Annotated[str | None, Option(help="The environment server's key.", rich_help_panel=_SERVED)]
+AuthorKey = Annotated[
+    str | None, Option(help="Brings the reference and evidence from it.", rich_help_panel=_SERVED)
+]
+HarnessOptions = Annotated[
+    list[str] | None,
+    Option(
+        help="A setting as name=value, such as max_turns=20, or a file of them. Repeatable.",
+        rich_help_panel=_HARNESS,
+    ),
+]
+AgentCommand = Annotated[
+    str | None,
+    Option(
+        help="A command-line agent to run in the sandbox, in place of our loop.", rich_help_panel=_HARNESS
+    ),
+]
+AgentFiles = Annotated[
+    Path | None, Option(help="A folder to show that agent at /opt/agent.", rich_help_panel=_HARNESS)
+]
 AsJSON = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 SandboxName = Annotated[
     str | None,

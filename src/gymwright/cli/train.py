@@ -4,7 +4,6 @@ import dataclasses
 import json
 import sys
 from contextlib import redirect_stdout
-from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
@@ -12,11 +11,6 @@ from typer import Exit, Option
 
 from gymwright.cli import flags
 from gymwright.cli.values import read_config, read_secrets
-
-
-class Reward(StrEnum):
-    LAST = auto()
-    SUM = auto()
 
 
 def train(
@@ -42,21 +36,26 @@ def train(
     eval_split: Annotated[str | None, Option(help="The held-out split.", show_default="test")] = None,
     eval_tasks: Annotated[int, Option(min=0, help="The most held-out tasks to play; 0 for none.")] = 256,
     weight: Annotated[list[float] | None, Option(help="Each target's share of a mix. One for each.")] = None,
-    reward: Annotated[
-        Reward | None, Option(help="Which step rewards count.", show_default="as the environment says")
-    ] = None,
+    reward: flags.RewardRule = None,
     seed: Annotated[
         int | None, Option(help="For sampling, shuffling and episodes.", show_default="42")
     ] = None,
-    timeout: Annotated[
-        float, Option(min=0.001, help="Seconds that set-up, a call or grading may take.")
-    ] = 3600,
-    env_name: Annotated[str | None, Option(help="Which environment, where a target has several.")] = None,
-    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
-    author_key: Annotated[str | None, Option(help="Lets a served reference be checked first.")] = None,
-    secret: Annotated[
-        list[str] | None, Option(help="NAME=value, or a variable's name, for each episode. Repeatable.")
-    ] = None,
+    timeout: flags.Timeout = 3600,
+    selection: flags.SelectionFile = None,
+    favour_signal: Annotated[
+        bool, Option("--favour-signal", help="Draw tasks less often while their groups have no signal.")
+    ] = False,
+    store: flags.StoreFolder = None,
+    use_harness: Annotated[
+        bool, Option("--use-harness", help="Play with the harness of `eval`, in place of TRL's tool loop.")
+    ] = False,
+    harness: flags.HarnessOptions = None,
+    agent: flags.AgentCommand = None,
+    agent_files: flags.AgentFiles = None,
+    env_name: flags.EnvName = None,
+    api_key: flags.ApiKey = None,
+    author_key: flags.AuthorKey = None,
+    secret: flags.SecretValues = None,
     as_json: flags.AsJSON = False,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
@@ -65,9 +64,11 @@ def train(
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
     """Train a model with TRL's GRPOTrainer, and report its held-out reward before and after."""
+    from gymwright.runs.store import DEFAULT_FOLDER
     from gymwright.trl import training
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
+    playing = read_config(harness or ())
     fields = {"max_steps": steps, "num_generations": group, "seed": seed}
     plan = training.Plan(
         targets=targets,
@@ -79,6 +80,7 @@ def train(
             "split": split,
             "num_tasks": num_tasks,
             "reward": reward and reward.value,
+            "selection": selection,
             "timeout": timeout,
             "env_name": env_name,
             "api_key": api_key,
@@ -92,6 +94,11 @@ def train(
         lora_rank=None if full else lora_rank,
         chat_template=chat_template,
         resume=resume,
+        store=store or Path(DEFAULT_FOLDER),
+        favour_signal=favour_signal,
+        harness=playing | {"agent": agent, "agent_files": agent_files}
+        if use_harness or playing or agent
+        else None,
     )
     with redirect_stdout(sys.stderr):  # libraries and environments print; standard output is the report's
         report = training.train(plan)

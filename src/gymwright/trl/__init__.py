@@ -1,8 +1,11 @@
 """Train on any Gym with TRL's GRPOTrainer. Importing this does not import TRL or torch."""
 
 from gymwright.core.ledger import TooManyInvalid
+from gymwright.trl.curriculum import SignalSampler
+from gymwright.trl.harnessed import Harnessed
+from gymwright.trl.log import TrainingLog
 from gymwright.trl.mix import Mix
 from gymwright.trl.rewards import guarded
 from gymwright.trl.spec import OpenRewardSpec
 
-__all__ = ["Mix", "OpenRewardSpec", "TooManyInvalid", "guarded"]
+__all__ = ["Harnessed", "Mix", "OpenRewardSpec", "SignalSampler", "TooManyInvalid", "TrainingLog", "guarded"]

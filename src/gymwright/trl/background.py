@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -33,6 +34,9 @@ class Background:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         with self._timed():
             return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
         with self._timed():

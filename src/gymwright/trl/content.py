@@ -17,6 +17,7 @@ from gymwright.core.blocks import (
 from gymwright.core.errors import Breakage, needs_extra
 from gymwright.core.reasoning import spoken
 from gymwright.core.tools import argument_problem
+from gymwright.models.chat_format import turn_in
 
 Content = str | list[dict[str, Any]]
 Completion = str | Sequence[Mapping[str, Any]]
@@ -48,8 +49,8 @@ def tool_results_in(completion: Completion) -> list[str]:
     return [turn.get("name", "") for turn in _turns(completion) if turn.get("role") == "tool"]
 
 
-def messages_of(completion: Completion) -> Iterator[Message]:
-    """A completion as ORS messages, without its reasoning."""
+def messages_of(completion: Completion, *, reasoning: bool = False) -> Iterator[Message]:
+    """A completion as ORS messages. Its reasoning is for people to read, and not for a grader."""
     unanswered: list[tuple[str, str]] = []
     for number, turn in enumerate(_turns(completion)):
         if turn.get("role") == "tool":
@@ -66,6 +67,8 @@ def messages_of(completion: Completion) -> Iterator[Message]:
         ]
         unanswered = [(call.name, call.id) for call in calls]
         said: list[MessageBlock] = [TextBlock(text=text)] if (text := _spoken(turn)) or not calls else []
+        if reasoning:
+            said = [*turn_in({**turn, "role": "assistant", "tool_calls": ()}, "").blocks]
         yield Message(role="assistant", blocks=[*said, *calls])
 
 

@@ -20,6 +20,12 @@ _RESERVED = frozenset(
 async def fetch_rows(source: Source) -> list[Row]:
     settings, gym = source.settings, await source.gym()
     split, indices = settings.split, settings.indices
+    if settings.selection:
+        if (selected := settings.selection.of(gym.info)).split != split:
+            raise GymwrightError(
+                f"the selection is from the split {selected.split!r}, and not from {split!r}"
+            )
+        indices = [await gym.locate(split, index) for index in selected.indices[: settings.num_tasks]]
     tasks: Sequence[JSONObject]
     if indices is not None and settings.include_metadata:
         tasks = await for_each(indices, lambda index: gym.task(split, index))

@@ -5,16 +5,18 @@ import functools
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from gymwright.core.errors import GymwrightError, UnknownTask
-from gymwright.core.outcome import GroupCandidate, Invalid
+from gymwright.core.errors import GymwrightError
+from gymwright.core.outcome import GroupCandidate, Invalid, Outcome
+from gymwright.core.world import TaskRef
 from gymwright.trl.adapter import Adapter, ScoringAdapter
 from gymwright.trl.background import background
 from gymwright.trl.content import Completion, final_message, messages_of, tool_results_in
 from gymwright.trl.rollout import Rollout
+from gymwright.trl.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +88,9 @@ async def _end_batch(environments: Sequence[Any] | None, batch: Mapping[str, Any
                 fresh[rollout] = completion
         if fresh:
             await _score(fresh)
-            _report(list(fresh), batch.get("log_metric"))
+            await _store(fresh, batch)
+            outcomes = [rollout.outcome for rollout in fresh if rollout.outcome]
+            report_invalid(outcomes, {rollout.source for rollout in fresh}, batch.get("log_metric"))
     return rollouts
 
 
@@ -110,22 +114,29 @@ def _groups(rollouts: Sequence[Rollout]) -> Iterator[list[Rollout]]:
 
 
 async def _score_group(group: Sequence[Rollout], completions: Mapping[Rollout, Completion | None]) -> None:
-    source, task, weight = group[0].source, group[0].task, group[0].source.settings.group_weight
-    graded = [rollout for rollout in group if rollout.is_graded]
-    if not (weight and group[0].episode.info.scores_groups and len(graded) > 1):
+    if not group[0].episode.info.scores_groups:
         return
-    candidates = [
-        GroupCandidate(messages=list(messages_of(completions[rollout] or ""))) for rollout in graded
-    ]
-    try:
-        scores = await source.with_episode(task, lambda judge: judge.score_group(candidates))
-    except UnknownTask as error:
-        scores = Invalid(str(error))
+    graded = [rollout for rollout in group if rollout.is_graded]
+    candidates = [GroupCandidate(messages=list(messages_of(completions[each] or ""))) for each in graded]
+    scores = await group[0].source.score_group(group[0].task, candidates)
     for number, rollout in enumerate(graded):
         if isinstance(scores, Invalid):
             rollout.invalidate(scores)
-        else:
-            rollout.group_score = weight * scores[number].reward
+        elif scores:
+            rollout.group_score = scores[number]
+
+
+async def _store(completions: Mapping[Rollout, Completion | None], batch: Mapping[str, Any]) -> None:
+    step = getattr(batch.get("trainer_state"), "global_step", None)
+    for group in _groups(list(completions)):
+        source, task = group[0].source, group[0].task
+        if source.settings.log and isinstance(task, TaskRef):
+            records = [rollout.record(completions[rollout] or "") for rollout in group]
+            scores = [
+                rollout.group_score if rollout.group_score and rollout.is_graded else None
+                for rollout in group
+            ]
+            await source.settings.log.add(source, task, step, records, scores)
 
 
 def _warn_if_cut(rollout: Rollout, completion: Completion | None, tools: set[str]) -> None:
@@ -137,14 +148,16 @@ def _warn_if_cut(rollout: Rollout, completion: Completion | None, tools: set[str
         )
 
 
-def _report(rollouts: Sequence[Rollout], log_metric: Callable[[str, float], None] | None) -> None:
-    causes = Counter(r.outcome.cause for r in rollouts if isinstance(r.outcome, Invalid))
+def report_invalid(
+    outcomes: Sequence[Outcome], sources: Iterable[Source], log_metric: Callable[[str, float], None] | None
+) -> None:
+    causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, Invalid))
     if log_metric:
-        log_metric("environment/invalid_share", causes.total() / len(rollouts))
+        log_metric("environment/invalid_share", causes.total() / len(outcomes))
     if causes:
         listed = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
         logger.warning(
-            "%d of %d rollouts are invalid and get no advantage: %s", causes.total(), len(rollouts), listed
+            "%d of %d rollouts are invalid and get no advantage: %s", causes.total(), len(outcomes), listed
         )
-    for source in {rollout.source for rollout in rollouts}:
+    for source in sources:
         source.ledger.check()

@@ -8,7 +8,9 @@ from gymwright.core.episode import BROKEN, OVER, Episode
 from gymwright.core.errors import Breakage, UnknownTask
 from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.world import TaskRef
-from gymwright.trl.content import Content, content_of
+from gymwright.harness import Rollout as Record
+from gymwright.harness.recording import Recording
+from gymwright.trl.content import Completion, Content, content_of, messages_of
 from gymwright.trl.source import Source
 
 
@@ -28,6 +30,7 @@ class Rollout:
         self.settled = False
         """Counted in the run's share of invalid outcomes, and not to be scored again."""
         self._images = images
+        self._recording = Recording(episode, {"harness": "trl"}, keep_state=source.settings.log is not None)
 
     @property
     def reward(self) -> float:
@@ -50,7 +53,7 @@ class Rollout:
 
     async def start(self) -> None:
         try:
-            await self.episode.start()
+            await self._recording.start()
             if self.episode.outcome is None:
                 self.prompt = content_of(flatten(self.episode.messages), images=self._images)
         except UnknownTask as error:
@@ -63,7 +66,7 @@ class Rollout:
         self.calls_answered += 1
         if self.outcome is not None:
             return f"Error: {BROKEN if isinstance(self.outcome, Invalid) else OVER}"
-        output = await self.episode.call(name, arguments)
+        output = await self._recording.call(name, arguments)
         if self.outcome is not None:  # another call of the same turn got there first
             return f"Error: {OVER}"
         try:
@@ -82,8 +85,19 @@ class Rollout:
 
     async def finish(self, message: str) -> None:
         if self.outcome is None:
-            await self.episode.finish(message)
+            await self._recording.finish(message, "agent")
             self._catch_up()
+
+    def record(self, completion: Completion) -> Record:
+        """For a store, once it has an outcome."""
+        messages = [*self.episode.messages, *messages_of(completion, reasoning=True)]
+        told: dict[str, Any] = {
+            "outcome": self.outcome,
+            "messages": messages,
+            "contexts": [list(range(len(messages)))],
+        }
+        told["no_tokens"] = "TRL's own tool loop gives a reward function no mask; train with the harness"
+        return self._recording.rollout.model_copy(update=told)
 
     def invalidate(self, invalid: Invalid) -> None:
         self.outcome = invalid

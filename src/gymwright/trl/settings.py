@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gymwright.core.world import Secrets
+from gymwright.runs import TaskSelection
 from gymwright.targets import Target
+from gymwright.trl.log import TrainingLog
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,14 @@ class Settings:
     seed: int
     max_invalid_share: float
     author_key: str | None = field(repr=False)
+    selection: TaskSelection | None
+    log: TrainingLog | None
 
     def __post_init__(self) -> None:
         if self.num_tasks is not None and self.indices is not None:
             raise ValueError("Provide num_tasks or indices, not both.")
+        if self.selection and self.indices is not None:
+            raise ValueError("Provide a selection or indices, not both.")
         if self.num_tasks is not None and self.num_tasks < 0:
             raise ValueError(f"num_tasks cannot be negative: {self.num_tasks}")
         if self.group_size is not None and self.group_size < 1:

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
+from gymwright.core.errors import UnknownTask
 from gymwright.core.gym import Gym
 from gymwright.core.ledger import Ledger
+from gymwright.core.outcome import GroupCandidate, Invalid
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, TaskRef
 from gymwright.targets import load
@@ -75,6 +77,19 @@ class Source:
             return await use(episode)
         finally:
             await self.discard(episode)
+
+    async def score_group(
+        self, task: TaskRef | JSONObject, candidates: Sequence[GroupCandidate]
+    ) -> list[float] | Invalid | None:
+        """What to add to each reward. None where groups are not scored."""
+        weight, gym = self.settings.group_weight, await self.gym()
+        if not (weight and gym.info.scores_groups and len(candidates) > 1):
+            return None
+        try:
+            scores = await self.with_episode(task, lambda judge: judge.score_group(candidates))
+        except UnknownTask as error:
+            return Invalid(str(error))
+        return scores if isinstance(scores, Invalid) else [weight * score.reward for score in scores]
 
     def discard(self, episode: Episode) -> asyncio.Task[None]:
         """Start closing an episode. The result need not be awaited."""

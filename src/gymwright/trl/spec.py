@@ -1,16 +1,19 @@
 """One environment, in the three pieces that GRPOTrainer takes."""
 
+import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import Secrets
+from gymwright.runs import TaskSelection
 from gymwright.targets import Target
 from gymwright.trl.adapter import Adapter, AdapterFactory, ScoringAdapter
 from gymwright.trl.background import background
 from gymwright.trl.dataset import Row, fetch_rows
 from gymwright.trl.discovery import discover_tools
+from gymwright.trl.log import TrainingLog
 from gymwright.trl.settings import Settings
 from gymwright.trl.source import Source
 from gymwright.trl.trainable import Trainable
@@ -39,6 +42,8 @@ class OpenRewardSpec(Trainable):
         seed: With the task, fixes each episode's seed.
         max_invalid_share: Training stops when more of the recent rollouts than this are invalid.
         author_key: Brings exceptions' text and the reference from a gymwright server.
+        selection: A file from `gymwright signal --select`. Only its tasks are used.
+        store: A folder in which to keep the rollouts, by step; or a `TrainingLog` that several specs share.
     """
 
     def __init__(
@@ -63,6 +68,8 @@ class OpenRewardSpec(Trainable):
         seed: int = 0,
         max_invalid_share: float = 0.5,
         author_key: str | None = None,
+        selection: str | os.PathLike[str] | None = None,
+        store: str | os.PathLike[str] | TrainingLog | None = None,
     ) -> None:
         settings = Settings(
             target=target,
@@ -84,6 +91,8 @@ class OpenRewardSpec(Trainable):
             seed=seed,
             max_invalid_share=max_invalid_share,
             author_key=author_key,
+            selection=None if selection is None else TaskSelection.read(selection),
+            log=store if store is None or isinstance(store, TrainingLog) else TrainingLog(store),
         )
         self.source = Source(settings)
 

@@ -27,6 +27,8 @@ def load_processor(plan: Plan, config: Any) -> Any:
     if plan.chat_template:
         processor.chat_template = template_text(plan.chat_template)
     if not supports_tool_calling(processor):
+        if plan.harness is not None and processor.chat_template:  # it says so itself, if a task has tools
+            return processor
         raise GymwrightError(
             f"the chat template of {plan.model} cannot call tools; pass --chat-template with one that can "
             "(qwen2_5 suits ChatML models such as SmolLM2)"

@@ -32,6 +32,11 @@ class Plan:
     chat_template: str | None = None
     """A Jinja file, or the name of one that TRL ships."""
     resume: bool = False
+    store: Path | None = None
+    """Where to keep the rollouts."""
+    favour_signal: bool = False
+    harness: Mapping[str, Any] | None = None
+    """Keywords of `Harnessed`, to play with that in place of TRL's tool loop."""
 
     @property
     def folder(self) -> Path:

@@ -1,12 +1,12 @@
 """What a training run achieved."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gymwright.core.outcome import Graded
-from gymwright.trl.adapter import Adapter
 from gymwright.trl.background import background
+from gymwright.trl.curriculum import SignalSampler
 from gymwright.trl.rewards import Rewards, environment_reward
 
 
@@ -35,6 +35,8 @@ class Report:
     """The part of `seconds` in which the trainer waited on environments."""
     tasks_left_out: int
     output: str
+    run: str | None = None
+    """In the store."""
 
     @property
     def gain(self) -> float | None:
@@ -51,7 +53,7 @@ class Report:
             "Time": f"{self.seconds:.0f} s",
             "Waiting on environments": f"{self.seconds_waiting:.1f} s ({share:.1%})",
             "Saved in": self.output,
-        }
+        } | ({"Stored as run": self.run} if self.run else {})
         return "\n".join(f"{label + ':':<26}{value}" for label, value in lines.items())
 
 
@@ -60,20 +62,34 @@ class Tally:
 
     __name__ = "environment"
 
-    def __init__(self, held_out_samples: int, transform: Callable[[Rewards], Rewards] | None) -> None:
+    def __init__(
+        self,
+        held_out_samples: int,
+        transform: Callable[[Rewards], Rewards] | None,
+        sampler: SignalSampler | None,
+    ) -> None:
         self.rollouts = self.invalid = 0
-        self._held_out_samples, self._transform = held_out_samples, transform
+        self._held_out_samples, self._transform, self._sampler = held_out_samples, transform, sampler
         self._waited = background().waited
 
-    def __call__(
-        self, environments: Sequence[Adapter], log_metric: Callable[[str, float], None], **batch: Any
-    ) -> Rewards:
-        rewards = environment_reward(environments, log_metric=log_metric, **batch)
+    def __call__(self, log_metric: Callable[[str, float], None], **batch: Any) -> Rewards:
+        if "harness_reward" in batch:
+            rewards, outcomes = batch["harness_reward"], [each.outcome for each in batch["rollout"]]
+            scored = batch["group_score"]
+            log_metric("environment/invalid_share", rewards.count(None) / len(rewards))
+        else:
+            rewards, adapters = environment_reward(log_metric=log_metric, **batch), batch["environments"]
+            outcomes, scored = (
+                [env.outcome for env in adapters],
+                [env._current.group_score for env in adapters],
+            )
+        if self._sampler:
+            self._sampler.observe(batch, rewards)
         # At the declared floor: training may lower it, and "before" and "after" must share one scale.
         graded = [
-            env.outcome.reward if env.outcome.floored and not env._current.group_score else reward
-            for env, reward in zip(environments, rewards, strict=True)
-            if isinstance(env.outcome, Graded) and reward is not None
+            outcome.reward if outcome.floored and not has_score else reward
+            for outcome, has_score, reward in zip(outcomes, scored, rewards, strict=True)
+            if isinstance(outcome, Graded) and reward is not None
         ]
         self.rollouts += len(rewards)
         self.invalid += len(rewards) - len(graded)

@@ -10,8 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.runs import Store
 from gymwright.targets import Target, load, local_path
 from gymwright.trl.background import background
+from gymwright.trl.curriculum import SignalSampler
+from gymwright.trl.dataset import dataset_of
+from gymwright.trl.harnessed import Harnessed
+from gymwright.trl.log import TrainingLog
 from gymwright.trl.rewards import Rewards
 from gymwright.trl.training.plan import Plan
 from gymwright.trl.training.report import Report, Tally, evaluation_at
@@ -24,7 +29,16 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     `transform` changes each batch's rewards on their way to the trainer, but not in the report.
     """
     checkpoint = _checkpoint_to_resume(plan)
-    plan = replace(plan, targets=[_loaded(target, plan) for target in plan.targets])
+    loaded = [_loaded(target, plan) for target in plan.targets]
+    named = {
+        id(gym): (name, plan.load_options)
+        for gym, name in zip(loaded, plan.targets, strict=True)
+        if gym is not name
+    }
+    log = plan.store and TrainingLog(plan.store, {"model": plan.model, "config": dict(plan.config)}, named)
+    if log:
+        Store(plan.store).close()  # so that a folder that cannot be written is found now
+    plan = replace(plan, targets=loaded)
     _check_targets(plan)
     for switch in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "TRL_EXPERIMENTAL_SILENCE"):
         os.environ.setdefault(switch, "1")
@@ -38,7 +52,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     config = grpo_config(plan)
     processor = load_processor(plan, config)
     with ExitStack() as closing:
-        settings = {"group_size": config.num_generations, "seed": config.seed}
+        settings = {"group_size": config.num_generations, "seed": config.seed, "store": log}
         tasks = gather_tasks(plan, closing, **settings)
         _check_enough_tasks(tasks, config)
         # On resume the model is no longer the one from before; that figure is in the checkpoint's log.
@@ -49,16 +63,24 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             if tasks.held_out
             else 0
         )
-        tally = Tally(samples, transform)
+        harnessed = None if plan.harness is None else Harnessed(tasks.train, **plan.harness)
+        rows, held_out = (
+            mix and (Harnessed.rows_of(mix) if harnessed else mix.rows)
+            for mix in (tasks.train, tasks.held_out)
+        )
+        assert rows
+        sampler = SignalSampler(rows, config.seed) if plan.favour_signal else None
+        tally = Tally(samples, transform, sampler)
         try:
             trainer = GRPOTrainer(
                 model=plan.model,
                 args=config,
                 processing_class=processor,
                 peft_config=lora_config(plan),
-                train_dataset=tasks.train.train_dataset,
-                eval_dataset=tasks.held_out.train_dataset if tasks.held_out else None,
-                environment_factory=tasks.train.environment_factory,
+                train_dataset=sampler.dataset if sampler else dataset_of(rows),
+                eval_dataset=dataset_of(held_out) if held_out else None,
+                environment_factory=None if harnessed else tasks.train.environment_factory,
+                rollout_func=harnessed and harnessed.rollout_func,
                 reward_funcs=tally,
             )
         except (ImportError, OSError, ValueError) as error:
@@ -68,6 +90,8 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             trainer.save_model()
             if tasks.held_out:
                 trainer.evaluate()
+        if log:
+            log.finish()
         steps, history = trainer.state.global_step, trainer.state.log_history
         return Report(
             before=evaluation_at(0, history),
@@ -79,6 +103,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             seconds_waiting=background().waited - waited,
             tasks_left_out=tasks.left_out,
             output=config.output_dir,
+            run=log.run.id if log and log.run else None,
         )
 
 

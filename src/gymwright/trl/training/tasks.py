@@ -14,7 +14,7 @@ from gymwright.trl.training.references import failing_tasks
 
 logger = logging.getLogger(__name__)
 
-_SELECTION = ("split", "num_tasks", "indices")
+_SELECTION = ("split", "num_tasks", "indices", "selection")
 
 
 @dataclass(frozen=True)

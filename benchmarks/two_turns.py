@@ -1,0 +1,73 @@
+"""Does a reward teach a model to use a tool's result? `example:sealed`, through the harness."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from demo.recipe import CONFIG, LORA, balanced_order
+from demo.warm_start import warm_start
+from gymwright.examples.sealed import Sealed
+from gymwright.models.chat_format import tools_out
+from gymwright.trl.training import Plan, train
+
+NEEDED_GAIN = 0.25
+
+
+def both_ways(tokenizer: Any, review: str) -> dict[str, Any]:
+    """Open the envelope, and then choose each tray once. The loss is on the calls alone."""
+    opening = tokenizer.apply_chat_template(
+        [{"role": "user", "content": Sealed().get_prompt()}],
+        tools=tools_out(Sealed.list_tools().tools),
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    result = f"\n<|im_start|>tool\n{review}<|im_end|>\n<|im_start|>assistant\n"
+    ids, labels = [], []
+    for tray in ("left", "right"):
+        parts = [
+            tokenizer.encode(text)
+            for text in (opening, "call open {}<|im_end|>", result, f"call {tray} {{}}<|im_end|>")
+        ]
+        ids.append([token for part in parts for token in part])
+        labels.append([token if number % 2 else -100 for number, part in enumerate(parts) for token in part])
+    return {"input_ids": torch.tensor(ids), "labels": torch.tensor(labels)}
+
+
+def measure(seed: int) -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        warm_start(Path(name, "warm-start"), seed, both_ways)
+        plan = Plan(
+            targets=["example:sealed"],
+            model=str(Path(name, "warm-start")),
+            output=Path(name, "trained"),
+            spec={"indices": balanced_order(seed)},
+            config={**CONFIG, "seed": seed, "max_completion_length": 32},
+            lora_rank=8,
+            lora=LORA,
+            harness={"max_turns": 2, "max_tokens": 10},
+        )
+        report = train(plan)
+    before, after, gain = report.before, report.after, report.gain
+    assert before and after and gain is not None
+    invalid = before.invalid + after.invalid
+    print(
+        f"| {seed} | {before.reward:.3f} | {after.reward:.3f} | {gain:+.3f} | {after.samples} | {invalid} |",
+        flush=True,
+    )
+    return gain >= NEEDED_GAIN
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    print("| Seed | Before | After | Gain | Samples | Invalid |\n" + "|---" * 6 + "|", flush=True)
+    met = [measure(seed) for seed in parser.parse_args().seeds]
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""`gymwright signal`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from gymwright.cli import flags
+from gymwright.core.errors import GymwrightError
+
+if TYPE_CHECKING:
+    from gymwright.runs.signal import Interval, Signal
+
+
+def signal(
+    run: flags.RunName = "last",
+    select: Annotated[Path | None, Option(help="Write the tasks that can teach to this file.")] = None,
+    num_tasks: Annotated[int, Option(min=0, help="How many tasks to list, the widest spread first.")] = 15,
+    store: flags.StoreFolder = None,
+    as_json: flags.AsJSON = False,
+) -> None:
+    """Show which of a run's tasks always pass, always fail, or can teach."""
+    from gymwright.runs import Store, TaskSelection, signal_of
+
+    with Store(store, create=False) as kept:
+        found = kept.run(run)
+        report = signal_of(kept, found)
+    print(json.dumps(asdict(report))) if as_json else _show(report, num_tasks)
+    if select:
+        try:
+            select.write_text(TaskSelection.from_signal(report, found).model_dump_json() + "\n")
+        except OSError as error:
+            raise GymwrightError(f"cannot write {select}: {error.strerror}") from error
+        if not as_json:
+            print(f"Wrote {select}; train on it with --selection {select}")
+
+
+def _show(report: "Signal", listed: int) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from gymwright.cli.progress import counted, number, table
+
+    if tasks := sorted(report.tasks, key=lambda task: -(task.spread or 0))[:listed]:
+        most = max(report.pass_at, default=1)
+        several = len({(task.environment, task.split) for task in report.tasks}) > 1
+        rows = Table(
+            "Task", "", "Mean", "Spread", "Pass rate (95%)", f"pass@{most}", "Invalid", "Advantages", box=None
+        )
+        for task in tasks:
+            rows.add_row(
+                f"{task.environment}/{task.split}/" * several + str(task.task),
+                task.kind.replace("_", " "),
+                number(task.mean),
+                number(task.spread),
+                _with_interval(task.pass_at.get(1), task.pass_interval),
+                number(task.pass_at.get(most)),
+                str(task.invalid),
+                " ".join(f"{advantage:+.1f}" for advantage in task.advantages[-1][:8]),
+            )
+        Console(width=140, highlight=False, markup=False).print(rows, "")
+    counts, known = report.counts, len(report.tasks) - report.counts["unknown"]
+    share = _with_interval(counts["can_teach"] / known if known else None, report.can_teach_interval)
+    unknown = f"{counts['unknown']}  (fewer than two graded rollouts in a group; use --group)"
+    wasted = "" if report.wasted_share is None else f"{report.wasted_share:.0%} of the {report.compute}"
+    lines: dict[str, object] = {
+        "Run": report.run,
+        "Can teach": f"{counts['can_teach']} of {len(report.tasks)} tasks"
+        + f"; a share of {share}" * bool(known),
+        "Always pass": counts["always_pass"],
+        "Always fail": counts["always_fail"],
+        "Unknown": unknown if counts["unknown"] else "",
+        "Mean reward": _with_interval(report.mean_reward, report.mean_interval),
+        "pass@k": "  ".join(f"{k}: {chance:.3f}" for k, chance in report.pass_at.items()),
+        "With no signal": wasted,
+        "Invalid": f"{report.invalid} of {report.rollouts}"
+        + f"  ({counted(report.causes)})" * bool(report.invalid),
+    }
+    print(table(lines))
+
+
+def _with_interval(value: float | None, interval: "Interval | None") -> str:
+    return (
+        "none"
+        if value is None
+        else f"{value:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+    )

@@ -1,0 +1,120 @@
+"""Your own harness: an unmodified command-line agent, run inside the episode's sandbox."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from gymwright.core.blocks import JSONObject, ToolResultBlock, flatten, text_of
+from gymwright.core.episode import Episode
+from gymwright.core.errors import Breakage, DeclarationError, Unsupported
+from gymwright.core.tools import ToolOutput
+from gymwright.harness.conversation import Conversation
+from gymwright.harness.loop import Harness
+from gymwright.harness.playing import played
+from gymwright.harness.recording import HANDS_IN, Recording
+from gymwright.harness.rollout import Agent, Rollout, Stop
+from gymwright.harness.settings import HarnessSettings
+from gymwright.models.policy import Policy, Reply
+from gymwright.sandbox import Result, Sandbox, SandboxWrecked
+from gymwright.sandbox.workplace import Workplace, showing
+
+DEFAULT_SECONDS = 3600
+
+_BUDGETS = {"max_turns", "max_tokens", "max_seconds"}
+
+
+class CommandAgent:
+    """The command finds its task in `$GYMWRIGHT_PROMPT`, and the policy at `$OPENAI_BASE_URL`.
+
+    Args:
+        policy: What answers it.
+        command: Shell text. When it ends, the work is handed in.
+        files: A folder to show it at /opt/agent, read-only, such as one that it is installed in.
+        budgets: `max_turns`, `max_tokens` and `max_seconds` of `HarnessSettings`. The rest are its own.
+    """
+
+    def __init__(
+        self, policy: Policy, command: str, files: str | os.PathLike[str] | None = None, **budgets: Any
+    ) -> None:
+        self.policy, self.options = policy, HarnessSettings.of(budgets)
+        for name in budgets.keys() - _BUDGETS:
+            raise DeclarationError(f"{name} is a setting of our own loop; a command-line agent has its own")
+        self._command, self._files = command, files
+
+    @property
+    def settings(self) -> JSONObject:
+        budgets = self.options.model_dump(include=_BUDGETS)
+        return {**self.policy.settings, "harness": {"command": self._command, **budgets}}
+
+    async def play(self, episode: Episode, *, keep_state: bool = False) -> Rollout:
+        with showing(self._files):
+            return await played(episode, self.settings, self._work, keep_state)
+
+    async def _work(self, recording: Recording) -> None:
+        episode = recording.episode
+        if not isinstance(workplace := episode.workplace, Workplace):
+            raise Unsupported(f"{episode.info.name} has no sandbox on this machine for the agent to run in")
+        conversation = Conversation(recording, self.policy, self.options)
+        prompt = text_of(flatten(episode.messages))
+        # In a task of several steps, the environment answers `submit` with the next instruction.
+        while not episode.outcome:
+            stop, message = await self._run(recording, conversation, workplace.sandbox, prompt)
+            if stop == "agent" and workplace.steps_left() > 1:
+                prompt = (await recording.call(HANDS_IN, {})).text
+            else:
+                await recording.finish(message, stop)
+
+    async def _run(
+        self, recording: Recording, conversation: Conversation, sandbox: Sandbox, prompt: str
+    ) -> tuple[Stop, str]:
+        from gymwright.harness.proxy import ModelProxy  # aiohttp is slow to import
+
+        async with aclosing(proxy := ModelProxy(conversation, recording.rollout)):
+            url = f"http://127.0.0.1:{await sandbox.listen(proxy.accept)}/v1"
+            variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": proxy.key}
+            variables["GYMWRIGHT_PROMPT"] = prompt.replace("\0", "")
+            running = asyncio.create_task(self._command_in(sandbox, variables))
+            either: list[asyncio.Future[Any]] = [running, proxy.over]
+            try:
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                running.cancel()  # which stops the sandbox, and keeps its files
+                await asyncio.wait([running])
+        why = proxy.over.result() if proxy.over.done() else None
+        if isinstance(why, Exception):
+            raise why
+        result = None if running.cancelled() else running.result()
+        if not (proxy.replies or why):
+            said = " ".join(result.text.split())[-500:] if result else ""
+            raise Breakage(
+                f"the agent ended without a reply from the model: {said}", "the agent never reached the model"
+            )
+        await self._tell(recording, proxy.replies, proxy.results())
+        message = proxy.replies[-1].message.text if proxy.replies and not why else ""
+        return why or ("time" if result and result.timed_out else "agent"), message
+
+    async def _command_in(self, sandbox: Sandbox, variables: dict[str, str]) -> Result | None:
+        with suppress(SandboxWrecked):
+            return await sandbox.run(
+                self._command, timeout=self.options.max_seconds or DEFAULT_SECONDS, env=variables
+            )
+        return None
+
+    async def _tell(
+        self, recording: Recording, replies: Sequence[Reply], results: Mapping[str, ToolResultBlock]
+    ) -> None:
+        """So that a rubric's checks on actions see what the model called."""
+        for call in (call for reply in replies for call in reply.calls):
+            output = ToolOutput(blocks=results[call.id].blocks if call.id in results else [])
+            await recording.call(call.name, call.input, outside=output)
+
+
+def agent_for(
+    policy: Policy, settings: Mapping[str, Any], command: str | None, files: str | os.PathLike[str] | None
+) -> Agent:
+    """The command, or with none our own loop."""
+    if files and not command:
+        raise DeclarationError("an agent's files need its command too")
+    return CommandAgent(policy, command, files, **settings) if command else Harness(policy, **settings)

@@ -1,0 +1,142 @@
+"""The agent loop: one for every Gym and every policy."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gymwright.core.blocks import (
+    Block,
+    Blocks,
+    ImageBlock,
+    JSONObject,
+    Message,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    user_turn,
+)
+from gymwright.core.episode import Episode
+from gymwright.core.errors import Breakage
+from gymwright.core.reasoning import spoken
+from gymwright.core.tools import ToolOutput
+from gymwright.harness import compaction
+from gymwright.harness.conversation import Conversation
+from gymwright.harness.playing import played
+from gymwright.harness.recording import Recording
+from gymwright.harness.rollout import Rollout, Stop
+from gymwright.harness.settings import HarnessSettings
+from gymwright.models.chat_format import MALFORMED
+from gymwright.models.policy import ContextFull, Policy, Reply
+
+NUDGE = "Go on by calling a tool."
+
+_ATTEMPTED_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<function=|<\|python_tag\|>")
+
+
+class Harness:
+    """`await Harness(policy, max_turns=20).play(gym.open("train", 0))`. Keywords are `HarnessSettings`."""
+
+    def __init__(self, policy: Policy, **settings: Any) -> None:
+        self.policy, self.options = policy, HarnessSettings.of(settings)
+
+    @property
+    def settings(self) -> JSONObject:
+        return {**self.policy.settings, "harness": self.options.model_dump()}
+
+    async def play(self, episode: Episode, *, keep_state: bool = False) -> Rollout:
+        return await played(
+            episode, self.settings, lambda r: _Loop(r, self.policy, self.options).run(), keep_state
+        )
+
+
+class _Loop:
+    def __init__(self, recording: Recording, policy: Policy, settings: HarnessSettings) -> None:
+        self._recording, self._episode, self._settings = recording, recording.episode, settings
+        self._conversation = Conversation(recording, policy, settings)
+        if settings.system_prompt:
+            self._conversation.add(Message(role="system", blocks=[TextBlock(text=settings.system_prompt)]))
+        for message in self._episode.messages:
+            self._conversation.add(
+                message.model_copy(update={"blocks": list(map(self._visible, message.blocks))})
+            )
+        self._prompt = len(self._conversation.places)
+
+    async def run(self) -> None:
+        while not self._episode.outcome:
+            reply = await self._next_reply()
+            if self._episode.outcome:  # the reference broke
+                self._recording.abandon(self._episode.outcome)  # type: ignore[arg-type]
+            elif isinstance(reply, str):
+                await self._recording.finish("", reply)
+            else:
+                await self._answer(reply)
+
+    async def _next_reply(self) -> Reply | Stop:
+        conversation, limit = self._conversation, self._settings.context_tokens
+        while not conversation.spent:
+            try:
+                if not (limit and conversation.size >= limit):
+                    return await conversation.ask(self._episode.tools)
+            except ContextFull as full:
+                if not conversation.turns:
+                    raise Breakage(
+                        f"the prompt alone is too long: {full}", "the prompt alone is too long"
+                    ) from full
+            if not await self._compact():
+                return "context"
+        return conversation.spent
+
+    async def _compact(self) -> bool:
+        if self._settings.compaction == "summary":
+            return await compaction.summarise(self._conversation, self._prompt, self._episode.tools)
+        return self._settings.compaction == "trim" and compaction.trim(self._conversation, self._prompt)
+
+    async def _answer(self, reply: Reply) -> None:
+        text, tools = reply.message.text, self._episode.tools
+        if reply.calls:
+            self._conversation.add(Message(role="user", blocks=await self._results(reply.calls)))
+        elif tools and (reply.problem or _ATTEMPTED_CALL.search(spoken(text))):
+            why = (
+                "It was cut off."
+                if reply.stop == "length"
+                else reply.problem or "Check its form and its JSON."
+            )
+            self._conversation.add(user_turn(f"Error: your tool call was not run. {why}"))
+        elif self._episode.info.converses and spoken(text).strip():
+            self._conversation.add(user_turn(self._shown(await self._recording.say(text))))
+        elif tools and self._settings.on_text == "nudge":
+            self._conversation.add(user_turn(NUDGE))
+        else:
+            await self._recording.finish(text, "tokens" if reply.stop == "length" else "agent")
+
+    async def _results(self, calls: Sequence[ToolCallBlock]) -> list[ToolResultBlock]:
+        outputs = await asyncio.gather(*(self._call(number, call) for number, call in enumerate(calls)))
+        return [
+            ToolResultBlock(tool_call_id=call.id, blocks=self._shown(output), is_error=output.is_error)
+            for call, output in zip(calls, outputs, strict=True)
+        ]
+
+    async def _call(self, number: int, call: ToolCallBlock) -> ToolOutput:
+        if number and not self._settings.parallel_calls:
+            return ToolOutput.of("This call was not run. Make one call at a time.", is_error=True)
+        if MALFORMED in (call.detail or {}):
+            return ToolOutput.of("The arguments must be one valid JSON object.", is_error=True)
+        return await self._recording.call(call.name, call.input)
+
+    def _shown(self, output: ToolOutput) -> Blocks:
+        text, limit = "Error: " * output.is_error + output.text, self._settings.max_output_characters
+        if len(text) > limit:
+            gap = f"\n[{len(text) - limit:,} characters left out]\n"
+            text = text[: limit // 2] + gap + text[limit // 2 - limit :]
+        images: list[Block] = [
+            self._visible(block) for block in output.blocks if isinstance(block, ImageBlock)
+        ]
+        return [TextBlock(text=text or "(no output)"), *images] if text or not images else images
+
+    def _visible(self, block: Any) -> Any:
+        return (
+            TextBlock(text="(image)")
+            if isinstance(block, ImageBlock) and not self._settings.images
+            else block
+        )

@@ -1,0 +1,138 @@
+"""The model, as a command-line agent sees it: OpenAI's API in its sandbox, with every turn recorded."""
+
+import asyncio
+import json
+import socket
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiohttp import web
+
+from gymwright.core.blocks import Message, ToolCallBlock, ToolResultBlock
+from gymwright.harness.conversation import Conversation
+from gymwright.harness.rollout import Rollout, Stop
+from gymwright.models.chat_format import MALFORMED, tools_in, turns_in, turns_out
+from gymwright.models.policy import ContextFull, Declined, Reply
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_CONNECTIONS = 64
+
+
+class ModelProxy:
+    """It asks the policy, so the real key, address and sampling settings stay outside."""
+
+    def __init__(self, conversation: Conversation, rollout: Rollout) -> None:
+        self.key = uuid.uuid4().hex
+        self.over: asyncio.Future[Stop | Exception] = asyncio.get_running_loop().create_future()
+        """Set when a budget is spent, or the model fails."""
+        self.replies: list[Reply] = []
+        self._conversation, self._rollout, self._turn = conversation, rollout, asyncio.Lock()
+        self._server = web.Server(self._handle, access_log=None)
+        self._accepting: set[asyncio.Task[Any]] = set()
+
+    def accept(self, connection: socket.socket) -> None:
+        if len(self._server.connections) + len(self._accepting) >= MAX_CONNECTIONS:
+            connection.close()
+            return
+        task = asyncio.create_task(
+            asyncio.get_running_loop().connect_accepted_socket(self._server, connection)
+        )
+        self._accepting.add(task)
+        task.add_done_callback(self._accepting.discard)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        self._server.pre_shutdown()
+        await self._server.shutdown(0.01)
+
+    def results(self) -> dict[str, ToolResultBlock]:
+        """What the agent says that its calls gave, by their ids."""
+        blocks = [block for message in self._rollout.messages for block in message.blocks]
+        return {block.tool_call_id: block for block in reversed(blocks) if isinstance(block, ToolResultBlock)}
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.headers.get("Authorization") != f"Bearer {self.key}":
+            return _error(401, "Use the key in OPENAI_API_KEY.")
+        if (request.method, request.path) != ("POST", "/v1/chat/completions"):
+            return _error(404, "Only POST /v1/chat/completions is served.")
+        try:
+            body = json.loads(await request.clone(client_max_size=MAX_BODY_BYTES).read())
+            messages, tools = turns_in(body["messages"]), tools_in(body.get("tools") or ())
+            most = body.get("max_completion_tokens") or body.get("max_tokens")
+            if not messages or not (most is None or (isinstance(most, int) and most > 0)):
+                raise ValueError
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return _error(400, "That is not a chat completion request.")
+        async with self._turn:
+            if why := self.over.result() if self.over.done() else self._conversation.spent:
+                return self._end(why)
+            self._follow(messages)
+            self._rollout.tools = tools or self._rollout.tools
+            try:
+                self.replies.append(reply := await self._conversation.ask(tools, most))
+            except ContextFull:
+                return _error(
+                    400, "This model's maximum context length is exceeded.", "context_length_exceeded"
+                )
+            except Declined as declined:  # the agent wrote the request
+                return _error(400, declined.invalid.cause) if self.replies else self._end(declined)
+            except Exception as error:
+                return self._end(error)
+        return _completion(reply, str(body.get("model")), stream=bool(body.get("stream")))
+
+    def _follow(self, messages: Sequence[Message]) -> None:
+        """Go on with the context if the agent has only added to it. Otherwise it has rewritten it."""
+        known = self._conversation.messages
+        pairs = zip(map(_essence, known), map(_essence, messages), strict=False)
+        same = next(
+            (n for n, (ours, theirs) in enumerate(pairs) if ours != theirs), min(len(known), len(messages))
+        )
+        if same < len(known) or (known and same == len(messages)):
+            self._conversation.restart(self._conversation.places[:same])
+        self._conversation.add(*messages[same:])
+
+    def _end(self, why: Stop | Exception) -> web.Response:
+        if not self.over.done():
+            self.over.set_result(why)
+        return _error(403, "This rollout is over.")
+
+
+def _essence(message: Message) -> object:
+    """What an agent hands back of a turn. Many drop its reasoning, or trim its text."""
+    calls = [(b.id, b.input) for b in message.blocks if isinstance(b, ToolCallBlock)]
+    return (
+        message.role,
+        message.text.strip(),
+        calls,
+        [b for b in message.blocks if isinstance(b, ToolResultBlock)],
+    )
+
+
+def _completion(reply: Reply, model: str, *, stream: bool) -> web.Response:
+    [turn] = turns_out([reply.message], wire=True)
+    for number, (call, block) in enumerate(zip(turn.get("tool_calls", ()), reply.calls, strict=True)):
+        call["function"]["arguments"] = (block.detail or {}).get(MALFORMED, call["function"]["arguments"])
+        call |= {"index": number} if stream else {}
+    ending = "tool_calls" if reply.calls else "length" if reply.stop == "length" else "stop"
+    read, written = reply.prompt_tokens or 0, reply.completion_tokens or 0
+    body: Mapping[str, Any] = {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion.chunk" if stream else "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "delta" if stream else "message": turn, "finish_reason": ending}],
+        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+    }
+    if stream:
+        return web.Response(
+            text=f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
+        )
+    return web.json_response(body)
+
+
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    return web.json_response(
+        {"error": {"message": message, "type": "invalid_request_error", "code": code}}, status=status
+    )

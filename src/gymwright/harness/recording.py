@@ -1,0 +1,98 @@
+"""An episode with a record of all that is needed to grade it again."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gymwright.core.blocks import JSONObject, flatten, text_of
+from gymwright.core.episode import Episode
+from gymwright.core.outcome import Invalid, Outcome
+from gymwright.core.tools import Refusal, ToolOutput, argument_problem
+from gymwright.harness.rollout import Rollout, Step, Stop
+from gymwright.sandbox import SandboxError, SandboxWrecked
+from gymwright.sandbox.workplace import Workplace
+
+HANDS_IN = "submit"
+
+
+class Recording:
+    def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool) -> None:
+        self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began, seconds = time.monotonic(), self.rollout.seconds
+        try:
+            yield
+        finally:
+            seconds[phase] = seconds.get(phase, 0) + time.monotonic() - began
+
+    async def start(self) -> None:
+        with self.timing("setup"):
+            await self.episode.start()
+        self.rollout.prompt, self.rollout.tools = text_of(flatten(self.episode.messages)), self.episode.tools
+        if self.episode.outcome:
+            self.rollout.outcome = self.episode.outcome
+
+    async def call(self, name: str, arguments: JSONObject, outside: ToolOutput | None = None) -> ToolOutput:
+        """`outside` is the output of a call that has already been run."""
+        step = Step(
+            tool=name,
+            input={} if argument_problem(arguments) else arguments,
+            output="",
+            outside=bool(outside),
+        )
+        self.rollout.steps.append(step)  # now, since calls may end in another order than they were made
+        if name == HANDS_IN:  # afterwards, the next step's files would be there
+            step.state = await self._save()
+        began = time.monotonic()
+        acting = (
+            self.episode.recall(name, arguments, outside) if outside else self.episode.call(name, arguments)
+        )
+        return await self._note(step, await acting, began)
+
+    async def say(self, text: str) -> ToolOutput:
+        self.rollout.steps.append(step := Step(tool=None, input={"text": text}, output=""))
+        began = time.monotonic()
+        return await self._note(step, await self.episode.say(text), began)
+
+    async def finish(self, message: str, stop: Stop) -> Outcome:
+        if not self.episode.outcome:
+            self.rollout.final_message = message
+            with self.timing("grading"):
+                await self.episode.finish(message)
+            await self._end(stop)
+        return self.rollout.outcome
+
+    def abandon(self, invalid: Invalid) -> None:
+        """The harness or the model broke, so there is nothing to grade."""
+        self.rollout.outcome, self.rollout.stop = invalid, "broken"
+
+    async def _note(self, step: Step, output: ToolOutput, began: float) -> ToolOutput:
+        if isinstance(output, Refusal):
+            self.rollout.steps = [other for other in self.rollout.steps if other is not step]
+            return output
+        step.output, step.is_error, step.reward = output.text, output.is_error, output.reward
+        step.finished, step.seconds = output.finished, time.monotonic() - began
+        phase = "grading" if output.finished else "tools"
+        self.rollout.seconds[phase] = self.rollout.seconds.get(phase, 0) + step.seconds
+        if output.finished and self.episode.outcome:
+            if step.state is not None:  # the end state is exact, since every process is dead by then
+                step.state, _ = None, self.rollout.states.pop()
+            await self._end("environment")
+        elif output.reward is not None and step.state is None:  # a sub-goal was met
+            step.state = await self._save()
+        return output
+
+    async def _end(self, stop: Stop) -> None:
+        assert self.episode.outcome
+        self.rollout.outcome, self.rollout.stop = self.episode.outcome, stop
+        if self.episode.workplace and await self._save() is None:
+            self.rollout.states.clear()  # or the last of them would be taken for the end state
+
+    async def _save(self) -> int | None:
+        if self._keep_state and isinstance(workplace := self.episode.workplace, Workplace):
+            with suppress(SandboxError, SandboxWrecked):  # regrading will say that it has no state
+                self.rollout.states.append(await workplace.save())
+                return len(self.rollout.states) - 1
+        return None

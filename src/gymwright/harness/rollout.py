@@ -1,0 +1,90 @@
+"""One episode as it was played. Plain data, but for the snapshots."""
+
+from itertools import dropwhile
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from gymwright.core.blocks import JSONObject, Message
+from gymwright.core.episode import Episode
+from gymwright.core.outcome import Graded, Invalid, Outcome
+from gymwright.core.tools import ToolSpec
+
+Stop = Literal["environment", "agent", "turns", "tokens", "time", "context", "broken"]
+
+
+class Segment(BaseModel):
+    """One sequence to train on. Every token was in the sampler's context, or came out of it."""
+
+    ids: list[int] = Field(default_factory=list)
+    mask: list[int] = Field(default_factory=list)
+    """1 where the model wrote the token."""
+    logprobs: list[float] | None = Field(default_factory=list[float])
+    """0 where it did not. None if the sampler gave none."""
+
+    @property
+    def prompt_length(self) -> int:
+        return self.mask.index(1)
+
+
+class Step(BaseModel):
+    """A call or a text turn, as the environment saw it."""
+
+    tool: str | None
+    """None for a text turn, which is in `input["text"]`."""
+    input: JSONObject
+    output: str
+    is_error: bool = False
+    reward: float | None = None
+    finished: bool = False
+    seconds: float = 0
+    state: int | None = None
+    """Which of the rollout's states was graded here."""
+    outside: bool = False
+    """A command-line agent ran it, and the environment was only told."""
+
+
+class Rollout(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    outcome: Annotated[Outcome, Field(discriminator="kind")] = Invalid("the rollout did not end")
+    stop: Stop = "broken"
+    """What ended it: a tool, the agent, a budget, or breakage before there was anything to grade."""
+    settings: JSONObject = Field(default_factory=dict)
+    """Of the harness and the policy."""
+    prompt: str = ""
+    """The environment's own, as text. A replay must begin with the same."""
+    tools: list[ToolSpec] = Field(default_factory=list)
+    messages: list[Message] = Field(default_factory=list)
+    """Every one, in order, as the model saw or wrote it."""
+    contexts: list[list[int]] = Field(default_factory=list)
+    """Each conversation that the model was in, as places in `messages`. Compaction starts a new one."""
+    steps: list[Step] = Field(default_factory=list)
+    final_message: str = ""
+    segments: list[Segment] = Field(default_factory=list)
+    no_tokens: str | None = None
+    """Why there are no segments, or not for every turn."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """Spent on `setup`, `model`, `tools` and `grading`."""
+    states: list[Any] = Field(default_factory=list, exclude=True, repr=False)
+    """Snapshots of the sandbox. The last is the end state."""
+
+    @property
+    def reward(self) -> float | None:
+        return self.outcome.reward if isinstance(self.outcome, Graded) else None
+
+    @property
+    def answer(self) -> list[Message]:
+        """The messages from the model's first on."""
+        return list(dropwhile(lambda message: message.role != "assistant", self.messages))
+
+
+class Agent(Protocol):
+    @property
+    def settings(self) -> JSONObject:
+        """Stored with each rollout. It has at least `model`."""
+
+    async def play(self, episode: Episode, *, keep_state: bool = False) -> Rollout:
+        """Start the episode, play it, and close it. `keep_state` takes snapshots, for regrading."""

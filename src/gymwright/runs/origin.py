@@ -1,0 +1,31 @@
+"""Where a run's environment came from, so that it can be loaded again."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gymwright.core.gym import Gym
+from gymwright.runs.records import Played
+from gymwright.targets import Target, local_path, lock_file
+
+_KEYS = ("api_key", "author_key")
+
+
+def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any] | None = None) -> Played:
+    """Of a connected Gym."""
+    kept = {name: value for name, value in (options or {}).items() if value and name not in _KEYS}
+    if not isinstance(target, str | os.PathLike):
+        return Played(info=gym.info, options=kept)
+    text, path = os.fspath(target), local_path(target)
+    if not path:
+        return Played(info=gym.info, target=re.sub(r"(?<=://)[^/@]*@", "", text), options=kept)
+    lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
+    whole = os.path.join(os.getcwd(), os.path.expanduser(text)).replace("/./", "/")  # noqa: PTH109, PTH111, PTH118
+    return Played(info=gym.info, target=whole.removesuffix("/"), options=kept, lock=lock)
+
+
+def secrets_in(options: Mapping[str, Any]) -> list[str | None]:
+    """Among the keywords of `load`."""
+    return [*map(options.get, _KEYS), *map(os.environ.get, options.get("allow_env") or ())]

@@ -1,0 +1,110 @@
+"""Grading a run again. The result is a new run, so the old verdicts stay."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gymwright.core.episode import Episode
+from gymwright.core.errors import UnknownTask
+from gymwright.core.gym import Gym
+from gymwright.core.outcome import Graded, Invalid, Outcome
+from gymwright.runs.groups import each, score_groups
+from gymwright.runs.origin import origin_of
+from gymwright.runs.records import Place, Played, Row, Run
+from gymwright.runs.replay import DIVERGED, Replay
+from gymwright.runs.runner import Evaluation, Watcher
+from gymwright.runs.secrets import Redactor
+from gymwright.runs.store import Store
+from gymwright.runs.summary import Summary, mean_reward
+
+
+class Change(NamedTuple):
+    rollout: int
+    """In the run that was regraded."""
+    task: int
+    sample: int
+    before: float | None
+    after: float | None
+    verdicts: dict[str, tuple[float | None, float | None]]
+    """Those that changed. None stands for one that is missing, or was skipped."""
+    reason: str | None
+    """Why it is now invalid."""
+
+
+@dataclass(frozen=True)
+class Regraded:
+    summary: Summary
+    parent: str
+    mean_before: float | None
+    changes: Sequence[Change]
+    diverged: int
+
+
+async def regrade(
+    store: Store,
+    run: Run,
+    gyms: Gym | Mapping[str, Gym],
+    plan: Evaluation | None = None,
+    *,
+    origins: Mapping[str, Played] | None = None,
+    watch: Watcher = lambda *_: None,
+) -> Regraded:
+    """`gyms` are connected, by their names in the run. Of `plan`, what the run has fixed is not used."""
+    plan = plan or Evaluation()
+    by_name = dict.fromkeys(run.environments, gyms) if isinstance(gyms, Gym) else gyms
+    origins = origins or {name: origin_of(gym) for name, gym in by_name.items()}
+    new, rows = store.new_run("regrade", origins, run.settings, run.id), store.rows(run)
+    redactor, changes = Redactor([*plan.secrets.values(), *plan.keys]), list[Change]()
+
+    def open(place: Place) -> Episode:
+        gym, dense = by_name[place.environment], run.settings.get("dense")
+        return gym.open(
+            place.split, place.task, seed=place.seed, secrets=plan.secrets, dense=dense, timeout=plan.timeout
+        )
+
+    async def again(row: Row) -> None:
+        task, rollout = await asyncio.to_thread(store.read, row.id)
+        outcome = rollout.outcome
+        if rollout.stop != "broken":  # or there is nothing to grade
+            try:
+                outcome = await Replay(rollout, store.snapshots.get, redactor).grade(open(row.place))
+            except UnknownTask as error:
+                outcome = Invalid(f"{DIVERGED}: {error}", DIVERGED)
+        graded = rollout.model_copy(update={"outcome": outcome})
+        place = replace(row.place, attempt=0, source=row.id)
+        watch(new, len(rows), [await asyncio.to_thread(store.add, new, place, task, graded, redactor)])
+        old, now = _scores(rollout.outcome), _scores(outcome)
+        verdicts = {
+            name: (old.get(name), now.get(name)) for name in old | now if old.get(name) != now.get(name)
+        }
+        if verdicts or rollout.reward != graded.reward:
+            reason = redactor.clean(outcome.reason) if isinstance(outcome, Invalid) else None
+            changes.append(
+                Change(
+                    row.id,
+                    place.task,
+                    place.sample,
+                    rollout.reward,
+                    graded.reward,
+                    {} if reason else verdicts,
+                    reason,
+                )
+            )
+
+    with store.writing(new):
+        watch(new, len(rows), [])
+        await each(rows, again, plan.concurrency)
+        await score_groups(store, new, open, plan.concurrency)
+        store.save_run(new.model_copy(update={"finished": True}))
+    summary = Summary.of(store, new)
+    changes.sort(key=lambda change: (change.task, change.sample))
+    return Regraded(summary, run.id, mean_reward(rows), changes, summary.causes.get(DIVERGED, 0))
+
+
+def _scores(outcome: Outcome) -> dict[str, float]:
+    return (
+        {each.name: each.score for each in outcome.verdicts if not each.skipped}
+        if isinstance(outcome, Graded)
+        else {}
+    )

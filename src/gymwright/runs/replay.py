@@ -1,0 +1,76 @@
+"""Grading a stored rollout again, with no model."""
+
+import asyncio
+from collections.abc import Callable
+
+from gymwright.core.blocks import flatten, text_of
+from gymwright.core.episode import BROKEN, Episode
+from gymwright.core.errors import Breakage
+from gymwright.core.outcome import Invalid, Outcome
+from gymwright.core.tools import ToolOutput
+from gymwright.grading.verifier import brief
+from gymwright.harness import Rollout, Step
+from gymwright.runs.secrets import Redactor
+from gymwright.sandbox import Snapshot
+from gymwright.sandbox.workplace import Workplace
+
+DIVERGED = "the replay diverged"
+
+
+class Replay:
+    """A sandbox gets its files back, and no command of the agent's runs. Other calls are made again."""
+
+    def __init__(self, rollout: Rollout, snapshot: Callable[[str], Snapshot], redactor: Redactor) -> None:
+        self._rollout, self._snapshot, self._redactor = rollout, snapshot, redactor
+
+    async def grade(self, episode: Episode) -> Outcome:
+        async with episode:
+            try:
+                return episode.outcome or await self._play(episode)
+            except Breakage as breakage:
+                return breakage.invalid
+
+    async def _play(self, episode: Episode) -> Outcome:
+        rollout = self._rollout
+        place = episode.workplace if isinstance(episode.workplace, Workplace) else None
+        if (prompt := self._redactor.clean(text_of(flatten(episode.messages)))) != rollout.prompt:
+            return Invalid(
+                f"{DIVERGED}: the prompt is now {brief(prompt)}, not {brief(rollout.prompt)}", DIVERGED
+            )
+        if place and not rollout.states:
+            return Invalid("its end state was not kept")
+        for number, step in enumerate(rollout.steps, 1):
+            if place and (step.finished or step.state is not None):
+                await self._restore(place, -1 if step.state is None else step.state)
+            output = await self._take(episode, place, step)
+            if isinstance(episode.outcome, Invalid) or (step.finished and episode.outcome):
+                return episode.outcome  # the last output may tell the verdict, so it may differ
+            if step.output == BROKEN:
+                return rollout.outcome  # the agent never got to go on
+            said = self._redactor.clean(output.text)
+            is_handing_in = place and step.state is not None
+            if output.finished != step.finished or not (
+                is_handing_in or (said, output.is_error) == (step.output, step.is_error)
+            ):
+                how = f"gave {brief(said)}" + " and ended the episode" * output.finished
+                return Invalid(
+                    f"{DIVERGED}: call {number} ({step.tool}) {how}, not {brief(step.output)}", DIVERGED
+                )
+        if place:
+            await self._restore(place, -1)
+        return await episode.finish(rollout.final_message)
+
+    async def _take(self, episode: Episode, place: Workplace | None, step: Step) -> ToolOutput:
+        if step.tool is None:
+            return await episode.say(step.input["text"])
+        if not (step.outside or (place and step.tool in place.file_tools)):
+            return await episode.call(step.tool, step.input)
+        output = ToolOutput.of(
+            step.output, is_error=step.is_error, reward=step.reward, finished=step.finished
+        )
+        return await episode.recall(
+            step.tool, step.input, output.model_copy(update={"reward": None}) if step.finished else output
+        )
+
+    async def _restore(self, place: Workplace, number: int) -> None:
+        await place.restore(await asyncio.to_thread(self._snapshot, self._rollout.states[number]))

@@ -1,0 +1,153 @@
+"""Whether a run's tasks can teach. A trainer learns only from differences within a group."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from gymwright.core.outcome import is_full_marks
+from gymwright.runs.groups import groups_of
+from gymwright.runs.records import Row, Run
+from gymwright.runs.store import Store
+
+Kind = Literal["can_teach", "always_pass", "always_fail", "unknown"]
+Interval = tuple[float, float]
+
+KINDS: tuple[Kind, ...] = ("can_teach", "always_pass", "always_fail", "unknown")
+Z = 1.96
+
+
+@dataclass(frozen=True)
+class TaskSignal:
+    environment: str
+    split: str
+    task: int
+    kind: Kind
+    """`always_fail` is any one reward short of full marks. `unknown` has no group with two graded."""
+    graded: int
+    invalid: int
+    mean: float | None
+    spread: float | None
+    """The standard deviation."""
+    pass_at: dict[int, float]
+    pass_interval: Interval | None
+    """Wilson's, at 95%, for the share with full marks."""
+    advantages: list[list[float]]
+    """For each group."""
+
+
+@dataclass(frozen=True)
+class Signal:
+    run: str
+    tasks: list[TaskSignal]
+    counts: dict[Kind, int]
+    can_teach_interval: Interval | None
+    """For its share of the tasks that are not unknown."""
+    mean_reward: float | None
+    """Each task counts once."""
+    mean_interval: Interval | None
+    """At 95%, over tasks, since the rollouts of one are not independent."""
+    pass_at: dict[int, float]
+    rollouts: int
+    invalid: int
+    causes: dict[str, int]
+    wasted_share: float | None
+    """Of the compute, spent on groups with no signal."""
+    compute: Literal["tokens", "seconds"]
+
+
+def advantages(rewards: Sequence[float | None], *, scaled: bool = True) -> list[float]:
+    """As GRPOTrainer has them. An invalid rollout is left out of the mean and the deviation, and gets 0."""
+    graded = [reward for reward in rewards if reward is not None]
+    if not has_signal(graded):
+        return [0.0] * len(rewards)
+    mean, scale = fmean(graded), stdev(graded) + 1e-4 if scaled else 1
+    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
+
+
+def has_signal(rewards: Sequence[float | None]) -> bool:
+    graded = [reward for reward in rewards if reward is not None]
+    return bool(graded) and not math.isclose(min(graded), max(graded), abs_tol=1e-9)
+
+
+def pass_at(k: int, passed: int, count: int) -> float:
+    """The chance that k of the rollouts hold a pass: the unbiased estimate of Chen et al. (2021)."""
+    return 1 - math.comb(count - passed, k) / math.comb(count, k)
+
+
+def wilson(passed: int, count: int) -> Interval | None:
+    if not count:
+        return None
+    centre = (passed + Z**2 / 2) / (count + Z**2)
+    half = Z * math.sqrt(passed * (count - passed) / count + Z**2 / 4) / (count + Z**2)
+    return max(centre - half, 0), min(centre + half, 1)
+
+
+def signal_of(store: Store, run: Run) -> Signal:
+    rows = store.rows(run)
+    groups, by_task = list(groups_of(rows)), defaultdict(list)
+    for group in groups:
+        by_task[group[0].place.environment, group[0].place.split, group[0].place.task].append(group)
+    tasks = [_of_task(each, run.environments[key[0]].info.maximum) for key, each in sorted(by_task.items())]
+    counts = {kind: sum(task.kind == kind for task in tasks) for kind in KINDS}
+    means = [task.mean for task in tasks if task.mean is not None]
+    half = Z * stdev(means) / math.sqrt(len(means)) if means[1:] else None
+    by_tokens = any(row.completion_tokens for row in rows)
+    costs = [
+        sum(r.prompt_tokens + r.completion_tokens if by_tokens else r.seconds for r in g) for g in groups
+    ]
+    wasted = sum(cost for cost, group in zip(costs, groups, strict=True) if not has_signal(_rewards(group)))
+    ks = _up_to(max(map(len, groups), default=0))
+    return Signal(
+        run=run.id,
+        tasks=tasks,
+        counts=counts,
+        can_teach_interval=wilson(counts["can_teach"], len(tasks) - counts["unknown"]),
+        mean_reward=fmean(means) if means else None,
+        mean_interval=None if half is None else (fmean(means) - half, fmean(means) + half),
+        pass_at={k: fmean(known) for k in ks if (known := [t.pass_at[k] for t in tasks if k in t.pass_at])},
+        rollouts=len(rows),
+        invalid=sum(row.reward is None for row in rows),
+        causes=dict(Counter(row.cause for row in rows if row.cause is not None).most_common()),
+        wasted_share=wasted / sum(costs) if sum(costs) else None,
+        compute="tokens" if by_tokens else "seconds",
+    )
+
+
+def _of_task(groups: Sequence[Sequence[Row]], maximum: float) -> TaskSignal:
+    rows = [row for group in groups for row in group]
+    graded = [row.reward for row in rows if row.reward is not None]
+    passed = sum(
+        is_full_marks(r.reward - (r.group_score or 0), maximum) for r in rows if r.reward is not None
+    )
+    kind: Kind = "always_pass" if passed == len(graded) else "always_fail"
+    if any(has_signal(_rewards(group)) for group in groups) or 0 < passed < len(graded):
+        kind = "can_teach"
+    if all(sum(row.reward is not None for row in group) < 2 for group in groups):
+        kind = "unknown"
+    place = rows[0].place
+    return TaskSignal(
+        environment=place.environment,
+        split=place.split,
+        task=place.task,
+        kind=kind,
+        graded=len(graded),
+        invalid=len(rows) - len(graded),
+        mean=fmean(graded) if graded else None,
+        spread=stdev(graded) if graded[1:] else None,
+        pass_at={
+            k: pass_at(k, passed, len(graded)) for k in _up_to(max(map(len, groups))) if k <= len(graded)
+        },
+        pass_interval=wilson(passed, len(graded)),
+        advantages=[advantages(_rewards(group)) for group in groups],
+    )
+
+
+def _rewards(group: Sequence[Row]) -> list[float | None]:
+    return [row.reward for row in group]
+
+
+def _up_to(size: int) -> list[int]:
+    return sorted({size, *(2**power for power in range(size.bit_length()))} - {0})

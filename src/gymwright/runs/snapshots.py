@@ -1,0 +1,68 @@
+"""Snapshots by the digest of their content, so that equal end states are kept once."""
+
+import gzip
+import hashlib
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+import uuid
+import zlib
+from pathlib import Path
+from typing import IO
+
+from gymwright.core.errors import Breakage
+from gymwright.runs.secrets import Redactor
+from gymwright.sandbox import Snapshot
+from gymwright.sandbox.snapshot import reader_of
+
+
+class Snapshots:
+    """Every method blocks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def put(self, snapshot: Snapshot, redactor: Redactor) -> str:
+        with tempfile.TemporaryFile() as plain:
+            _rewrite(snapshot, plain, redactor)
+            digest = hashlib.file_digest(reader_of(plain.fileno()), "sha256").hexdigest()  # type: ignore[call-overload]
+            if not (file := self._file(digest)).exists():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                partial = self._folder / f"{uuid.uuid4().hex}.partial"
+                with partial.open("wb") as out:
+                    with gzip.GzipFile("", "wb", 1, out, mtime=0) as packed:
+                        shutil.copyfileobj(reader_of(plain.fileno()), packed)
+                    out.flush()
+                    os.fsync(out.fileno())
+                partial.replace(file)
+        return str(digest)
+
+    def get(self, digest: str) -> Snapshot:
+        snapshot = Snapshot()
+        try:
+            with gzip.open(self._file(digest)) as packed:
+                shutil.copyfileobj(packed, snapshot.file)
+        except (OSError, EOFError, zlib.error) as error:
+            raise Breakage(
+                f"its end state cannot be read: {error}", "its end state cannot be read"
+            ) from error
+        snapshot.file.flush()
+        return snapshot
+
+    def _file(self, digest: str) -> Path:
+        return self._folder / digest[:2] / f"{digest}.tar.gz"
+
+
+def _rewrite(snapshot: Snapshot, out: IO[bytes], redactor: Redactor) -> None:
+    """Only files keep their times, which `make` and Python's caches go by."""
+    with snapshot.open() as archive, tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT) as copy:
+        for entry in archive:
+            content = archive.extractfile(entry) if entry.isreg() else None
+            if content and redactor.values:
+                content = io.BytesIO(redactor.clean_bytes(content.read()))
+            entry.name, entry.linkname = redactor.clean(entry.name), redactor.clean(entry.linkname)
+            entry.pax_headers, entry.mtime = {}, entry.mtime * entry.isreg()
+            copy.addfile(entry, content)
+    out.flush()

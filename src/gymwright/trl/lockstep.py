@@ -1,0 +1,88 @@
+"""Sampling for a harness from the trainer's own model, which may only be used on the trainer's thread."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gymwright.models import Request, Tokens
+from gymwright.models.templated import Templated
+
+T = TypeVar("T")
+
+
+class Asked(NamedTuple):
+    prompt: Sequence[int]
+    max_tokens: int
+    answer: asyncio.Future[Tokens]
+
+
+class Lockstep:
+    """Rollouts wait here until every one that is still going does, and are then sampled as one batch."""
+
+    def __init__(self, rollouts: int) -> None:
+        self._going, self._waiting, self._changed = rollouts, list[Asked](), asyncio.Event()
+
+    async def sample(self, prompt: Sequence[int], max_tokens: int) -> Tokens:
+        self._waiting.append(asked := Asked(prompt, max_tokens, asyncio.get_running_loop().create_future()))
+        self._changed.set()
+        return await asked.answer
+
+    async def counting(self, rollout: Awaitable[T]) -> T:
+        try:
+            return await rollout
+        finally:
+            self._going -= 1
+            self._changed.set()
+
+    async def next_batch(self, answered: Sequence[tuple[Asked, Tokens]]) -> list[Asked]:
+        """Empty once every rollout has ended."""
+        for asked, tokens in answered:
+            if not asked.answer.done():
+                asked.answer.set_result(tokens)
+        while self._going and len(self._waiting) < self._going:
+            self._changed.clear()
+            await self._changed.wait()
+        batch, self._waiting = self._waiting, []
+        return batch if self._going else []
+
+
+class TrainersPolicy(Templated):
+    """One rollout's. All its turns, with what lies between them, must fit in `max_completion_length`."""
+
+    def __init__(self, lockstep: Lockstep, trainer: Any) -> None:
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        args, self._opening = trainer.args, 0
+        settings = {
+            "model": trainer.model.name_or_path,
+            "temperature": args.temperature,
+            "max_tokens": args.max_completion_length,
+        }
+        super().__init__(lockstep, tokenizer, trainer.eos_token_ids, settings, **trainer.chat_template_kwargs)
+
+    def room(self, prompt: Sequence[int], request: Request) -> int:
+        self._opening = self._opening or len(prompt)
+        return int(self.settings["max_tokens"]) - (len(prompt) - self._opening)
+
+
+def generate(trainer: Any, batch: Sequence[Asked]) -> list[tuple[Asked, Tokens]]:
+    """By the trainer's own means, so with its settings, and with vLLM if it has that. Blocks."""
+    config = None if trainer.use_vllm else trainer.generation_config
+    longest = config and config.max_new_tokens
+    try:
+        if config:
+            config.max_new_tokens = max(asked.max_tokens for asked in batch)
+        sampled, logprobs, *_ = trainer._generate_single_turn(
+            [list(asked.prompt) for asked in batch], None, {}, 1
+        )
+    finally:
+        if config:
+            config.max_new_tokens = longest
+    return [
+        (
+            asked,
+            Tokens(
+                asked.prompt, sampled[n][: asked.max_tokens], logprobs and logprobs[n][: asked.max_tokens]
+            ),
+        )
+        for n, asked in enumerate(batch)
+    ]
