@@ -16,7 +16,7 @@ run: .venv/.installed
 	@scripts/system-programs run
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
-test: .venv/.installed .venv-peers/.installed
+test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
 	@scripts/system-programs test
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
@@ -58,4 +58,11 @@ bench-verifiers: .venv/.installed
 	@echo "Installing the peers into .venv-peers"
 	@$(PYTHON) -m venv .venv-peers
 	@.venv-peers/bin/python $(PIP) --no-deps -r constraints/peers.txt
+	@touch $@
+
+# A plain folder, since it is shown inside a sandbox. Harbor asks for Python 3.12, which its ATIF classes do not need.
+.tools/agents/.installed: constraints/agents.txt | .venv/.installed
+	@echo "Installing mini-swe-agent into .tools/agents"
+	@rm -rf $(@D) && mkdir -p $(@D)
+	@$(BIN)/python $(PIP) --no-deps --ignore-requires-python --target $(@D) -r constraints/agents.txt
 	@touch $@

@@ -25,7 +25,7 @@ def both_ways(tokenizer: Any, review: str) -> dict[str, Any]:
         add_generation_prompt=True,
         tokenize=False,
     )
-    result = f"\n<|im_start|>tool\n{review}<|im_end|>\n<|im_start|>assistant\n"
+    result = f"\n<|im_start|>user\n{review}<|im_end|>\n<|im_start|>assistant\n"
     ids, labels = [], []
     for tray in ("left", "right"):
         parts = [

@@ -25,7 +25,7 @@ CHAT_TEMPLATE = """\
 {% if tools %}<|im_start|>system
 Tools:{% for tool in tools %} {{ tool.function.name }}\
 ({{ tool.function.parameters.properties | join(', ') }}){% endfor %}<|im_end|>
-{% endif %}{% for turn in messages %}<|im_start|>{{ turn.role }}
+{% endif %}{% for turn in messages %}<|im_start|>{{ 'user' if turn.role == 'tool' else turn.role }}
 {{ turn.content or '' }}{% for call in turn.tool_calls or [] %}\
 call {{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant

@@ -50,7 +50,7 @@ class GuessingWorld(World):
         )
 
 
-@pytest.mark.parametrize("target", ["example:echo", "example:reviews", Lab, Exam])
+@pytest.mark.parametrize("target", ["example:echo", "example:reviews", "example:sealed", Lab, Exam])
 async def test_every_check_passes(place, target):
     async with load(place(load(target), author_key="k"), author_key="k") as gym:
         assert await check_gym(gym) == []

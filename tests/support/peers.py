@@ -53,3 +53,11 @@ def long_texts():
     pieces = ["word", " ", " ", "   ", "\n", "\t", "\u00a0", "\u2003", "\u2028", "é", "😀", '"', "\\", "\r\n"]
     texts = ["".join(pick.choices(pieces, k=pick.randrange(2000, 9000))) for _ in range(98)]
     return [*texts, " " * 20_000, "x " * 400_000]
+
+
+AGENTS = Path(__file__).parents[2] / ".tools/agents"
+MINI_SWE_AGENT = (
+    "PYTHONPATH=/opt/agent MSWEA_CONFIGURED=1 MSWEA_COST_TRACKING=ignore_errors "
+    "LITELLM_LOCAL_MODEL_COST_MAP=True "
+    'python -m minisweagent --model openai/policy --yolo --exit-immediately --task "$GYMWRIGHT_PROMPT"'
+)

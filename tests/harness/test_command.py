@@ -1,0 +1,122 @@
+"""A command-line agent in the episode's sandbox."""
+
+import json
+
+import pytest
+
+from gymwright import Gate, Invalid, Item, ToolCall, Unsupported, load
+from gymwright.grading.verifiers import File, Forbidden
+from gymwright.harness import CommandAgent
+from gymwright.models import Endpoint, Scripted
+from gymwright.runs import Store, evaluate, regrade
+from gymwright.sandbox import Image
+from tests.support import engine
+from tests.support.grading import workshop
+from tests.support.sampling import completion
+from tests.support.tasks import paying_for, write_files, write_task
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+AGENT = """
+import json, os, subprocess, sys, urllib.request
+messages = [{"role": "user", "content": os.environ["GYMWRIGHT_PROMPT"]}]
+while True:
+    body = json.dumps({"model": "any", "messages": messages, "stream": "stream" in sys.argv}).encode()
+    key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    text = urllib.request.urlopen(urllib.request.Request(url, body, key)).read()
+    [choice] = json.loads(text.decode().removeprefix("data: ").split("\\n")[0])["choices"]
+    messages.append(turn := choice.get("message") or choice["delta"])
+    for call in turn.get("tool_calls") or sys.exit():
+        output = subprocess.getoutput(json.loads(call["function"]["arguments"])["command"])
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": output})
+    if "forget" in sys.argv:
+        del messages[1:]
+"""
+ENTRIES = Gate("offline", Forbidden("curl")), Item("made", File("made"))
+
+
+def bash(command):
+    return ToolCall(name="bash", input={"command": command})
+
+
+@pytest.fixture
+def agent(tmp_path):
+    folder = write_files(tmp_path / "agent", {"agent.py": AGENT})
+    return lambda policy, flag="", **budgets: CommandAgent(
+        policy, f"python3 /opt/agent/agent.py {flag}", folder, **budgets
+    )
+
+
+async def play(agent, target):
+    async with load(target) as gym:
+        return await agent.play(gym.open("train", 0))
+
+
+async def test_it_reaches_the_model_and_never_its_key(backend, agent, judge, tmp_path):
+    look = "touch made /opt/agent/x; env; cat /proc/*/environ | tr '\\0' '\\n'"
+    judge.script = [completion(calls=[("bash", json.dumps({"command": look}))]), completion("Done.")]
+    player = agent(Endpoint("m", f"{judge.url}/v1", api_key="the-real-key"))
+    with Store(tmp_path / "store") as store:
+        async with load(workshop(*ENTRIES, image=Image(engine.IMAGE))) as gym:
+            summary = await evaluate(gym, player, store)
+            assert (
+                (await regrade(store, store.run(summary.run), gym)).summary.mean_reward
+                == summary.mean_reward
+                == 1
+            )
+    assert judge.headers[0]["Authorization"] == "Bearer the-real-key" and judge.requests[0]["model"] == "m"
+    assert (
+        "OPENAI_API_KEY" in judge.heard and "Read-only" in judge.heard and "the-real-key" not in judge.heard
+    )
+
+
+@pytest.mark.parametrize(("flag", "contexts"), [("", 1), ("stream", 1), ("forget", 3)])
+async def test_its_turns_are_recorded_and_a_rubric_sees_its_calls(agent, flag, contexts):
+    rollout = await play(
+        agent(Scripted([bash("touch made; echo ok"), bash("curl -V"), "Done."]), flag), workshop(*ENTRIES)
+    )
+    assert [verdict.score for verdict in rollout.outcome.verdicts] == [0, 0] and rollout.outcome.verdicts[
+        1
+    ].skipped
+    assert (rollout.final_message, len(rollout.contexts), len(rollout.steps)) == ("Done.", contexts, 2)
+
+
+@pytest.mark.parametrize(
+    ("turn", "budget", "stop"),
+    [("touch made", {"max_turns": 2}, "turns"), ("touch made; sleep 99", {"max_seconds": 3}, "time")],
+)
+async def test_a_spent_budget_is_graded_on_what_is_there(agent, turn, budget, stop):
+    rollout = await play(agent(Scripted(lambda _: bash(turn)), **budget), workshop(*ENTRIES))
+    assert (rollout.reward, rollout.stop) == (1, stop)
+
+
+async def test_whose_fault_it_is(agent):
+    environment = workshop(*ENTRIES)
+    assert (await play(agent(Scripted([bash("touch made; kill -9 $PPID")])), environment)).reward == 1
+    failing = Scripted(lambda request: 1 / 0 if request.turn else bash("touch made"))
+    assert isinstance((await play(agent(failing), environment)).outcome, Invalid)
+    assert (
+        "no-such-agent"
+        in (await play(CommandAgent(Scripted([]), "no-such-agent"), environment)).outcome.reason
+    )
+    with pytest.raises(Unsupported, match="no sandbox"):
+        await play(agent(Scripted([])), "example:echo")
+
+
+async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):
+    steps = {
+        f"steps/{name}/{part}": text
+        for name in "ab"
+        for part, text in (
+            ("instruction.md", f"Make {name}"),
+            ("tests/test.sh", paying_for(f"[ -e {name} ]")),
+        )
+    }
+    task = write_task(
+        tmp_path / "task", '[[steps]]\nname = "a"\n[[steps]]\nname = "b"', solve=None, files=steps
+    )
+    policy = Scripted(
+        lambda request: "Done." if request.messages[1:] else bash(f"touch {request.messages[0].text[-1]}")
+    )
+    assert (await play(agent(policy), task)).reward == 1

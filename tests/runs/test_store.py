@@ -1,0 +1,172 @@
+import gzip
+import json
+import random
+import sqlite3
+import time
+
+import pytest
+
+from gymwright import Environment, GymwrightError, Item, ToolCall, load, tool
+from gymwright.core.ledger import TooManyInvalid
+from gymwright.grading.verifiers import File
+from gymwright.harness import Harness
+from gymwright.models import Noop, Reference, Scripted
+from gymwright.runs import Evaluation, Store, evaluate, regrade
+from tests.support.commands import run, started
+from tests.support.grading import workshop
+from tests.support.tasks import eventually, write_task
+
+SLOW = """
+import asyncio
+from gymwright import Environment
+
+class Slow(Environment):
+    @classmethod
+    def list_tasks(cls, split):
+        return [{"n": n} for n in range(250)]
+    def get_prompt(self):
+        return "Wait."
+    async def grade(self, message):
+        await asyncio.sleep(0.02)
+        return self.task_spec["n"] / 1000
+"""
+
+
+def test_a_run_killed_twenty_times_ends_with_each_result_once(tmp_path, store):
+    (tmp_path / "slow.py").write_text(SLOW)
+    command = [
+        "eval",
+        tmp_path / "slow.py",
+        "--policy",
+        "noop",
+        "--group",
+        4,
+        "--concurrency",
+        4,
+        "--resume",
+        "--json",
+    ]
+    draw, seen = random.Random(0), []
+
+    def rows():
+        return [row for each in store.runs() for row in store.rows(each, attempts=True)]
+
+    for kill in range(20):
+        with started(*command) as process:
+            if kill % 5:  # the others die while they start, or open the store
+                eventually(lambda: len(rows()) > len(seen))  # noqa: B023
+            time.sleep(draw.uniform(0, 0.1 if kill % 5 else 0.8))
+            assert process.poll() is None
+        assert set(seen) <= set(rows())
+        seen = rows()
+    assert 0 < len(seen) < 1000
+    report = json.loads(run(*command).stdout)
+    assert (report["rollouts"], report["invalid"], len(store.runs())) == (1000, 0, 1) and set(seen) <= set(
+        rows()
+    )
+    assert [(row.place.task, row.place.sample, row.reward) for row in rows()] == [
+        (task, sample, task / 1000) for task in range(250) for sample in range(4)
+    ]
+    assert all(store.read(row.id)[0] == {"n": row.place.task} for row in rows())
+
+
+def flaky(failures):
+    left = dict(failures)
+
+    class Flaky(Environment):
+        @classmethod
+        def list_tasks(cls, split):
+            return [{"n": n} for n in range(100)]
+
+        def get_prompt(self):
+            left[self.task_spec["n"]] = left.get(self.task_spec["n"], 0) - 1
+            return "Go." if left[self.task_spec["n"]] < 0 else 1 / 0
+
+        def grade(self, message):
+            return 1
+
+    return load(Flaky)
+
+
+async def test_invalid_rollouts_are_retried_and_their_attempts_kept(store):
+    gym, plan = flaky({0: 1, 1: 3}), {"num_tasks": 3}
+    summary = await evaluate(gym, Harness(Noop()), store, Evaluation(**plan))
+    assert (summary.mean_reward, summary.invalid, summary.retried) == (1, 1, 3)
+    attempts = store.rows(store.run("last"), attempts=True)
+    assert [(row.place.task, row.reward) for row in attempts] == [(0, None), (0, 1), *[(1, None)] * 3, (2, 1)]
+    assert "ZeroDivisionError" in attempts[0].cause
+    more = await evaluate(gym, Harness(Noop()), store, Evaluation(retries=3, **plan), resume=True)
+    assert (more.run, more.invalid, more.rollouts) == (summary.run, 0, 3)
+
+
+async def test_a_run_of_breakage_stops_and_resumes_only_as_it_was(store):
+    gym = flaky(dict.fromkeys(range(100), 9))
+    with pytest.raises(TooManyInvalid, match="ZeroDivisionError"):
+        await evaluate(gym, Harness(Noop()), store)
+    with pytest.raises(GymwrightError, match="another group, max_turns"):
+        await evaluate(gym, Harness(Noop(), max_turns=1), store, Evaluation(group=2), resume=True)
+    with store.writing(store.run("last")), pytest.raises(GymwrightError, match="still running"):
+        await evaluate(gym, Harness(Noop()), store, resume=True)
+
+
+async def test_a_groups_rollouts_share_a_seed_and_get_their_group_scores(store):
+    class Ranked(Environment):
+        @classmethod
+        def list_tasks(cls, split):
+            return [{"sound": True}, {"sound": False}]
+
+        def get_prompt(self):
+            return str(self.episode_seed)
+
+        def score_group(self, candidates):
+            return [float(len(each.messages[0].text)) for each in candidates if self.task_spec["sound"]]
+
+    words = iter(["a", "bb"] * 2)
+    await evaluate(
+        load(Ranked), Harness(Scripted(lambda _: next(words))), store, Evaluation(group=2, concurrency=1)
+    )
+    rows = store.rows(store.run("last"))
+    assert [row.reward for row in rows] == [1, 2, None, None]
+    assert [store.read(row.id)[1].prompt for row in rows] == [str(row.place.seed) for row in rows]
+    assert rows[0].place.seed == rows[1].place.seed != rows[2].place.seed
+
+
+async def test_secrets_are_never_stored(store, sandboxed):
+    class Leaky(workshop(Item("made", File("key.txt")))):
+        @tool
+        def tell(self) -> str:
+            return f"It is {self.secrets['token']}."
+
+    secret = 'hunter"2\\é'
+    calls = [
+        ToolCall(name="tell"),
+        ToolCall(name="write_file", input={"path": "key.txt", "content": secret}),
+        secret,
+    ]
+    plan = Evaluation(secrets={"token": secret})
+    await evaluate(load(Leaky), Harness(Scripted(calls), system_prompt=secret), store, plan)
+    again = await regrade(store, store.run("last"), load(Leaky), plan)
+    assert (again.summary.mean_reward, again.diverged) == (1, 0)
+    files = [file for file in store.folder.rglob("*") if file.is_file()]
+    contents = [gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files]
+    assert any(b"[secret]" in each for each in contents) and any(b"*****" in each for each in contents)
+    assert not any(b"hunter" in each for each in contents)
+
+
+async def test_equal_end_states_are_kept_once(store, sandboxed, tmp_path):
+    async with load(write_task(tmp_path / "task", solve="touch -d @5 answer")) as gym:
+        await evaluate(gym, Harness(Reference()), store, Evaluation(group=3))
+    assert len(list(store.folder.glob("snapshots/*/*"))) == 1
+
+
+def test_a_store_that_cannot_be_used_says_why(tmp_path, store):
+    with sqlite3.connect(store.folder / "runs.sqlite") as database:
+        database.execute("PRAGMA user_version = 99")
+    (tmp_path / "file").touch()
+    (tmp_path / "junk").mkdir()
+    (tmp_path / "junk/runs.sqlite").write_text("junk " * 999)
+    for name, said in [("store", "format 99"), ("file", "cannot be used"), ("junk", "not a database")]:
+        with pytest.raises(GymwrightError, match=said):
+            Store(tmp_path / name)
+    with pytest.raises(GymwrightError, match="holds no runs"):
+        Store(tmp_path / "nothing", create=False)
