@@ -15,6 +15,15 @@ from gymwright.models.chat_format import tools_out
 from gymwright.trl.training import Plan, train
 
 NEEDED_GAIN = 0.25
+# The review is harder to heed here, so the model is kept undecided for longer. A bonus this strong would
+# soon garble its calls, so it applies only while the choice of tray, one token in eight, is getting sure.
+SLOWER = {
+    "max_steps": 40,
+    "max_completion_length": 32,
+    "use_adaptive_entropy": True,
+    "entropy_target": 0.08,
+    **dict.fromkeys(["entropy_coef", "entropy_coef_min", "entropy_coef_max"], 0.4),
+}
 
 
 def both_ways(tokenizer: Any, review: str) -> dict[str, Any]:
@@ -45,7 +54,7 @@ def measure(seed: int) -> bool:
             model=str(Path(name, "warm-start")),
             output=Path(name, "trained"),
             spec={"indices": balanced_order(seed)},
-            config={**CONFIG, "seed": seed, "max_completion_length": 32},
+            config={**CONFIG, **SLOWER, "seed": seed},
             lora_rank=8,
             lora=LORA,
             harness={"max_turns": 2, "max_tokens": 10},
@@ -63,7 +72,7 @@ def measure(seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[301, 302, 303])
     print("| Seed | Before | After | Gain | Samples | Invalid |\n" + "|---" * 6 + "|", flush=True)
     met = [measure(seed) for seed in parser.parse_args().seeds]
     sys.exit(0 if all(met) else 1)

@@ -120,3 +120,5 @@ async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):
         lambda request: "Done." if request.messages[1:] else bash(f"touch {request.messages[0].text[-1]}")
     )
     assert (await play(agent(policy), task)).reward == 1
+    wrecking = Scripted([bash("touch a; ln -sf /bin/false /opt/venv/bin/python3")])
+    assert (await play(agent(wrecking), task)).reward == 0.5

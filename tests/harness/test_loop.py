@@ -188,6 +188,21 @@ async def test_whose_fault_a_servers_failure_is(judge, served, fault, graded):
     assert (await play(served, compaction="off")).reward == (0 if graded else None)
 
 
+async def test_a_servers_odd_ways(judge, served):
+    too_long = (
+        "This model's maximum context length is 4096 tokens (60 in the messages, 4096 in the completion)"
+    )
+    judge.script = [(500, "Failed to parse tool call arguments"), (400, too_long), completion("done")]
+    rollout = await play(served)
+    assert (
+        rollout.reward == 1
+        and "was not run" in rollout.messages[2].text
+        and "max_tokens" not in judge.requests[2]
+    )
+    judge.otherwise = completion("", finish="abort")
+    assert (await play(served)).reward is None
+
+
 async def test_the_token_budget_bounds_each_request(judge, served):
     judge.otherwise = completion(calls=[("say", '{"text": "hi"}')])
     assert (await play(served, max_tokens=7)).stop == "tokens"

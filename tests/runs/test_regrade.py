@@ -108,7 +108,9 @@ async def test_each_step_is_graded_from_its_own_state(store, tmp_path):
         for part, text in (("instruction.md", name), ("tests/test.sh", paying_for(f"[ $(ls) = {name} ]")))
     }
     task = write_task(tmp_path / "task", '[[steps]]\nname = "a"\n[[steps]]\nname = "b"', files=steps)
-    earlier = await played(store, task, [bash("touch a"), ToolCall(name="submit"), bash("mv a b")])
+    earlier = await played(
+        store, task, [[bash("sleep 0.1; touch a"), ToolCall(name="submit"), bash("mv a b")]]
+    )
     assert rewards(store, earlier.id) == [1] and not (await again(store, earlier, task)).changes
 
 

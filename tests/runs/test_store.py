@@ -8,7 +8,7 @@ import pytest
 
 from gymwright import Environment, GymwrightError, Item, ToolCall, load, tool
 from gymwright.core.ledger import TooManyInvalid
-from gymwright.grading.verifiers import File
+from gymwright.grading.verifiers import File, Pattern
 from gymwright.harness import Harness
 from gymwright.models import Noop, Reference, Scripted
 from gymwright.runs import Evaluation, Store, evaluate, regrade
@@ -132,14 +132,19 @@ async def test_a_groups_rollouts_share_a_seed_and_get_their_group_scores(store):
 
 
 async def test_secrets_are_never_stored(store, sandboxed):
-    class Leaky(workshop(Item("made", File("key.txt")))):
+    class Leaky(workshop(Item("made", File("key.txt", Pattern("^(?=hunte.)"))))):
         @tool
         def tell(self) -> str:
-            return f"It is {self.secrets['token']}."
+            return f"It is {self.secrets['token']}, or {self.secrets}."
+
+        @tool
+        def ramble(self) -> str:
+            return "x" * 7993 + self.secrets["token"] + "y" * 9000
 
     secret = 'hunter"2\\é'
     calls = [
         ToolCall(name="tell"),
+        ToolCall(name="ramble"),
         ToolCall(name="write_file", input={"path": "key.txt", "content": secret}),
         secret,
     ]
@@ -147,10 +152,34 @@ async def test_secrets_are_never_stored(store, sandboxed):
     await evaluate(load(Leaky), Harness(Scripted(calls), system_prompt=secret), store, plan)
     again = await regrade(store, store.run("last"), load(Leaky), plan)
     assert (again.summary.mean_reward, again.diverged) == (1, 0)
+    assert (await regrade(store, store.run("last"), load(Leaky))).diverged == 1
     files = [file for file in store.folder.rglob("*") if file.is_file()]
     contents = [gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files]
-    assert any(b"[secret]" in each for each in contents) and any(b"*****" in each for each in contents)
+    assert any(b"[secret: token]" in each for each in contents)
     assert not any(b"hunter" in each for each in contents)
+
+
+async def test_a_placeholder_is_no_secret(store, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "EMPTY")
+    await evaluate(flaky({}), Harness(Scripted(["EMPTY"])), store, Evaluation(num_tasks=1))
+    assert store.read(1)[1].final_message == "EMPTY"
+
+
+async def test_a_group_is_scored_again_when_it_gains_a_member_or_is_regraded(store):
+    def scoring(score):
+        members = {"score_group": lambda self, candidates: [score] * len(candidates), "grade": None}
+        return load(type("Flaky", (flaky({}).classes[0],), members))
+
+    draws = iter([1, 1, 0, 1])
+    agent = Harness(Scripted(lambda _: str(1 / next(draws))))
+    for retries in (0, 1):
+        await evaluate(
+            scoring(1), agent, store, Evaluation(num_tasks=1, group=3, retries=retries), resume=True
+        )
+    assert [row.reward for row in store.rows(store.run("last"))] == [1, 1, 1]
+    assert [change.after for change in (await regrade(store, store.run("last"), scoring(0.25))).changes] == [
+        0.25
+    ] * 3
 
 
 async def test_equal_end_states_are_kept_once(store, sandboxed, tmp_path):

@@ -14,7 +14,7 @@ def verdict(value, reason="because"):
 
 
 class Scripted:
-    """A step is a reply's text, an HTTP status, raw bytes, a constant above, or a function of the request."""
+    """A step is a reply's text, an HTTP status and perhaps a message, bytes, a constant, or a function."""
 
     def __init__(self):
         self.script, self.otherwise = [], verdict("pass")
@@ -64,8 +64,9 @@ def serving():
                 scripted.over.wait(30)
             if step in (HANG, HANG_UP):
                 return
+            step, said = step if isinstance(step, tuple) else (step, "scripted")
             status = step if isinstance(step, int) else 200
-            reply = {"error": {"message": "scripted"}} if status != 200 else _body(self.path, step)
+            reply = {"error": {"message": said}} if status != 200 else _body(self.path, step)
             with suppress(OSError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")

@@ -18,7 +18,7 @@ from tests.support.tiny import call, tiny_model
 UTTERANCES = [
     call("say", text="hi"),
     call("say", text="é", times=60),
-    call("look"),
+    call("look", n=2**70),
     call("crash"),
     "done",
     "no",

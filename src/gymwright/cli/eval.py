@@ -89,11 +89,11 @@ def eval(
     from gymwright.cli.progress import RunProgress, described, table
     from gymwright.harness import HarnessSettings, agent_for
     from gymwright.runs import Evaluation, Store, TaskSelection, evaluate
-    from gymwright.runs.origin import origin_of, secrets_in
+    from gymwright.runs.origin import origin_of
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
     options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key}
-    settings = HarnessSettings.of(read_config(harness or ())).model_dump(exclude_unset=True)
+    settings = HarnessSettings.of(read_config(harness or (), "--harness")).model_dump(exclude_unset=True)
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     chosen = policy or _likely_policy(model, base_url)
 
@@ -113,11 +113,17 @@ def eval(
                 concurrency=concurrency,
                 timeout=timeout,
                 secrets=read_secrets(secret or ()),
-                keys=secrets_in(options),
+                keys=[api_key, author_key],
             )
             await gym.check_split(plan.split)
             made = _policy(
-                chosen, model, base_url, model_key, sampling, read_config(request or ()), chat_template
+                chosen,
+                model,
+                base_url,
+                model_key,
+                sampling,
+                read_config(request or (), "--request"),
+                chat_template,
             )
             player, origin = agent_for(made, settings, agent, agent_files), origin_of(gym, target, options)
             with Store(store) as kept, progress:
@@ -128,7 +134,7 @@ def eval(
         with redirect_stdout(sys.stderr):  # environments print; standard output is the report's
             summary = asyncio.run(run())
     except (KeyboardInterrupt, GymwrightError):
-        if progress.run:
+        if progress.run and progress.done:
             print(f"Run {progress.run.id} is kept as far as it got; add --resume to go on.", file=sys.stderr)
         raise
     print(json.dumps(asdict(summary)) if as_json else table(described(summary)))

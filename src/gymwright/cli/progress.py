@@ -27,7 +27,7 @@ class RunProgress:
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal
         )
         self._task = self._bar.add_task("rollouts", total=None, note="")
-        self._done = self._invalid = 0
+        self.done = self._invalid = 0
         self._earned, self._said = 0.0, time.monotonic()
 
     def __enter__(self) -> Self:
@@ -42,15 +42,15 @@ class RunProgress:
         if not self.run:
             self._console.print(f"Run {run.id}" + (f", resumed at {len(rows)} of {total}" if rows else ""))
         self.run = run
-        self._done += len(rows)
+        self.done += len(rows)
         self._invalid += sum(row.reward is None for row in rows)
         self._earned += sum(row.reward or 0 for row in rows)
-        graded = self._done - self._invalid
+        graded = self.done - self._invalid
         note = f"reward {number(self._earned / graded if graded else None)}  invalid {self._invalid}"
-        self._bar.update(self._task, total=total, completed=self._done, note=note)
+        self._bar.update(self._task, total=total, completed=self.done, note=note)
         if self._bar.disable and time.monotonic() - self._said > LINE_SECONDS:
             self._said = time.monotonic()
-            self._console.print(f"{self._done}/{total}  {note}")
+            self._console.print(f"{self.done}/{total}  {note}")
 
 
 def number(value: float | None) -> str:

@@ -35,12 +35,12 @@ def regrade(
     """Grade a run's rollouts again, with no model, and show what changed. The old verdicts are kept."""
     from gymwright import runs
     from gymwright.cli.progress import RunProgress, described, number, table
-    from gymwright.runs.origin import origin_of, secrets_in
+    from gymwright.runs.origin import origin_of
 
     flags.use_sandbox(sandbox)
 
     async def again(kept: runs.Store) -> "Regraded":
-        earlier, gyms, origins, keys = kept.run(run), {}, {}, []
+        earlier, gyms, origins = kept.run(run), {}, {}
         if target and len(earlier.environments) > 1:
             raise GymwrightError(
                 f"run {earlier.id} has several environments, so --target cannot stand for them"
@@ -56,9 +56,11 @@ def regrade(
                 gym = next((each for each in found[1:] if each.info.name == played.info.name), found[0])
                 gyms[name] = await stack.enter_async_context(gym)
                 origins[name] = origin_of(gym, source, options).model_copy(update={"lock": None})
-                keys += secrets_in(options)
             plan = runs.Evaluation(
-                concurrency=concurrency, timeout=timeout, secrets=read_secrets(secret or ()), keys=keys
+                concurrency=concurrency,
+                timeout=timeout,
+                secrets=read_secrets(secret or ()),
+                keys=[api_key, author_key],
             )
             return await runs.regrade(
                 kept, earlier, gyms, plan, origins=origins, watch=stack.enter_context(RunProgress())

@@ -68,7 +68,7 @@ def train(
     from gymwright.trl import training
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    playing = read_config(harness or ())
+    playing = read_config(harness or (), "--harness")
     fields = {"max_steps": steps, "num_generations": group, "seed": seed}
     plan = training.Plan(
         targets=targets,

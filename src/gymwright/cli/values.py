@@ -14,17 +14,17 @@ _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 _CONSTANTS = {"True": True, "False": False, "None": None}  # but "none" is a choice of several fields
 
 
-def read_config(entries: Iterable[str]) -> dict[str, Any]:
+def read_config(entries: Iterable[str], flag: str = "--config") -> dict[str, Any]:
     """Each entry is `field=value`, a JSON object, or a JSON or YAML file. Later ones win."""
     config: dict[str, Any] = {}
     for entry in entries:
         name, equals, text = entry.partition("=")
         if entry.lstrip().startswith("{"):
-            config |= _fields(entry, "--config")
+            config |= _fields(entry, flag)
         elif equals and name.replace("-", "_").isidentifier():
             config[name.replace("-", "_")] = _value(text)
         else:
-            config |= _fields(_read(Path(entry)), entry)
+            config |= _fields(_read(Path(entry), flag), entry)
     return config
 
 
@@ -49,11 +49,11 @@ def _value(text: str) -> Any:
     return _CONSTANTS.get(text, text)
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, flag: str) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise GymwrightError(f"--config takes field=value or a file; {path}: {error.strerror}") from None
+        raise GymwrightError(f"{flag} takes field=value or a file; {path}: {error.strerror}") from None
 
 
 def _fields(text: str | bytes, source: str) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def _fields(text: str | bytes, source: str) -> dict[str, Any]:
     except ValueError:
         fields = _yaml(text, source)
     if not isinstance(fields, dict) or not all(isinstance(name, str) for name in fields):
-        raise GymwrightError(f"{source} must hold GRPOConfig fields by name, such as `beta: 0.04`")
+        raise GymwrightError(f"{source} must hold fields by name, such as `beta: 0.04`")
     return fields
 
 

@@ -86,7 +86,7 @@ class CommandAgent:
         if isinstance(why, Exception):
             raise why
         result = None if running.cancelled() else running.result()
-        if not (proxy.replies or why):
+        if not (conversation.turns or why):
             said = " ".join(result.text.split())[-500:] if result else ""
             raise Breakage(
                 f"the agent ended without a reply from the model: {said}", "the agent never reached the model"

@@ -77,7 +77,9 @@ class ModelProxy:
                     400, "This model's maximum context length is exceeded.", "context_length_exceeded"
                 )
             except Declined as declined:  # the agent wrote the request
-                return _error(400, declined.invalid.cause) if self.replies else self._end(declined)
+                return (
+                    _error(400, declined.invalid.cause) if self._conversation.turns else self._end(declined)
+                )
             except Exception as error:
                 return self._end(error)
         return _completion(reply, str(body.get("model")), stream=bool(body.get("stream")))

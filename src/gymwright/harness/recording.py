@@ -1,8 +1,9 @@
 """An episode with a record of all that is needed to grade it again."""
 
+import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from gymwright.core.blocks import JSONObject, flatten, text_of
 from gymwright.core.episode import Episode
@@ -18,6 +19,7 @@ HANDS_IN = "submit"
 class Recording:
     def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool) -> None:
         self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
+        self._turn = asyncio.Lock()
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -36,6 +38,11 @@ class Recording:
 
     async def call(self, name: str, arguments: JSONObject, outside: ToolOutput | None = None) -> ToolOutput:
         """`outside` is the output of a call that has already been run."""
+        # A snapshot must fall between two calls, and no later call may overtake the one that waits for it.
+        async with self._turn if self._keep_state and self.episode.workplace else nullcontext():
+            return await self._call(name, arguments, outside)
+
+    async def _call(self, name: str, arguments: JSONObject, outside: ToolOutput | None) -> ToolOutput:
         step = Step(
             tool=name,
             input={} if argument_problem(arguments) else arguments,

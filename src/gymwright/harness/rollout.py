@@ -68,6 +68,8 @@ class Rollout(BaseModel):
     completion_tokens: int = 0
     seconds: dict[str, float] = Field(default_factory=dict)
     """Spent on `setup`, `model`, `tools` and `grading`."""
+    masked: list[str] = Field(default_factory=list)
+    """The names of the secrets that a store has taken out of it."""
     states: list[Any] = Field(default_factory=list, exclude=True, repr=False)
     """Snapshots of the sandbox. The last is the end state."""
 

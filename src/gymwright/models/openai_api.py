@@ -13,6 +13,7 @@ from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Req
 
 _FOR_TOKENS = {"logprobs": True, "return_token_ids": True}
 _UNREAD_CALL = re.compile(r"failed to parse (tool call|input)|tool_use_failed", re.IGNORECASE)
+_COUNTS_THE_REPLY = re.compile(r"completion|max_tokens|output tokens")
 
 _without_tokens: set[tuple[str | None, str]] = set()
 """Servers that have refused to be asked for them."""
@@ -33,11 +34,30 @@ async def reply(endpoint: Endpoint, request: Request) -> Reply:
 
 
 async def _ask(endpoint: Endpoint, request: Request, extra: Mapping[str, Any]) -> Reply:
+    fields = _fields(endpoint, request)
     try:
-        async with openai.DefaultAsyncHttpxClient(verify=certificates()) as http:
+        return await _send(endpoint, request, fields, extra)
+    except ContextFull as full:
+        if not (_COUNTS_THE_REPLY.search(str(full)) and fields.pop("max_tokens", None)):
+            raise
+    return await _send(endpoint, request, fields, extra)  # the server then allows whatever room is left
+
+
+async def _keep_the_slip(response: Any) -> None:
+    """The SDK would retry it as a server's error, and the model would get a second draw for nothing."""
+    if response.status_code >= 500 and _UNREAD_CALL.search((await response.aread()).decode(errors="replace")):
+        response.headers["x-should-retry"] = "false"
+
+
+async def _send(
+    endpoint: Endpoint, request: Request, fields: Mapping[str, Any], extra: Mapping[str, Any]
+) -> Reply:
+    hooks = {"response": [_keep_the_slip] if request.tools else []}
+    try:
+        async with openai.DefaultAsyncHttpxClient(verify=certificates(), event_hooks=hooks) as http:
             client = openai.AsyncOpenAI(http_client=http, **endpoint.client_options)
             create = client.chat.completions.with_raw_response.create
-            answer = await create(**_fields(endpoint, request), extra_body={**extra, **endpoint.extra})
+            answer = await create(**fields, extra_body={**extra, **endpoint.extra})
             return _read(answer.http_response.json(), request)
     except openai.OpenAIError as error:
         if request.tools and _UNREAD_CALL.search(str(error)):  # some servers answer the model's slip so
@@ -63,6 +83,8 @@ def _fields(endpoint: Endpoint, request: Request) -> dict[str, Any]:
 
 def _read(body: Mapping[str, Any], request: Request) -> Reply:
     choice, usage = body["choices"][0], body.get("usage") or {}
+    if choice.get("finish_reason") in ("abort", "error"):
+        raise ChatError("the server broke its reply off")
     refused = choice.get("finish_reason") == "content_filter" or choice["message"].get("refusal")
     return Reply(
         turn_in({**choice["message"], "role": "assistant"}, str(request.turn)),

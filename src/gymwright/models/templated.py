@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from gymwright.core.blocks import JSONObject, Message, TextBlock, ToolCallBlock
 from gymwright.core.errors import GymwrightError
 from gymwright.models.chat_format import tools_out, turn_in, turns_out
-from gymwright.models.policy import ChatError, ContextFull, Reply, Request, Tokens
+from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request, Tokens
 
 
 class Sampler(Protocol):
@@ -68,9 +68,13 @@ class Templated:
     def _render(self, messages: Sequence[Message], request: Request) -> str:
         turns, tools = turns_out(messages, wire=False), tools_out(request.tools) or None
         options = {"add_generation_prompt": True, "tokenize": False, **self._options}
-        text: str = self._tokenizer.apply_chat_template(turns, tools=tools, **options)
+        try:
+            text: str = self._tokenizer.apply_chat_template(turns, tools=tools, **options)
+        except Exception as error:  # a template may raise anything
+            cause = "the chat template refuses the conversation"
+            raise Declined(f"{cause}: {error}", cause) from error
         if tools and not request.prefix and request.tools[0].name not in text:
-            raise ChatError(
+            raise Declined(
                 "the model's chat template drops tools; give one that can call them, such as qwen2_5"
             )
         return text

@@ -35,7 +35,7 @@ async def each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_on
 
 
 async def score_groups(store: Store, run: Run, open: Callable[[Place], Episode], at_once: int) -> None:
-    """For the environments that score groups. A group that has its scores is left as it is."""
+    """For the environments that score groups. A group is scored again only if it has gained a member."""
 
     async def score(rows: Sequence[Row]) -> None:
         rollouts = [(await asyncio.to_thread(store.read, row.id))[1] for row in rows]
@@ -51,6 +51,6 @@ async def score_groups(store: Store, run: Run, open: Callable[[Place], Episode],
             row for row in store.rows(run) if row.reward is not None and row.place.environment in scoring
         ]
         due = [
-            rows for rows in groups_of(graded) if rows[1:] and all(row.group_score is None for row in rows)
+            rows for rows in groups_of(graded) if rows[1:] and any(row.group_score is None for row in rows)
         ]
         await each(due, score, at_once)

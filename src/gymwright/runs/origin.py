@@ -24,8 +24,3 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
     whole = os.path.join(os.getcwd(), os.path.expanduser(text)).replace("/./", "/")  # noqa: PTH109, PTH111, PTH118
     return Played(info=gym.info, target=whole.removesuffix("/"), options=kept, lock=lock)
-
-
-def secrets_in(options: Mapping[str, Any]) -> list[str | None]:
-    """Among the keywords of `load`."""
-    return [*map(options.get, _KEYS), *map(os.environ.get, options.get("allow_env") or ())]

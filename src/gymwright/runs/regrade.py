@@ -55,7 +55,8 @@ async def regrade(
     by_name = dict.fromkeys(run.environments, gyms) if isinstance(gyms, Gym) else gyms
     origins = origins or {name: origin_of(gym) for name, gym in by_name.items()}
     new, rows = store.new_run("regrade", origins, run.settings, run.id), store.rows(run)
-    redactor, changes = Redactor([*plan.secrets.values(), *plan.keys]), list[Change]()
+    shown = [name for origin in origins.values() for name in origin.options.get("allow_env", ())]
+    redactor, found = Redactor(plan.secrets, {"allow_env": shown}, plan.keys), dict[int | None, Change]()
 
     def open(place: Place) -> Episode:
         gym, dense = by_name[place.environment], run.settings.get("dense")
@@ -68,7 +69,7 @@ async def regrade(
         outcome = rollout.outcome
         if rollout.stop != "broken":  # or there is nothing to grade
             try:
-                outcome = await Replay(rollout, store.snapshots.get, redactor).grade(open(row.place))
+                outcome = await Replay(rollout, store.snapshots, redactor).grade(open(row.place))
             except UnknownTask as error:
                 outcome = Invalid(f"{DIVERGED}: {error}", DIVERGED)
         graded = rollout.model_copy(update={"outcome": outcome})
@@ -78,19 +79,10 @@ async def regrade(
         verdicts = {
             name: (old.get(name), now.get(name)) for name in old | now if old.get(name) != now.get(name)
         }
-        if verdicts or rollout.reward != graded.reward:
-            reason = redactor.clean(outcome.reason) if isinstance(outcome, Invalid) else None
-            changes.append(
-                Change(
-                    row.id,
-                    place.task,
-                    place.sample,
-                    rollout.reward,
-                    graded.reward,
-                    {} if reason else verdicts,
-                    reason,
-                )
-            )
+        reason = redactor.clean(outcome.reason) if isinstance(outcome, Invalid) else None
+        found[row.id] = Change(
+            row.id, place.task, place.sample, row.reward, None, {} if reason else verdicts, reason
+        )
 
     with store.writing(new):
         watch(new, len(rows), [])
@@ -98,7 +90,10 @@ async def regrade(
         await score_groups(store, new, open, plan.concurrency)
         store.save_run(new.model_copy(update={"finished": True}))
     summary = Summary.of(store, new)
-    changes.sort(key=lambda change: (change.task, change.sample))
+    changes = [
+        found[row.place.source]._replace(after=row.reward) for row in store.rows(new)
+    ]  # with group scores
+    changes = [change for change in changes if change.verdicts or change.before != change.after]
     return Regraded(summary, run.id, mean_reward(rows), changes, summary.causes.get(DIVERGED, 0))
 
 

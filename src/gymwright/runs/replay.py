@@ -1,7 +1,6 @@
 """Grading a stored rollout again, with no model."""
 
 import asyncio
-from collections.abc import Callable
 
 from gymwright.core.blocks import flatten, text_of
 from gymwright.core.episode import BROKEN, Episode
@@ -11,7 +10,7 @@ from gymwright.core.tools import ToolOutput
 from gymwright.grading.verifier import brief
 from gymwright.harness import Rollout, Step
 from gymwright.runs.secrets import Redactor
-from gymwright.sandbox import Snapshot
+from gymwright.runs.snapshots import Snapshots
 from gymwright.sandbox.workplace import Workplace
 
 DIVERGED = "the replay diverged"
@@ -20,10 +19,12 @@ DIVERGED = "the replay diverged"
 class Replay:
     """A sandbox gets its files back, and no command of the agent's runs. Other calls are made again."""
 
-    def __init__(self, rollout: Rollout, snapshot: Callable[[str], Snapshot], redactor: Redactor) -> None:
-        self._rollout, self._snapshot, self._redactor = rollout, snapshot, redactor
+    def __init__(self, rollout: Rollout, snapshots: Snapshots, redactor: Redactor) -> None:
+        self._rollout, self._snapshots, self._redactor = rollout, snapshots, redactor
 
     async def grade(self, episode: Episode) -> Outcome:
+        for name in set(self._rollout.masked) - self._redactor.secrets.keys():
+            return Invalid(f"{DIVERGED}: it held the secret {name!r}; give that again", DIVERGED)
         async with episode:
             try:
                 return episode.outcome or await self._play(episode)
@@ -42,7 +43,7 @@ class Replay:
         for number, step in enumerate(rollout.steps, 1):
             if place and (step.finished or step.state is not None):
                 await self._restore(place, -1 if step.state is None else step.state)
-            output = await self._take(episode, place, step)
+            output = await self._take(episode, place, Step(**self._redactor.restore(dict(step))))
             if isinstance(episode.outcome, Invalid) or (step.finished and episode.outcome):
                 return episode.outcome  # the last output may tell the verdict, so it may differ
             if step.output == BROKEN:
@@ -58,7 +59,7 @@ class Replay:
                 )
         if place:
             await self._restore(place, -1)
-        return await episode.finish(rollout.final_message)
+        return await episode.finish(self._redactor.restore(rollout.final_message))
 
     async def _take(self, episode: Episode, place: Workplace | None, step: Step) -> ToolOutput:
         if step.tool is None:
@@ -73,4 +74,6 @@ class Replay:
         )
 
     async def _restore(self, place: Workplace, number: int) -> None:
-        await place.restore(await asyncio.to_thread(self._snapshot, self._rollout.states[number]))
+        await place.restore(
+            await asyncio.to_thread(self._snapshots.get, self._rollout.states[number], self._redactor)
+        )

@@ -1,7 +1,9 @@
 """Playing every rollout of an evaluation, once each, however often it is stopped."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +19,8 @@ from gymwright.runs.records import Place, Played, Row, Run
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
 from gymwright.runs.summary import Summary
+
+logger = logging.getLogger(__name__)
 
 Watcher = Callable[[Run, int, Sequence[Row]], None]
 """Given the run, how many results it will have, and those that have just come. First, those from before."""
@@ -64,9 +68,8 @@ async def evaluate(
     )
     if not (indices := indices[: plan.num_tasks]):
         raise GymwrightError(f"no task of {name} is selected from its split {plan.split!r}")
-    redactor = Redactor(
-        [*plan.secrets.values(), *plan.keys, getattr(getattr(agent, "policy", None), "api_key", None)]
-    )
+    keys = [*plan.keys, getattr(getattr(agent, "policy", None), "api_key", None)]
+    redactor = Redactor(plan.secrets, origin.options, keys)
     fixed = {key: getattr(plan, key) for key in ("split", "num_tasks", "indices", "group", "seed", "dense")}
     settings = redactor.clean({**fixed, **agent.settings})
     run = (resume and _earlier(store, origin, settings)) or store.new_run("eval", {name: origin}, settings)
@@ -101,7 +104,8 @@ async def evaluate(
                 return
             place = replace(place, attempt=place.attempt + 1)
 
-    with store.writing(run):
+    with store.writing(run), ExitStack() as afterwards:
+        afterwards.callback(store.drop_if_empty, run)
         rows = store.rows(run)
         watch(run, total, list(filter(is_result, rows)))
         ledger.cover(plan.group * (plan.retries + 1))
@@ -138,7 +142,9 @@ def _earlier(store: Store, origin: Played, settings: dict[str, Any]) -> Run | No
     ]
     if same := [run for run in runs if not differences(run)]:
         return same[0]
-    if runs and not runs[0].finished:
-        changed = ", ".join(differences(runs[0]))
-        raise GymwrightError(f"run {runs[0].id} had another {changed}; give the same, or leave --resume out")
+    if runs:
+        changed = f"run {runs[0].id} had another {', '.join(differences(runs[0]))}"
+        if not runs[0].finished:
+            raise GymwrightError(f"{changed}; give the same, or leave --resume out")
+        logger.warning("%s, so this is a new run", changed)
     return None

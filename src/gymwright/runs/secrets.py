@@ -1,48 +1,118 @@
 """Keeping secrets out of a store, wherever an environment or an agent has repeated them."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-MASK = "[secret]"
+from gymwright.core.world import Secrets
+
 SHORTEST = 4
 """Anything shorter would be found everywhere."""
+SHORTEST_KEY = 12
+"""A shorter key is a placeholder, such as vLLM's EMPTY."""
 
-_OUR_KEYS = (
-    "GYMWRIGHT_JUDGE_KEY",
-    "GYMWRIGHT_MODEL_KEY",
-    "OPENAI_API_KEY",
-    "ANTHROPIC_API_KEY",
-    "OPENREWARD_API_KEY",
+_KEY_VARIABLES = (
+    "GYMWRIGHT_JUDGE_KEY GYMWRIGHT_MODEL_KEY OPENAI_API_KEY ANTHROPIC_API_KEY OPENREWARD_API_KEY".split()
 )
+_CUT = re.compile(r"(\n\[[\d,]+ \w+ left out\]\n)")
 
 
 class Redactor:
-    def __init__(self, secrets: Iterable[object] = ()) -> None:
-        values = [
-            each[0] if isinstance(each, tuple) else each
-            for each in (*secrets, *map(os.environ.get, _OUR_KEYS))
-        ]
-        kept = {value for value in values if isinstance(value, str) and len(value) >= SHORTEST}
-        self.values = sorted(kept, key=len, reverse=True)
+    """A mask holds its secret's name, so whoever has the secret can put it back for a replay."""
 
-    def finds(self, value: Any) -> bool:
-        text = json.dumps(value, default=str) if self.values else ""
-        return any(json.dumps(secret)[1:-1] in text for secret in self.values)
+    def __init__(
+        self,
+        secrets: Secrets | None = None,
+        options: Mapping[str, Any] | None = None,
+        keys: Iterable[str | None] = (),
+    ) -> None:
+        """`options` are keywords of `load`."""
+        options = options or {}
+        named = {name: os.environ.get(name, "") for name in options.get("allow_env") or ()}
+        named |= {
+            name: value if isinstance(value, str) else value[0] for name, value in (secrets or {}).items()
+        }
+        found = {
+            *keys,
+            options.get("api_key"),
+            options.get("author_key"),
+            *map(os.environ.get, _KEY_VARIABLES),
+        }
+        named |= {
+            f"key {_tag(key)[:4]}": key
+            for key in found - {*named.values()}
+            if key and len(key) >= SHORTEST_KEY
+        }
+        longest_first = sorted(named.items(), key=lambda pair: -len(pair[1]))
+        self.secrets = {name: value for name, value in longest_first if len(value) >= SHORTEST}
 
-    def clean(self, value: Any) -> Any:
-        """Of JSON data."""
-        if isinstance(value, str):
-            for secret in self.values:
-                value = value.replace(secret, MASK)
-            return value
-        if isinstance(value, Mapping):
-            return {self.clean(key): self.clean(item) for key, item in value.items()}
-        return [self.clean(item) for item in value] if isinstance(value, list | tuple) else value
+    def clean(self, value: Any, found: set[str] | None = None) -> Any:
+        """Of JSON data. The names of the secrets that it held are added to `found`."""
 
-    def clean_bytes(self, data: bytes) -> bytes:
-        """Each becomes as many stars, so an archive stays whole."""
-        for secret in (value.encode(errors="replace") for value in self.values):
-            data = data.replace(secret, b"*" * len(secret))
+        def mask(text: str) -> str:
+            for name, secret in self.secrets.items():
+                masked = text
+                for spelling in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+                    masked = masked.replace(spelling, _mask(name))
+                masked = _without_stumps(masked, secret)
+                if found is not None and masked != text:
+                    found.add(name)
+                text = masked
+            return text
+
+        return _each_text(value, mask) if self.secrets else value
+
+    def restore(self, value: Any) -> Any:
+        def unmask(text: str) -> str:
+            for name, secret in self.secrets.items():
+                text = text.replace(_mask(name), secret)
+            return text
+
+        return _each_text(value, unmask)
+
+    def clean_bytes(self, data: bytes, found: set[str]) -> bytes:
+        """Each becomes as many other bytes, so a database or a program stays whole."""
+        for name, secret, filler in self._fillers():
+            if secret in data:
+                found.add(name)
+                data = data.replace(secret, filler)
         return data
+
+    def restore_bytes(self, data: bytes) -> bytes:
+        for _, secret, filler in self._fillers():
+            data = data.replace(filler, secret)
+        return data
+
+    def _fillers(self) -> Iterable[tuple[str, bytes, bytes]]:
+        for name, value in self.secrets.items():
+            secret = value.encode(errors="replace")
+            yield name, secret, f"*{_tag(name)[:8]}".encode().ljust(len(secret), b"*")[: len(secret)]
+
+
+def _mask(name: str) -> str:
+    return f"[secret: {name}]"
+
+
+def _tag(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _without_stumps(text: str, secret: str) -> str:
+    """Where a long output was cut, the cut may have gone through the secret."""
+    parts, sizes = _CUT.split(text), range(len(secret) - 1, SHORTEST - 1, -1)
+    for cut in range(1, len(parts), 2):
+        before, after = parts[cut - 1], parts[cut + 1]
+        parts[cut - 1] = next((before[:-size] for size in sizes if before.endswith(secret[:size])), before)
+        parts[cut + 1] = next((after[size:] for size in sizes if after.startswith(secret[-size:])), after)
+    return "".join(parts)
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _each_text(item, change) for key, item in value.items()}
+    return [_each_text(item, change) for item in value] if isinstance(value, list | tuple) else value

@@ -9,6 +9,8 @@ import tarfile
 import tempfile
 import uuid
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -24,22 +26,25 @@ class Snapshots:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def put(self, snapshot: Snapshot, redactor: Redactor) -> str:
+    def put(self, snapshot: Snapshot, redactor: Redactor, found: set[str]) -> str:
+        """The names of the secrets that it held are added to `found`."""
         with tempfile.TemporaryFile() as plain:
-            _rewrite(snapshot, plain, redactor)
+            clean = partial(redactor.clean_bytes, found=found) if redactor.secrets else None
+            _rewrite(snapshot, plain, clean)
             digest = hashlib.file_digest(reader_of(plain.fileno()), "sha256").hexdigest()  # type: ignore[call-overload]
             if not (file := self._file(digest)).exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                partial = self._folder / f"{uuid.uuid4().hex}.partial"
-                with partial.open("wb") as out:
+                draft = self._folder / f"{uuid.uuid4().hex}.partial"
+                with draft.open("wb") as out:
                     with gzip.GzipFile("", "wb", 1, out, mtime=0) as packed:
                         shutil.copyfileobj(reader_of(plain.fileno()), packed)
                     out.flush()
                     os.fsync(out.fileno())
-                partial.replace(file)
+                draft.replace(file)
         return str(digest)
 
-    def get(self, digest: str) -> Snapshot:
+    def get(self, digest: str, redactor: Redactor | None = None) -> Snapshot:
+        """With the redactor's secrets put back."""
         snapshot = Snapshot()
         try:
             with gzip.open(self._file(digest)) as packed:
@@ -49,20 +54,25 @@ class Snapshots:
                 f"its end state cannot be read: {error}", "its end state cannot be read"
             ) from error
         snapshot.file.flush()
-        return snapshot
+        if not (redactor and redactor.secrets):
+            return snapshot
+        _rewrite(snapshot, (restored := Snapshot()).file, redactor.restore_bytes)
+        return restored
 
     def _file(self, digest: str) -> Path:
         return self._folder / digest[:2] / f"{digest}.tar.gz"
 
 
-def _rewrite(snapshot: Snapshot, out: IO[bytes], redactor: Redactor) -> None:
+def _rewrite(snapshot: Snapshot, out: IO[bytes], change: Callable[[bytes], bytes] | None) -> None:
     """Only files keep their times, which `make` and Python's caches go by."""
     with snapshot.open() as archive, tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT) as copy:
         for entry in archive:
             content = archive.extractfile(entry) if entry.isreg() else None
-            if content and redactor.values:
-                content = io.BytesIO(redactor.clean_bytes(content.read()))
-            entry.name, entry.linkname = redactor.clean(entry.name), redactor.clean(entry.linkname)
+            if change:
+                content = content and io.BytesIO(change(content.read()))
+                entry.name, entry.linkname = (
+                    os.fsdecode(change(os.fsencode(n))) for n in (entry.name, entry.linkname)
+                )
             entry.pax_headers, entry.mtime = {}, entry.mtime * entry.isreg()
             copy.addfile(entry, content)
     out.flush()

@@ -95,6 +95,11 @@ class Store:
         )
         return run
 
+    def drop_if_empty(self, run: Run) -> None:
+        self._query(
+            "DELETE FROM runs WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM rollouts WHERE run = ?1)", run.id
+        )
+
     def runs(self) -> list[Run]:
         """The newest first."""
         return [
@@ -132,17 +137,17 @@ class Store:
     def add(self, run: Run, place: Place, task: JSONObject, rollout: Rollout, redactor: Redactor) -> Row:
         """It supersedes earlier attempts in its place, which are kept."""
         body = json.loads(json.dumps(rollout.model_dump(exclude={"segments"}), default=str))
-        segments = [segment.model_dump() for segment in rollout.segments]
-        if redactor.finds([body, task]):
-            body, task = redactor.clean(body), redactor.clean(task)
+        segments, found = [segment.model_dump() for segment in rollout.segments], set[str]()
+        body, task = redactor.clean(body, found), redactor.clean(task)
+        if found:
             body["no_tokens"], segments = "they would have spelt a secret", []
             for message in body["messages"]:
                 message["detail"] = None
         with self._failing():
             states = [
-                each if isinstance(each, str) else self.snapshots.put(each, redactor)
-                for each in rollout.states
+                s if isinstance(s, str) else self.snapshots.put(s, redactor, found) for s in rollout.states
             ]
+        body["masked"] = sorted({*found, *rollout.masked})
         cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
         measures = (rollout.reward, cause, rollout.stop, *spent, None)
@@ -169,7 +174,8 @@ class Store:
                         "UPDATE rollouts SET reward = NULL, cause = ? WHERE id = ?", [scores.cause, row.id]
                     )
                 else:
-                    update = "UPDATE rollouts SET reward = reward + ?, group_score = ? WHERE id = ?"
+                    update = "UPDATE rollouts SET reward = reward - coalesce(group_score, 0) + ?, "
+                    update += "group_score = ? WHERE id = ?"
                     database.execute(update, [scores[number], scores[number], row.id])
 
     def rows(self, run: Run, *, attempts: bool = False) -> list[Row]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gymwright.core.blocks import JSONObject
 from gymwright.core.world import TaskRef
 from gymwright.harness import Rollout
-from gymwright.runs.origin import origin_of, secrets_in
+from gymwright.runs.origin import origin_of
 from gymwright.runs.records import Place, Run
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
@@ -48,7 +48,7 @@ class TrainingLog:
             "api_key": asked.api_key,
             "author_key": asked.author_key,
         }
-        redactor, spec = Redactor([*asked.secrets.values(), *secrets_in(options)]), await gym.task(*task)
+        redactor, spec = Redactor(asked.secrets, options), await gym.task(*task)
         group, self._groups = self._groups, self._groups + 1
         with Store(self.folder) as store:
             dense = asked.reward == "sum" if asked.reward else None

@@ -66,7 +66,15 @@ def chat(one: Exported) -> Iterator[Record]:
         if own and context[own[-1]] not in taught:
             taught.update(context)
             messages = turns_out([rollout.messages[place] for place in context[: own[-1] + 1]], wire=False)
-            yield {"messages": messages, "tools": tools_out(rollout.tools), **one.heading}
+            yield {
+                "messages": json.loads(json.dumps(messages), parse_int=_integer),
+                "tools": tools_out(rollout.tools),
+                **one.heading,
+            }
+
+
+def _integer(digits: str) -> int | str:
+    return int(digits) if len(digits) < 19 else digits  # `datasets` would refuse the whole file
 
 
 def tokens(one: Exported) -> Iterator[Record]:
