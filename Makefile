@@ -18,7 +18,7 @@ run: .venv/.installed
 
 test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
 	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

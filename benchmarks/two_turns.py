@@ -15,15 +15,9 @@ from gymwright.models.chat_format import tools_out
 from gymwright.trl.training import Plan, train
 
 NEEDED_GAIN = 0.25
-# The review is harder to heed here, so the model is kept undecided for longer. A bonus this strong would
-# soon garble its calls, so it applies only while the choice of tray, one token in eight, is getting sure.
-SLOWER = {
-    "max_steps": 40,
-    "max_completion_length": 32,
-    "use_adaptive_entropy": True,
-    "entropy_target": 0.08,
-    **dict.fromkeys(["entropy_coef", "entropy_coef_min", "entropy_coef_max"], 0.4),
-}
+# The review is harder to heed here, so the model must stay undecided for longer. The bonus for that is kept
+# to the one token in eight that chooses the tray: on the others, it would garble the calls.
+SLOWER = {"max_steps": 40, "max_completion_length": 32, "top_entropy_quantile": 0.125, "entropy_coef": 0.06}
 
 
 def both_ways(tokenizer: Any, review: str) -> dict[str, Any]:
@@ -72,7 +66,7 @@ def measure(seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[301, 302, 303])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[401, 402, 403])
     print("| Seed | Before | After | Gain | Samples | Invalid |\n" + "|---" * 6 + "|", flush=True)
     met = [measure(seed) for seed in parser.parse_args().seeds]
     sys.exit(0 if all(met) else 1)
