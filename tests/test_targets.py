@@ -88,7 +88,7 @@ def test_a_bad_file_names_its_fault(tmp_path, source, message):
     ("target", "message"),
     [
         ("missing/env.py", "no such file"),
-        ("example:nope", "there is echo, reviews"),
+        ("example:nope", "there is echo, math"),
         ("owner/name", "set OPENREWARD_API_KEY"),
         ("localhost:8080", "a target is"),
         ("ftp://localhost", "not a server's URL"),

@@ -323,7 +323,7 @@ if os.fork():
 print(factory().reset(), flush=True)
 """
     done = subprocess.run(
-        [sys.executable, "-c", code, serve(Lab)], capture_output=True, text=True, check=True
+        [sys.executable, "-c", code, serve(Lab)], capture_output=True, text=True, check=True, timeout=100
     )
     assert done.stdout == "Task train-0\n" * 2
 

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import functools
 import os
+import selectors
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -27,7 +28,8 @@ class Background:
         self._waiting_since = 0.0
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        # A forked child shares its parent's epoll, and at its exit would make that deaf to our sockets.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         threading.Thread(target=self._loop.run_forever, name="gymwright-trl", daemon=True).start()
         atexit.register(self._exit)
 
