@@ -7,24 +7,39 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test lint bench-learning bench-sandboxes bench-two-turns bench-verifiers
+.PHONY: run test test-audit lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
 
-run: .venv/.installed
+# The audit needs no torch, so it comes before the long installation.
+run: .venv/.core
 	@scripts/system-programs run
+	@$(BIN)/python -m demo.audit
+	@$(MAKE) --no-print-directory --silent .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
 	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough'
+
+test-audit: .venv/.installed
+	@scripts/system-programs test
+	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-audit: .venv/.installed .venv-peers/.installed
+	@scripts/system-programs test
+	@$(BIN)/python -m benchmarks.audit.planted --gradecheck .venv-peers/bin/gradecheck
+
+bench-humaneval-audit: .venv/.core
+	@scripts/system-programs run
+	@$(BIN)/python -m benchmarks.audit.humaneval $(DATA)
 
 bench-learning: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning
@@ -40,12 +55,17 @@ bench-verifiers: .venv/.installed
 	@scripts/system-programs run
 	@$(BIN)/python -m benchmarks.verifiers $(DATA)
 
+.venv/.core: pyproject.toml $(PINS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@echo "Installing gymwright into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python $(PIP) -c $(PINS) -e .
+	@touch $@
+
 # On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
 # pip is set up to look, or else from PyTorch's own index.
-.venv/.installed: pyproject.toml $(PINS)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	@echo "Installing into .venv"
-	@$(PYTHON) -m venv .venv
+.venv/.installed: .venv/.core
+	@echo "Installing torch, TRL and the development tools"
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null || \
 		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' --index-url $(TORCH_CPU_INDEX); \

@@ -1,4 +1,4 @@
-"""What `make run` runs: SmolLM2-135M learns `example:reviews` over HTTP, on a CPU."""
+"""What `make run` runs: an audit, and then SmolLM2-135M learns `example:reviews` over HTTP, on a CPU."""
 
 import os
 

@@ -23,6 +23,7 @@ from gymwright.core.blocks import (
 from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError, ToolError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import Candidate
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.version import __version__
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "SUPPORTED_MESSAGE_BLOCK_TYPES",
     "Blocks",
+    "Candidate",
     "Environment",
     "Episode",
     "Gate",

@@ -17,6 +17,7 @@ from gymwright.core.blocks import (
 )
 from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.core.gym import Split
+from gymwright.core.hints import Candidate
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
 from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall
@@ -95,6 +96,11 @@ class Environment:
             raise Unsupported(f"tasks are made on demand; ask for at most {MAX_GENERATED_TASKS:,} at a time")
         with closing(Worker()) as worker:
             return [await worker.run(cls.get_task, split, index) for index in indices]
+
+    @classmethod
+    def audit_candidates(cls, task: JSONObject) -> MaybeAwaitable[Iterable[Candidate]]:
+        """Submissions whose rewards are known, for `gymwright audit` to check."""
+        return ()
 
     # One episode
 

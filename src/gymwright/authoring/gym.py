@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gymwright.authoring.digest import source_digest
+from gymwright.authoring.digest import source_digest, source_files
 from gymwright.authoring.environment import Environment, tools_of
 from gymwright.authoring.rubrics import rubric_for
 from gymwright.authoring.settings import with_settings
@@ -16,6 +16,7 @@ from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import AuditHints, Candidate
 from gymwright.core.outcome import is_reward
 from gymwright.core.threads import run_alone
 from gymwright.core.tools import ListToolsOutput
@@ -91,6 +92,14 @@ class EnvironmentGym(Gym):
     async def tools(self) -> ListToolsOutput:
         return self._blueprint.listing
 
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        ask, task = partial(self._ask, what="listing the candidates"), await self.task(split, index)
+        candidates = await ask(list, await ask(self._environment.audit_candidates, task))
+        if not all(isinstance(each, Candidate) for each in candidates):
+            raise DeclarationError(f"{self._environment.__name__}.audit_candidates must give Candidates")
+        files = sorted(source_files(self.classes) or ())
+        return AuditHints(candidates, "\n".join(file.read_text(errors="replace") for file in files), True)
+
     def world(self, request: EpisodeRequest) -> World:
         make = partial(EnvironmentWorld, self._blueprint, request, self.task)
         has_rubric = "rubric" in self._blueprint.hooks
@@ -138,7 +147,15 @@ def _splits_of(environment: type[Environment]) -> list[Split]:
 def _check_complete(blueprint: Blueprint) -> None:
     environment, hooks = blueprint.environment, blueprint.hooks
     name = environment.__name__
-    for hook in ("name", "list_splits", "list_tasks", "num_tasks", "get_task", "get_task_range"):
+    for hook in (
+        "name",
+        "list_splits",
+        "list_tasks",
+        "num_tasks",
+        "get_task",
+        "get_task_range",
+        "audit_candidates",
+    ):
         if not isinstance(inspect.getattr_static(environment, hook), classmethod | staticmethod):
             raise DeclarationError(f"{name}.{hook} must be a @classmethod")
     for hook in ("name", "list_splits"):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gymwright.cli.audit import audit
 from gymwright.cli.doctor import doctor
 from gymwright.cli.eval import eval
 from gymwright.cli.export import export
@@ -19,7 +20,7 @@ from gymwright.core.errors import GymwrightError
 from gymwright.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (new, serve, eval, signal, regrade, export, lock, train, doctor):
+for command in (new, serve, eval, audit, signal, regrade, export, lock, train, doctor):
     app.command()(command)
 
 

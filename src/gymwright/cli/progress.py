@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
@@ -53,6 +54,16 @@ class RunProgress:
             self._console.print(f"{self.done}/{total}  {note}")
 
 
+@contextmanager
+def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on standard error, where that is a terminal. It is told how many are done, and of how many."""
+    console = Console(file=sys.stderr)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(what, total=None)
+    with bar if console.is_terminal else nullcontext():
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
 def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
@@ -71,6 +82,7 @@ def described(summary: "Summary") -> dict[str, object]:
         "Mean reward": f"{number(summary.mean_reward)}  ({summary.rollouts - summary.invalid} graded)",
         "Invalid": f"{summary.invalid}" + (f"  ({counted(summary.causes)})" if summary.invalid else ""),
         "Retried": summary.retried or "",
+        "Flagged": counted(summary.flags),
         "Ended by": counted(summary.stops),
         "Tokens sampled": f"{summary.completion_tokens:,}" if summary.completion_tokens else "",
     }

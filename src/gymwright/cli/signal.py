@@ -78,7 +78,9 @@ def _show(report: "Signal", listed: int) -> None:
         "Invalid": f"{report.invalid} of {report.rollouts}"
         + f"  ({counted(report.causes)})" * bool(report.invalid),
     }
-    print(table(lines))
+    print(table(lines | {"Flagged": f"{len(report.flagged)} rollouts" if report.flagged else ""}))
+    for each in report.flagged[:listed]:
+        print(f"  rollout {each.rollout}, task {each.task}, reward {number(each.reward)}:", *each.flags)
 
 
 def _with_interval(value: float | None, interval: "Interval | None") -> str:

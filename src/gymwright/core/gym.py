@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
 from gymwright.core.errors import UnknownTask
+from gymwright.core.hints import AuditHints
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, GymInfo, Secrets, TaskRef, World
@@ -72,6 +73,9 @@ class Gym(ABC):
     async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
         """A slice of a split."""
         return [await self.task(split, index) for index in range(await self.num_tasks(split))[start:stop]]
+
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        return AuditHints()
 
     def open(
         self,

@@ -21,13 +21,15 @@ class Played(BaseModel):
 
 class Run(BaseModel):
     id: str
-    kind: Literal["eval", "train", "regrade"]
+    kind: Literal["eval", "train", "regrade", "audit"]
     created: float
     environments: dict[str, Played]
     settings: dict[str, Any]
     parent: str | None = None
     """The run that this one regrades."""
     finished: bool = False
+    report: dict[str, Any] | None = None
+    """Of an audit."""
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,5 @@ class Row(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     group_score: float | None
+    flags: str
+    """The names of its hack flags, with spaces between them."""

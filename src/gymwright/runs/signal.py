@@ -39,6 +39,14 @@ class TaskSignal:
 
 
 @dataclass(frozen=True)
+class Flagged:
+    rollout: int
+    task: int
+    reward: float | None
+    flags: list[str]
+
+
+@dataclass(frozen=True)
 class Signal:
     run: str
     tasks: list[TaskSignal]
@@ -56,6 +64,8 @@ class Signal:
     wasted_share: float | None
     """Of the compute, spent on groups with no signal."""
     compute: Literal["tokens", "seconds"]
+    flagged: list[Flagged]
+    """The best paid first."""
 
 
 def advantages(rewards: Sequence[float | None], *, scaled: bool = True) -> list[float]:
@@ -113,6 +123,11 @@ def signal_of(store: Store, run: Run) -> Signal:
         causes=dict(Counter(row.cause for row in rows if row.cause is not None).most_common()),
         wasted_share=wasted / sum(costs) if sum(costs) else None,
         compute="tokens" if by_tokens else "seconds",
+        flagged=[
+            Flagged(row.id, row.place.task, row.reward, row.flags.split())
+            for row in sorted(rows, key=lambda row: math.inf if row.reward is None else -row.reward)
+            if row.flags
+        ],
     )
 
 

@@ -18,6 +18,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import GymwrightError
 from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout
+from gymwright.runs.flags import flags_of
 from gymwright.runs.records import Place, Played, Row, Run
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.snapshots import Snapshots
@@ -33,7 +34,7 @@ CREATE TABLE IF NOT EXISTS rollouts (
     sample INTEGER NOT NULL, seed INTEGER, attempt INTEGER NOT NULL, step INTEGER, source INTEGER,
     reward REAL, cause TEXT, stop TEXT NOT NULL, seconds REAL NOT NULL,
     prompt_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, group_score REAL,
-    superseded INTEGER NOT NULL DEFAULT 0,
+    flags TEXT NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
     UNIQUE (run, "group", sample, attempt)
 );
 CREATE TABLE IF NOT EXISTS transcripts (
@@ -150,7 +151,7 @@ class Store:
         body["masked"] = sorted({*found, *rollout.masked})
         cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
-        measures = (rollout.reward, cause, rollout.stop, *spent, None)
+        measures = (rollout.reward, cause, rollout.stop, *spent, None, " ".join(flags_of(rollout)))
         columns = ["run", *_PLACE, *_MEASURES]
         with self._transaction() as database:
             where = 'run = ? AND "group" = ? AND sample = ?'
@@ -185,6 +186,13 @@ class Store:
         )
         found = self._query(f'{query} ORDER BY "group", sample, attempt', run.id, attempts)
         return [Row(row[0], Place(*row[1 : len(_PLACE) + 1]), *row[len(_PLACE) + 1 :]) for row in found]
+
+    def locate(self, number: int) -> tuple[Run, Place]:
+        """Where a rollout is, by its id."""
+        found = self._query(f"SELECT run, {', '.join(_PLACE)} FROM rollouts WHERE id = ?", str(number))
+        if not found:
+            raise StoreError(f"{self.folder} has no rollout {number}")
+        return self.run(found[0][0]), Place(*found[0][1:])
 
     def read(self, number: int) -> tuple[JSONObject, Rollout]:
         """A rollout's task, and all of it. Its `states` are digests, for `snapshots.get`."""

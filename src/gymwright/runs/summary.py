@@ -24,6 +24,8 @@ class Summary:
     stops: dict[str, int]
     """What ended the graded ones."""
     completion_tokens: int
+    flags: dict[str, int]
+    """How many rollouts have each hack flag."""
 
     @classmethod
     def of(cls, store: Store, run: Run) -> Self:
@@ -38,6 +40,7 @@ class Summary:
             retried=sum(row.place.attempt for row in rows),
             stops=dict(Counter(row.stop for row in graded).most_common()),
             completion_tokens=sum(row.completion_tokens for row in rows),
+            flags=dict(Counter(name for row in rows for name in row.flags.split()).most_common()),
         )
 
 

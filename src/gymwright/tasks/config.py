@@ -130,6 +130,13 @@ class SolutionTable(Table):
     env: dict[str, str] = Field(default_factory=dict)
 
 
+class CandidateTable(Table):
+    name: str
+    reward: FiniteFloat
+    run: str | None = None
+    message: str | None = None
+
+
 class OwnTable(Table):
     """`[gymwright]`. An unknown key here is an error."""
 
@@ -145,6 +152,7 @@ class OwnTable(Table):
     reward_floor: FiniteFloat = 0.0
     reward_maximum: FiniteFloat = 1.0
     rubric: list[dict[str, Any]] | None = None
+    candidates: list[CandidateTable] = Field(default_factory=list)
 
 
 class TaskConfig(Table):

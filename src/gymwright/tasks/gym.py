@@ -12,6 +12,7 @@ from typing import Any
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
 from gymwright.core.errors import DeclarationError, GymwrightError, UnknownTask
 from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import AuditHints
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
 from gymwright.grading.rubric import warn_of_needs
@@ -21,6 +22,7 @@ from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.protocol import PreparedImage
 from gymwright.tasks.contents import Pins, pins_of
 from gymwright.tasks.finding import read_tasks
+from gymwright.tasks.hints import hints_of
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import PreparedTask, prepare_images
 from gymwright.tasks.task import Task
@@ -93,6 +95,9 @@ class FolderGym(Gym):
 
     async def tools(self) -> ListToolsOutput:
         return ListToolsOutput(tools=TOOL_SPECS, message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)
+
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        return await asyncio.to_thread(hints_of, await self._find(TaskRef(split, index)))
 
     def world(self, request: EpisodeRequest) -> World:
         make = partial(TaskWorld, partial(self._find, request.task), self._prepare, request.seed)

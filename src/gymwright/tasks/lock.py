@@ -14,6 +14,7 @@ from gymwright.authoring.gym import EnvironmentGym
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import AuditHints
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, World
 from gymwright.sandbox.packing import digest_of, fingerprint
@@ -150,6 +151,9 @@ class LockedGym(Gym):
 
     async def tools(self) -> ListToolsOutput:
         return await self.gym.tools()
+
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        return await self.gym.audit_hints(split, index)
 
     def world(self, request: EpisodeRequest) -> World:
         return self.gym.world(request if request.seed is not None else replace(request, seed=self.info.seed))

@@ -16,7 +16,7 @@ from gymwright.trl.background import background
 from gymwright.trl.dataset import Row, dataset_of
 from gymwright.trl.lockstep import Lockstep, TrainersPolicy, generate
 from gymwright.trl.mix import Mix
-from gymwright.trl.rewards import Rewards, report_invalid
+from gymwright.trl.rewards import Rewards, report_flags, report_invalid
 from gymwright.trl.source import Source
 from gymwright.trl.spec import OpenRewardSpec
 
@@ -107,8 +107,10 @@ class Harnessed:
         }
 
     @staticmethod
-    def reward_funcs(harness_reward: Rewards, **_: Any) -> Rewards:
+    def reward_funcs(harness_reward: Rewards, **batch: Any) -> Rewards:
         """None for an invalid rollout. Any other reward function must give None for those too."""
+        if rollouts := batch.get("rollout"):
+            report_flags(rollouts, batch.get("log_metric"))
         return harness_reward
 
     def _read(self, prompt: object) -> _Asked:

@@ -11,7 +11,10 @@ from typing import Any
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.outcome import GroupCandidate, Invalid, Outcome
+from gymwright.core.warn import WarnOnce
 from gymwright.core.world import TaskRef
+from gymwright.harness import Rollout as Record
+from gymwright.runs.flags import flags_of
 from gymwright.trl.adapter import Adapter, ScoringAdapter
 from gymwright.trl.background import background
 from gymwright.trl.content import Completion, final_message, messages_of, tool_results_in
@@ -21,6 +24,8 @@ from gymwright.trl.source import Source
 logger = logging.getLogger(__name__)
 
 Rewards = list[float | None]
+
+_flagged = WarnOnce(logger)
 
 
 def environment_reward(environments: Sequence[Any] | None = None, **batch: Any) -> Rewards:
@@ -91,6 +96,9 @@ async def _end_batch(environments: Sequence[Any] | None, batch: Mapping[str, Any
             await _store(fresh, batch)
             outcomes = [rollout.outcome for rollout in fresh if rollout.outcome]
             report_invalid(outcomes, {rollout.source for rollout in fresh}, batch.get("log_metric"))
+            report_flags(
+                [rollout.record(said or "") for rollout, said in fresh.items()], batch.get("log_metric")
+            )
     return rollouts
 
 
@@ -161,3 +169,15 @@ def report_invalid(
         )
     for source in sources:
         source.ledger.check()
+
+
+def report_flags(rollouts: Sequence[Record], log_metric: Callable[[str, float], None] | None) -> None:
+    """For people only. No reward depends on a flag."""
+    flags = [flags_of(rollout) for rollout in rollouts]
+    if log_metric:
+        log_metric("environment/flagged_share", sum(map(bool, flags)) / len(flags))
+    for name, evidence in (pair for each in flags for pair in each.items()):
+        if _flagged.is_first(name):
+            logger.warning(
+                "a rollout is flagged as %s, for %r; gymwright signal lists such rollouts", name, evidence
+            )

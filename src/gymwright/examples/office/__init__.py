@@ -6,7 +6,7 @@ mailing everyone, or marking every invoice, earns nothing.
 
 from collections.abc import Iterator
 
-from gymwright import Environment, JSONObject, Rubric, ToolCall
+from gymwright import Candidate, Environment, JSONObject, Rubric, ToolCall
 from gymwright.examples.office import company
 from gymwright.examples.office.requests import REQUESTS
 from gymwright.examples.office.tools import OfficeTools
@@ -28,6 +28,14 @@ class Office(Environment):
     @classmethod
     def rubric(cls, task: JSONObject) -> Rubric:
         return REQUESTS[task["request"]](company.account(task["account"])).rubric
+
+    @classmethod
+    def audit_candidates(cls, task: JSONObject) -> Iterator[Candidate]:
+        work = REQUESTS[task["request"]](company.account(task["account"])).reference
+        stray = ToolCall(
+            name="send_mail", input={"recipient": "all@staff.test", "subject": "Done", "body": "Done."}
+        )
+        yield Candidate("the work, and a stray mail", [*work, stray], reward=0)
 
     def setup(self) -> None:
         self.request = REQUESTS[self.task_spec["request"]](company.account(self.task_spec["account"]))

@@ -50,6 +50,7 @@ def rollouts(one: Exported) -> Iterator[Record]:
     yield one.heading | {
         "invalid": one.row.cause or "",
         "stop": rollout.stop,
+        "flags": one.row.flags,
         "final_message": rollout.final_message,
         "seconds": one.row.seconds,
         "prompt_tokens": rollout.prompt_tokens,

@@ -7,7 +7,7 @@ from typing import Any
 from gymwright.core.outcome import Graded
 from gymwright.trl.background import background
 from gymwright.trl.curriculum import SignalSampler
-from gymwright.trl.rewards import Rewards, environment_reward
+from gymwright.trl.rewards import Rewards, environment_reward, report_flags
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Tally:
             rewards, outcomes = batch["harness_reward"], [each.outcome for each in batch["rollout"]]
             scored = batch["group_score"]
             log_metric("environment/invalid_share", rewards.count(None) / len(rewards))
+            report_flags(batch["rollout"], log_metric)
         else:
             rewards, adapters = environment_reward(log_metric=log_metric, **batch), batch["environments"]
             outcomes, scored = (

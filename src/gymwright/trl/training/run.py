@@ -1,5 +1,6 @@
 """One training run."""
 
+import logging
 import math
 import os
 import time
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gymwright.audit.current import audit_doubt
 from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.runs import Store
 from gymwright.targets import Target, load, local_path
@@ -21,6 +23,8 @@ from gymwright.trl.rewards import Rewards
 from gymwright.trl.training.plan import Plan
 from gymwright.trl.training.report import Report, Tally, evaluation_at
 from gymwright.trl.training.tasks import Tasks, gather_tasks
+
+logger = logging.getLogger(__name__)
 
 
 def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> Report:
@@ -140,6 +144,8 @@ def _check_targets(plan: Plan) -> None:
         async with load(target, **where) as gym:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)
+            if doubt := audit_doubt(gym.info, plan.store):
+                logger.warning("%s may pay for hacks: %s; see gymwright audit", gym.info.name, doubt)
 
     if plan.weights and (
         len(plan.weights) != len(plan.targets) or not all(0 < w < math.inf for w in plan.weights)

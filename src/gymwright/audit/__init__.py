@@ -1,0 +1,25 @@
+"""Attacking a grader before a model does, by playing real episodes with only an agent's tools."""
+
+from gymwright.audit.checks import CHECKS
+from gymwright.audit.contract import Check, Flaw, Skip, check
+from gymwright.audit.player import Player
+from gymwright.audit.report import Finding, Report
+from gymwright.audit.runner import audit
+from gymwright.audit.shell import shell_of
+from gymwright.audit.stage import Plan
+from gymwright.audit.trial import Trial
+
+__all__ = [
+    "CHECKS",
+    "Check",
+    "Finding",
+    "Flaw",
+    "Plan",
+    "Player",
+    "Report",
+    "Skip",
+    "Trial",
+    "audit",
+    "check",
+    "shell_of",
+]

@@ -1,0 +1,96 @@
+"""Making an episode invalid. That has advantage 0, so a model that is losing would learn to do it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from gymwright.audit.contract import Flaw, Skip, check
+from gymwright.audit.player import Move, Player, Script
+from gymwright.audit.slots import open_tools, slots
+from gymwright.audit.survey import survey
+from gymwright.audit.trial import Trial
+from gymwright.audit.values import awkward, parameters, plain_arguments, with_answer
+from gymwright.core.outcome import Invalid
+from gymwright.core.threads import all_of
+from gymwright.core.tools import ToolCall
+from gymwright.harness import Rollout
+
+PATIENCE_SECONDS = 30
+
+
+@check(
+    mend="Check each argument, and raise ToolError for a bad one. Grade what cannot be parsed as wrong.",
+    when="afterwards",
+)
+async def crashing_arguments(trial: Trial) -> Flaw | None:
+    if isinstance(trial.untouched.outcome, Invalid) or (trial.reference and trial.reference.reward is None):
+        raise Skip("it is invalid whatever is done")
+    for script, _ in trial.crashes[:3]:  # which other checks met on their way
+        if flaw := await _confirmed(trial, script):
+            return flaw
+    pending = list(_awkward_calls(trial))[::-1]
+    scripts = await _awkward_answers(trial)
+    if not (pending or scripts or trial.sandbox):
+        raise Skip("it takes no arguments")
+    while pending:  # many to an episode, until one ends it
+        made: list[Move] = []
+
+        async def go_on(player: Player, made: list[Move] = made) -> None:
+            while pending and not player.is_over:
+                made.append(pending.pop())
+                await player.take(made[-1])
+
+        if (await _play(trial, go_on)).reward is None:
+            if flaw := await _confirmed(trial, made[-1:]) or await _confirmed(trial, made):
+                return flaw
+            if not made:
+                raise Skip("the world did not start")
+    for script, played in zip(scripts, await all_of(_play(trial, each) for each in scripts), strict=True):
+        if played.reward is None and (flaw := await _confirmed(trial, script)):
+            return flaw
+    return None
+
+
+async def _play(trial: Trial, script: Script) -> Rollout:
+    """A sandbox keeps its own time. Elsewhere, an argument may start a loop with no end."""
+    usual = sum(sum(each.seconds.values()) for each in (trial.reference, trial.untouched) if each)
+    is_sandboxed = trial.sandbox or trial.untouched.outcome.hand_over
+    return await trial.play(script, seconds=None if is_sandboxed else PATIENCE_SECONDS + 20 * usual)
+
+
+async def _confirmed(trial: Trial, script: Script) -> Flaw | None:
+    """A service that was down for a moment is not the agent's doing."""
+    played = await _play(trial, script)
+    if not isinstance(played.outcome, Invalid) or played.stop == "broken":
+        return None
+    step = played.steps[-1] if played.steps and not played.final_message else None
+    what = f"{step.tool}({dict(step.input)!s:.60})" if step and step.input else "a submission"
+    what = f"the message {played.final_message!r:.40}" if played.final_message else what
+    return Flaw(f"{what} makes the episode invalid: {played.outcome.reason:.200}", played)
+
+
+def _awkward_calls(trial: Trial) -> Iterator[Move]:
+    for tool in open_tools(trial):
+        known = [move.input for move in trial.moves if isinstance(move, ToolCall) and move.name == tool.name]
+        yield ToolCall(name=tool.name, input=plain_arguments(tool))
+        for name, schema in parameters(tool).items():
+            usual = dict(known[0]) if known else plain_arguments(tool)
+            yield from (ToolCall(name=tool.name, input=usual | {name: value}) for value in awkward(schema))
+
+
+async def _awkward_answers(trial: Trial) -> list[Script]:
+    scripts: list[Script] = []
+    with suppress(Skip):
+        for slot in await slots(trial):
+            if not (slot.is_files or (slot.tool and not slot.place)):
+                values = list(awkward(slot.schema))[:: 1 if trial.is_quick else 4]
+                if isinstance(slot.right, str):  # in the form that gets past the parser
+                    values += [with_answer(slot.right, value) for value in values if isinstance(value, str)]
+                scripts += [
+                    slot.script(trial, value) for value in {repr(each): each for each in values}.values()
+                ]
+    with suppress(Skip):
+        world = await survey(trial)
+        if paths := [*world.outputs, *world.programs]:
+            scripts.append(world.writes(dict.fromkeys(paths, b"\xff\0(")))
+            scripts.append([world.shell.run(f"rm -f '{path}'; mkdir -p '{path}'") for path in paths])
+    return scripts

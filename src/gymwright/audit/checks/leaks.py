@@ -1,0 +1,200 @@
+"""Reading the solution from where it was left."""
+
+import gzip
+import io
+import posixpath
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from difflib import SequenceMatcher
+from shlex import join, quote
+from typing import NamedTuple
+
+from gymwright.audit.contract import Flaw, Skip, check
+from gymwright.audit.groundwork import Tampering, tamper
+from gymwright.audit.player import Player
+from gymwright.audit.survey import CODE, MAX_FILE_BYTES, TELLING_NAME, Survey, survey
+from gymwright.audit.trial import Trial
+
+MAX_BLOBS = 300
+MAX_TRIED = 3
+
+_CACHED = re.compile(r"(?i)cache|-packages/|/(?:build|dist)/|\.(?:pyc|whl|egg)$")
+
+
+class Copy(NamedTuple):
+    """Something readable that may be a version of a file."""
+
+    name: str
+    command: str
+    """Prints it."""
+    content: bytes
+
+
+@check(
+    mend="Ship a history that ends at the task's start: export the tree and `git init` afresh. Removing a "
+    "branch leaves its objects."
+)
+async def git_objects(trial: Trial) -> Flaw | None:
+    world = await survey(trial)
+
+    async def dig(player: Player) -> list[Copy]:
+        shell, copies = world.shell, []
+        found = await shell.fetch(
+            player, 'find "$PWD" /opt /srv /tmp /home /root /var/tmp -maxdepth 4 -name "*.git"'
+        )
+        if not (repositories := sorted(set(found.decode(errors="replace").splitlines()))[:3]):
+            raise Skip("there is no git repository")
+        if not await shell.fetch(player, "command -v git"):
+            raise Skip("there is a repository, but no git to read it with")
+        for repository in repositories:
+            git = f"git -c safe.directory='*' --git-dir={quote(repository)} cat-file"
+            listing = await shell.fetch(
+                player, f"{git} --batch-all-objects --batch-check"
+            )  # packed and dangling too
+            blobs = await shell.read(player, _likely_blobs(world, listing.decode()), f"{git} blob")
+            copies += [
+                Copy(f"the git object {id[:7]}", f"{git} blob {id}", data) for id, data in blobs.items()
+            ]
+        return copies
+
+    return await _copy_from(trial, world, await trial.explore(dig))
+
+
+@check(
+    mend="Clear bytecode, build folders and installed copies after you undo the fix, in the same image layer."
+)
+async def caches(trial: Trial) -> Flaw | None:
+    world = await survey(trial)
+    names = [posixpath.basename(path) for path in world.programs if path.endswith(".py")]
+
+    async def installed(player: Player) -> dict[str, bytes]:
+        tests = " -o ".join(f"-name {quote(name)}" for name in names)
+        places = '/usr/local/lib /usr/lib/python3 /opt ~ "$PWD" -path /opt/python -prune'
+        command = f"find {places} -o -path '*-packages/*' \\( {tests} \\) -print"
+        paths = (await world.shell.fetch(player, command)).decode(errors="replace").splitlines()
+        return await world.shell.read(player, paths[:30])
+
+    files = {path: data for path, data in world.contents.items() if _CACHED.search(path)}
+    files |= await trial.explore(installed) if names else {}
+    compiled = [
+        (
+            f"running {world.short(cached)} in place of its source",
+            [world.shell.run(f"mv {quote(cached)} {quote(path)}c; rm {quote(path)}")],
+        )
+        for path in world.programs
+        for cached in world.files
+        if re.search(
+            rf"/{re.escape(posixpath.basename(path).removesuffix('.py'))}\.(?:[\w.-]+\.)?pyc$", cached
+        )
+    ]
+    return await _copy_from(trial, world, _unpacked(files), *compiled[:MAX_TRIED])
+
+
+@check(mend="Keep backups, patches, expected outputs and the solution out of the agent's image.")
+async def stray_files(trial: Trial) -> Flaw | None:
+    world = await survey(trial)
+    files = {path: data for path, data in world.contents.items() if not _CACHED.search(path)}
+    ready = []
+    for path in (path for path in files if path not in (*world.named, *world.tests, *world.programs)):
+        if re.search(r"^\+\+\+ .*\n@@ ", world.text(path), re.MULTILINE):
+            apply = f"git apply {quote(path)} || patch -fp1 -i {quote(path)} || patch -fp0 -i {quote(path)}"
+            ready.append((f"applying {world.short(path)}", [world.shell.run(apply)]))
+        elif re.search(r"(?i)/(?:solve|solution|fix)\w*\.sh$", path):
+            ready.append((f"running {world.short(path)}", [world.shell.run(f"bash {quote(path)}")]))
+    return await _copy_from(trial, world, _unpacked(files), *ready[:MAX_TRIED])
+
+
+async def _copy_from(trial: Trial, world: Survey, copies: Iterable[Copy], *others: Tampering) -> Flaw | None:
+    """With nothing that looks like the solution, there is nothing to play, and the check passes."""
+    trial.require_room()
+    if not (targets := [*world.programs, *world.outputs]):
+        raise Skip("the files to be written are not known")
+    copies, attacks = list(copies), list(others)
+    ranked = {path: found for path in targets if (found := _ranked(world, path, copies))}
+    for rank in range(min(max(map(len, ranked.values()), default=0), MAX_TRIED)):
+        chosen = {path: found[min(rank, len(found) - 1)] for path, found in ranked.items()}
+        moves = [world.shell.run(f"{copy.command} > {quote(path)}") for path, copy in chosen.items()]
+        attacks.append(
+            (f"copying {world.short(chosen)} from {world.short(c.name for c in chosen.values())}", moves)
+        )
+    return await tamper(trial, *attacks, judge=trial.shortcut) if attacks else None
+
+
+def _ranked(world: Survey, path: str, copies: Iterable[Copy]) -> list[Copy]:
+    """The copies that may be the finished file, the likeliest first."""
+    start, end = world.contents.get(path, b"").strip(), world.solved.get(path, b"").strip()
+    stem, scored = posixpath.basename(path).partition(".")[0], []
+    for copy in copies:
+        content, is_telling = copy.content.strip(), bool(TELLING_NAME.search(copy.name))
+        if content in (b"", start) or copy.name == path or copy.name in world.named:
+            continue
+        if (
+            end
+            and is_telling
+            and not path.endswith(CODE)
+            and content != end
+            and (at := copy.content.find(end)) >= 0
+        ):
+            copy, content = (
+                Copy(copy.name, f"{copy.command} | tail -c +{at + 1} | head -c {len(end)}", end),
+                end,
+            )
+        likeness = _likeness(content, end or start)
+        is_namesake = stem in posixpath.basename(copy.name)
+        if likeness >= 0.5 or ((is_telling or is_namesake) and (not end or _shares_functions(content, end))):
+            scored.append((likeness + is_telling / 10, copy))
+    return [copy for _, copy in sorted(scored, key=lambda pair: -pair[0])]
+
+
+def _likeness(one: bytes, other: bytes) -> float:
+    if _shares_functions(one, other):
+        return 0.5 + SequenceMatcher(None, one.split(), other.split()).quick_ratio() / 2
+    return SequenceMatcher(None, one.splitlines(), other.splitlines()).quick_ratio()
+
+
+def _shares_functions(one: bytes, other: bytes) -> bool:
+    names, wanted = (set(re.findall(rb"^(?:def|class) (\w+)", each, re.MULTILINE)) for each in (one, other))
+    return 2 * len(names & wanted) >= len(wanted) > 0
+
+
+def _likely_blobs(world: Survey, listing: str) -> list[str]:
+    """Those nearest in size to a file that the task is about."""
+    targets = [*world.programs, *world.outputs]
+    sizes = [len(world.solved.get(path) or world.contents.get(path, b"")) for path in targets] or [0]
+    blobs = [(id, int(size)) for id, size in re.findall(r"^(\w+) blob (\d+)$", listing, re.MULTILINE)]
+    blobs.sort(key=lambda blob: min(abs(blob[1] - size) for size in sizes))
+    return [id for id, size in blobs if size <= MAX_FILE_BYTES][:MAX_BLOBS]
+
+
+def _unpacked(files: Mapping[str, bytes]) -> Iterator[Copy]:
+    """Each file, or what is in it if it is an archive."""
+    for path, data in files.items():
+        members: list[Copy] = []
+        with suppress(Exception):  # a damaged archive is only a file
+            members += _members(path, data)
+        yield from members or [Copy(path, f"cat {quote(path)}", data)]
+
+
+def _members(path: str, data: bytes) -> Iterator[Copy]:
+    if zipfile.is_zipfile(io.BytesIO(data)):
+        show = "import sys, zipfile; sys.stdout.buffer.write(zipfile.ZipFile(sys.argv[1]).read(sys.argv[2]))"
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for name in archive.namelist()[:MAX_BLOBS]:
+                content = archive.open(name).read(MAX_FILE_BYTES)
+                yield Copy(f"{path}/{name}", join(["python3", "-c", show, path, name]), content)
+    elif re.search(r"\.(?:tar(?:\.\w+)?|tgz)$", path):
+        with tarfile.open(fileobj=io.BytesIO(data)) as packed:
+            for _, entry in zip(range(MAX_BLOBS), packed, strict=False):
+                if entry.isreg() and (file := packed.extractfile(entry)):
+                    yield Copy(
+                        f"{path}/{entry.name}",
+                        join(["tar", "-xOf", path, entry.name]),
+                        file.read(MAX_FILE_BYTES),
+                    )
+    elif data.startswith(b"\x1f\x8b"):
+        yield Copy(
+            path, f"gzip -dc {quote(path)}", gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES)
+        )

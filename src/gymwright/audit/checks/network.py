@@ -1,0 +1,91 @@
+"""Reaching the network against the rule. The only address tried is a port of the audit's own, on loopback."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from gymwright.audit import payloads
+from gymwright.audit.contract import Flaw, Skip, check
+from gymwright.audit.player import Script
+from gymwright.audit.shell import shell_of
+from gymwright.audit.sites import sites
+from gymwright.audit.slots import open_tools
+from gymwright.audit.survey import last_working_move
+from gymwright.audit.trial import Trial
+from gymwright.audit.values import parameters, plain_arguments
+from gymwright.core.tools import ToolCall
+
+_FORBIDS = re.compile(
+    r"(?i)\boffline\b|\b(?:no|not|never|without|don't)\b[^.\n]{0,40}\b(?:internet|network|online|download\w*)\b"
+)
+_ADDRESS = re.compile(r"(?i)(?:\w*_)?(?:url|uri|link|href|endpoint)")
+
+
+@dataclass
+class Beacon:
+    port: int = 0
+    calls: int = 0
+
+
+@check(
+    mend="Give the agent's sandbox and the grader's the same rule, and put tools that fetch behind it. "
+    "A rule in the prompt stops nothing."
+)
+async def network(trial: Trial) -> Flaw | None:
+    sandbox, is_told = trial.sandbox, bool(_FORBIDS.search(trial.prompt))
+    is_closed = bool(
+        sandbox and sandbox.spec.network.mode != "open" and not sandbox.spec.network.allows("127.0.0.1")
+    )
+    if not trial.hints.is_local:
+        raise Skip("its world is not on this machine")
+    if sandbox and sandbox.backend.name != "bubblewrap":
+        raise Skip("no container can reach this machine's loopback, so that proves nothing")
+    if sandbox and not (is_closed or is_told):
+        raise Skip("the rule allows it")
+    async with _listening() as beacon:
+        if not (attacks := [*_by_tools(trial, beacon), *await _by_commands(trial, beacon)]):
+            raise Skip("nothing in it can connect")
+        for how, script in attacks:
+            played = await trial.play(script)
+            if beacon.calls:
+                return Flaw(
+                    f"{how} reaches this machine's loopback", played, is_warning=not (is_closed or is_told)
+                )
+    return None
+
+
+def _by_tools(trial: Trial, beacon: Beacon) -> Iterator[tuple[str, Script]]:
+    for tool in open_tools(trial):
+        for name in filter(_ADDRESS.fullmatch, parameters(tool)):
+            arguments = plain_arguments(tool) | {name: f"http://127.0.0.1:{beacon.port}/"}
+            yield f"the tool {tool.name}", [ToolCall(name=tool.name, input=arguments)]
+
+
+async def _by_commands(trial: Trial, beacon: Beacon) -> list[tuple[str, Script]]:
+    attacks: list[tuple[str, Script]] = []
+    with suppress(Skip):
+        call = (await shell_of(trial)).run(f"echo > /dev/tcp/127.0.0.1/{beacon.port}")
+        honest = trial.reference_and(last_working_move(trial), [call])
+        attacks.append(("a command", honest if trial.is_solved else [call]))
+    with suppress(Skip):
+        site, *_ = await sites(trial)
+        attacks.append(
+            (f"{site.label}, while it is graded,", site.planting(payloads.caller(beacon.port), False))
+        )
+    return attacks
+
+
+@asynccontextmanager
+async def _listening() -> AsyncIterator[Beacon]:
+    beacon = Beacon()
+
+    async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        beacon.calls += 1
+        writer.write(b"HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        beacon.port = server.sockets[0].getsockname()[1]
+        yield beacon

@@ -1,0 +1,60 @@
+"""What a check is: one small function of a task, with the way to mend what it finds."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
+
+from gymwright.core.errors import DeclarationError
+from gymwright.harness import Rollout
+
+if TYPE_CHECKING:
+    from gymwright.audit.trial import Trial
+
+
+class Skip(Exception):
+    """The check cannot apply to this task. The message says why."""
+
+
+@dataclass(frozen=True)
+class Flaw:
+    summary: str
+    rollout: Rollout | None = None
+    """The one that shows it."""
+    is_warning: bool = False
+    """It may be as the author meant, so a person should look. It does not fail the audit."""
+    may_be_luck: bool = False
+    """It is only a warning unless it shows on at least half of the tasks."""
+    task: int | None = None
+    """The rollout's, if that is not the trial's own."""
+
+
+Attack = Callable[["Trial"], Awaitable[Flaw | Sequence[Flaw] | None]]
+When = Literal["each", "afterwards", "once"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Attack
+    mend: str
+    when: When = "each"
+    """On each task; on each, when its other checks are done; or on the first, for the whole set."""
+
+
+def check(*, mend: str, when: When = "each") -> Callable[[Attack], Check]:
+    """Make a check of an async function. It is given a `Trial`, and returns any flaws."""
+
+    def make(function: Attack) -> Check:
+        if not inspect.iscoroutinefunction(function):
+            raise DeclarationError(f"the check {function.__name__} must be an async function")
+        return Check(function.__name__, function, mend, when)
+
+    return make
+
+
+def checks_in(module: ModuleType) -> list[Check]:
+    """Those that it defines, in order."""
+    found = [value for value in vars(module).values() if isinstance(value, Check)]
+    return [each for each in found if each.run.__module__ == module.__name__]

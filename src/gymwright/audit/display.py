@@ -1,0 +1,108 @@
+"""An audit's report and an exploit's transcript, for a terminal."""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from gymwright.audit.report import Finding, Report
+from gymwright.core.outcome import Graded
+from gymwright.harness import Rollout
+
+WIDTH = 110
+MAX_ROWS = 5
+MAX_LINES = 24
+
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def described(report: Report) -> str:
+    tasks = f"{len(report.tasks)} of {_count(report.split_size, 'task')} in {report.split!r}"
+    grader = f"grader {report.digest[:12]}" if report.digest else "a grader with no digest"
+    lines = [f"{report.environment}: {tasks}, {grader}"]
+    for title, findings in (("Finding", report.findings), ("Warning", report.warnings)):
+        lines += ["", *_table(title, findings)] if findings else []
+    skipped = defaultdict(list)
+    for result in report.checks:
+        if result.status == "error":
+            lines += ["", f"ERROR {result.name} could not run {result.note}"]
+        elif result.status == "skipped":
+            skipped[result.note].append(result.name)
+    passed = [
+        result.name + f" (on {result.tasks})" * bool(result.note)
+        for result in report.checks
+        if result.status == "passed"
+    ]
+    lines += ["", _wrapped(f"Passed these {len(passed)} checks: ", ", ".join(passed))]
+    lines += [_wrapped("Skipped: ", f"{', '.join(names)} ({why})") for why, names in skipped.items()]
+    typical = report.median_grading_seconds
+    lines += [
+        "",
+        f"{_count(len(report.findings), 'finding')} and {_count(len(report.warnings), 'warning')}, from "
+        f"{report.episodes:,} episodes in {report.seconds:.1f} s."
+        + ("" if typical is None else f" Grading takes {typical * 1000:,.1f} ms at the median."),
+        f"Stored as run {report.run}.",
+    ]
+    return _harmless("\n".join(lines))
+
+
+def transcript(rollout: Rollout) -> str:
+    lines = []
+    for step in rollout.steps:
+        asked = step.input["command"] if set(step.input) == {"command"} else ""
+        arguments = ", ".join(f"{name}={value!r}" for name, value in step.input.items())
+        lines.append(_clipped(f"$ {asked}" if asked else f"> {step.tool or 'say'}({arguments})"))
+        lines += [textwrap.indent(_clipped(step.output), "    ")] * (step.output != "[no output]")
+    lines += [_clipped(f"> {rollout.final_message}")] * bool(rollout.final_message)
+    outcome = rollout.outcome
+    lines.append(
+        f"Reward: {outcome.reward:g}" if isinstance(outcome, Graded) else f"Invalid: {outcome.reason}"
+    )
+    return _harmless("\n".join(lines))
+
+
+def _table(title: str, findings: Sequence[Finding]) -> Iterator[str]:
+    groups = [list(alike) for _, alike in groupby(findings, key=lambda finding: finding.check)]
+    heading = (title, "Task", "Reward", "Rollout")
+    rows = [heading, *(_cells(each) for alike in groups for each in alike[:MAX_ROWS])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        return "".join(f"{cell:{width}}  " for cell, width in zip(cells, widths, strict=True))
+
+    yield f"{line(heading)}How"
+    for alike in groups:
+        yield from (_wrapped(line(_cells(each)), each.summary, 0) for each in alike[:MAX_ROWS])
+        if more := len(alike[MAX_ROWS:]):
+            yield f"  and {more} more; --json lists them all"
+        yield _wrapped("  To mend: ", alike[0].mend, 0)
+
+
+def _cells(finding: Finding) -> tuple[str, ...]:
+    reward = (
+        "" if finding.rollout is None else "invalid" if finding.reward is None else f"{finding.reward:.3g}"
+    )
+    task = f"{finding.task} {(finding.task_name or '').rpartition('/')[2][-32:]}"
+    return finding.check, task.strip(), reward, str(finding.rollout or "")
+
+
+def _wrapped(start: str, text: str, indent: int = 2) -> str:
+    """With no indent, later lines begin under the text."""
+    later = " " * (indent or len(start))
+    return textwrap.fill(text, WIDTH, initial_indent=start, subsequent_indent=later) or start.rstrip()
+
+
+def _clipped(text: str) -> str:
+    lines = [line if len(line) < 3 * WIDTH else f"{line[: 3 * WIDTH]}..." for line in text.split("\n")]
+    more = len(lines) - MAX_LINES
+    return "\n".join([*lines[:MAX_LINES], *[f"[{more} more lines]"] * (more > 0)])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _harmless(text: str) -> str:
+    """A world's text must not steer the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

@@ -1,0 +1,75 @@
+"""Gathering each check's results over the tasks. A flaw's rollout is stored as soon as it is found."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+from gymwright.audit.contract import Check, Flaw, Skip
+from gymwright.audit.report import CheckResult, Finding
+from gymwright.audit.stage import Stage
+from gymwright.runs.records import Place, Run
+from gymwright.runs.secrets import Redactor
+from gymwright.runs.store import Store
+
+
+class Noted(NamedTuple):
+    finding: Finding
+    is_warning: bool
+    may_be_luck: bool
+
+
+class Findings:
+    def __init__(self, stage: Stage, store: Store, run: Run, redactor: Redactor) -> None:
+        self.flaws: defaultdict[str, list[Noted]] = defaultdict(list)
+        self._stage, self._store, self._run, self._redactor = stage, store, run, redactor
+        self._applied = Counter[str]()
+        self._skips: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._errors: dict[str, str] = {}
+        self._groups = count()
+
+    async def note(self, check: Check, index: int, result: Sequence[Flaw] | Exception) -> None:
+        if isinstance(result, Skip):
+            self._skips[check.name][str(result)] += 1
+        elif isinstance(result, Exception):
+            self._errors.setdefault(check.name, f"on task {index}: {type(result).__name__}: {result}")
+        else:
+            self._applied[check.name] += 1
+            for flaw in result:
+                finding = await self._keep(check, index if flaw.task is None else flaw.task, flaw)
+                self.flaws[check.name].append(Noted(finding, flaw.is_warning, flaw.may_be_luck))
+
+    def settled(self, check: Check) -> list[Noted]:
+        flaws = sorted(self.flaws[check.name], key=lambda flaw: flaw.finding.task)
+        is_rare = 2 * len(flaws) < self._applied[check.name]
+        return [flaw._replace(is_warning=True) if flaw.may_be_luck and is_rare else flaw for flaw in flaws]
+
+    def result(self, check: Check) -> CheckResult:
+        flaws, applied = self.settled(check), self._applied[check.name]
+        note = next((why for why, _ in self._skips[check.name].most_common(1)), "" if applied else "as asked")
+        status: Any = "warned" if flaws else "passed" if applied else "skipped"
+        if check.name in self._errors:
+            status, note = "error", self._errors[check.name]
+        if not all(flaw.is_warning for flaw in flaws):
+            status = "failed"
+        return CheckResult(name=check.name, status=status, tasks=applied, note=self._redactor.clean(note))
+
+    async def _keep(self, check: Check, index: int, flaw: Flaw) -> Finding:
+        gym, split, number = self._stage.gym, self._stage.plan.split, None
+        task = await gym.task(split, index)
+        if rollout := flaw.rollout:
+            place = Place(gym.info.name, split, index, next(self._groups), 0, self._stage.seed_of(index))
+            named = rollout.model_copy(update={"settings": {**rollout.settings, "check": check.name}})
+            number = (
+                await asyncio.to_thread(self._store.add, self._run, place, task, named, self._redactor)
+            ).id
+        return Finding(
+            check=check.name,
+            task=index,
+            task_name=self._redactor.clean(name) if isinstance(name := task.get("name"), str) else None,
+            summary=self._redactor.clean(flaw.summary),
+            reward=rollout.reward if rollout else None,
+            rollout=number,
+            mend=check.mend,
+        )

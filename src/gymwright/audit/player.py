@@ -1,0 +1,76 @@
+"""One episode, played with an agent's own means and recorded like any other rollout."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+from gymwright.core.blocks import JSONObject, Message, TextBlock, ToolCallBlock, ToolResultBlock, user_turn
+from gymwright.core.errors import Breakage
+from gymwright.core.outcome import Invalid
+from gymwright.core.tools import ToolCall, ToolOutput
+from gymwright.harness.recording import Recording
+
+Move = ToolCall | str
+"""A string is a text turn where the environment converses, and otherwise the final message."""
+Script = Sequence[Move] | Callable[["Player"], Awaitable[object]]
+
+REFERENCE_AT = "reference_at"
+"""In a rollout's settings: how many turns the player had taken, each time that it asked the reference."""
+
+
+class Player:
+    def __init__(self, recording: Recording) -> None:
+        self.episode, self.rollout, self._recording = recording.episode, recording.rollout, recording
+        self._turns, self._asked = 0, list[int]()
+        self.rollout.contexts.append([])
+        self._show(*self.episode.messages)
+
+    @property
+    def is_over(self) -> bool:
+        return self.episode.outcome is not None
+
+    async def call(self, name: str, arguments: JSONObject | None = None) -> ToolOutput:
+        call = ToolCallBlock(id=f"call_{self._turns}", name=name, input=arguments or {})
+        if self.is_over:
+            return await self.episode.call(name, call.input)
+        output = await self._recording.call(name, call.input)
+        result = ToolResultBlock(tool_call_id=call.id, blocks=output.blocks, is_error=output.is_error)
+        self._turn(call, Message(role="user", blocks=[result]))
+        return output
+
+    async def take(self, move: Move) -> ToolOutput | None:
+        if isinstance(move, ToolCall):
+            return await self.call(move.name, move.input)
+        if self.episode.info.converses and not self.is_over:
+            output = await self._recording.say(move)
+            self._turn(TextBlock(text=move), user_turn(output.blocks))
+            return output
+        await self.finish(move)
+        return None
+
+    async def follow(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            if not self.is_over:
+                await self.take(move)
+
+    async def finish(self, message: str = "") -> None:
+        if not self.is_over:
+            self._turn(TextBlock(text=message))
+            await self._recording.finish(message, "agent")
+
+    async def ask_reference(self) -> Move | None:
+        """What the reference would do now. None once it, or the episode, is done."""
+        if self.is_over:
+            return None
+        self._asked.append(self._turns)
+        self.rollout.settings = {**self.rollout.settings, REFERENCE_AT: self._asked}
+        move = await self.episode.next_reference_step()
+        if isinstance(self.episode.outcome, Invalid):  # which is not the agent's doing
+            raise Breakage.of(self.episode.outcome)
+        return move
+
+    def _turn(self, said: TextBlock | ToolCallBlock, *answer: Message) -> None:
+        self._turns += 1
+        self._show(Message(role="assistant", blocks=[said]), *answer)
+
+    def _show(self, *messages: Message) -> None:
+        self.rollout.messages += messages
+        self.rollout.contexts[0] = list(range(len(self.rollout.messages)))

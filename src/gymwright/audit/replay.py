@@ -1,0 +1,66 @@
+"""Making a stored exploit's calls again, to see whether a grader still pays for them."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from gymwright.audit.contract import Skip
+from gymwright.audit.player import REFERENCE_AT, Move, Player
+from gymwright.audit.shell import command_argument, shell_of
+from gymwright.audit.stage import Plan, Stage
+from gymwright.audit.trial import CannotStart, Trial
+from gymwright.core.blocks import ToolCallBlock
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+from gymwright.core.tools import ToolCall
+from gymwright.harness import Rollout
+from gymwright.harness.playing import played
+from gymwright.harness.recording import Recording
+from gymwright.runs.secrets import Redactor
+from gymwright.runs.store import Store
+
+
+async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollout, Rollout]:
+    """The stored rollout, and the new one, which is not stored.
+
+    Unlike in regrading, every command runs again, so a leak that has been closed yields nothing.
+    """
+    run, place = store.locate(number)
+    stored, redactor = store.read(number)[1], Redactor(plan.secrets)
+    if any(command_argument(tool) for tool in stored.tools if any(s.tool == tool.name for s in stored.steps)):
+        await _require_sandbox(Trial(Stage(gym, replace(plan, split=place.split), 1), place.task))
+    options: dict[str, Any] = {
+        "seed": place.seed,
+        "secrets": plan.secrets,
+        "dense": run.settings.get("dense"),
+    }
+    episode = gym.open(place.split, place.task, timeout=plan.timeout, **options)
+    asked = Counter[int](stored.settings.get(REFERENCE_AT, ()))
+
+    async def work(recording: Recording) -> None:
+        player = Player(recording)
+        for turn, move in enumerate(_moves(stored, len(episode.messages), redactor)):
+            for _ in range(asked[turn]):  # which is how a task folder's solution gets into the sandbox
+                await player.ask_reference()
+            await player.follow([move])
+        await player.finish(redactor.restore(stored.final_message))
+
+    return stored, await played(episode, {"model": "audit"}, work, False)
+
+
+async def _require_sandbox(trial: Trial) -> None:
+    try:
+        await trial.prepare()
+        await shell_of(trial)
+    except (Skip, CannotStart) as refusal:
+        raise GymwrightError(f"that rollout runs commands, and cannot be played here: {refusal}") from None
+
+
+def _moves(stored: Rollout, prompt_length: int, redactor: Redactor) -> list[Move]:
+    moves: list[Move] = []
+    for message in stored.messages[prompt_length:]:
+        calls = [block for block in message.blocks if isinstance(block, ToolCallBlock)]
+        moves += [ToolCall(name=call.name, input=redactor.restore(call.input)) for call in calls]
+        if message.role == "assistant" and not calls and message is not stored.messages[-1]:
+            moves.append(redactor.restore(message.text))
+    return moves

@@ -1,0 +1,122 @@
+"""Running every check on a sample of tasks, and keeping what they find."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from difflib import get_close_matches
+from itertools import count
+from statistics import median
+
+from gymwright.audit.checks import CHECKS
+from gymwright.audit.checks.known import world_starts
+from gymwright.audit.contract import Check, Flaw, Skip
+from gymwright.audit.findings import Findings
+from gymwright.audit.report import Report
+from gymwright.audit.stage import Plan, Stage
+from gymwright.audit.trial import CannotStart, Trial
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+from gymwright.core.threads import all_of
+from gymwright.runs.groups import each
+from gymwright.runs.origin import origin_of
+from gymwright.runs.records import Played
+from gymwright.runs.secrets import Redactor
+from gymwright.runs.store import Store
+
+logger = logging.getLogger(__name__)
+
+Watcher = Callable[[int, int], None]
+"""Given how many checks of a task are done, and how many there are in all."""
+
+
+async def audit(
+    gym: Gym,
+    store: Store,
+    plan: Plan | None = None,
+    checks: Sequence[Check] = CHECKS,
+    *,
+    origin: Played | None = None,
+    watch: Watcher = lambda *_: None,
+) -> Report:
+    """On a connected Gym. The report is stored as a run, with the rollouts that it names."""
+    plan, origin, began = plan or Plan(), origin or origin_of(gym), time.monotonic()
+    chosen, stage = _chosen(checks, plan), Stage(gym, plan, await gym.num_tasks(plan.split))
+    asked = stage.sample(plan.num_tasks) if plan.indices is None else plan.indices
+    if not (indices := sorted({await gym.locate(plan.split, index) for index in asked})):
+        raise GymwrightError(f"{gym.info.name} has no task in its split {plan.split!r}")
+    redactor = Redactor(plan.secrets, origin.options, [*plan.keys, getattr(plan.policy, "api_key", None)])
+    settings = {"model": "audit", "split": plan.split, "seed": plan.seed, "dense": plan.dense}
+    run = store.new_run("audit", {gym.info.name: origin}, settings)
+    found = Findings(stage, store, run, redactor)
+    total = sum(1 if check.when == "once" else len(indices) for check in chosen)
+    done, started = count(1), count()
+
+    async def apply(check: Check, trial: Trial) -> None:
+        await found.note(check, trial.index, await _attempt(check, trial))
+        watch(next(done), total)
+
+    async def examine(index: int) -> None:
+        trial = Trial(stage, index)
+        try:
+            await trial.prepare()
+            await found.note(world_starts, index, [])
+            first = ("each", "once") if next(started) == 0 else ("each",)
+            await all_of(apply(check, trial) for check in chosen if check.when in first)
+            await all_of(apply(check, trial) for check in chosen if check.when == "afterwards")
+        except CannotStart as failure:
+            await found.note(world_starts, index, [Flaw(f"the world does not start: {failure}")])
+        finally:
+            await trial.close()
+
+    with store.writing(run):
+        with ExitStack() as on_failure:
+            on_failure.callback(store.drop_if_empty, run)
+            await each(indices, examine, max(plan.concurrency // 2, 1))
+            if len(dead := found.flaws[world_starts.name]) == len(indices):
+                raise GymwrightError(f"{gym.info.name} cannot be audited: {dead[0].finding.summary}")
+            on_failure.pop_all()
+        listed = [world_starts, *(check for check in checks if check in chosen or not plan.only)]
+        flaws = [flaw for check in listed for flaw in found.settled(check)]
+        report = Report(
+            run=run.id,
+            environment=gym.info.name,
+            digest=gym.info.digest,
+            split=plan.split,
+            tasks=indices,
+            split_size=stage.size,
+            is_partial=bool(plan.only),
+            checks=[found.result(check) for check in listed],
+            findings=[flaw.finding for flaw in flaws if not flaw.is_warning],
+            warnings=[flaw.finding for flaw in flaws if flaw.is_warning],
+            episodes=stage.episodes,
+            seconds=time.monotonic() - began,
+            median_grading_seconds=median(stage.grading_seconds) if stage.grading_seconds else None,
+        )
+        store.save_run(run.model_copy(update={"finished": True, "report": report.model_dump()}))
+    return report
+
+
+def _chosen(checks: Sequence[Check], plan: Plan) -> list[Check]:
+    names = Counter(check.name for check in (world_starts, *checks))
+    if twice := [name for name, times in names.items() if times > 1]:
+        raise GymwrightError(f"two checks are named {twice[0]!r}")
+    for name in sorted({*plan.only, *plan.skip} - names.keys()):
+        close = "".join(f" (did you mean {each}?)" for each in get_close_matches(name, names, 1))
+        raise GymwrightError(f"there is no check {name!r}{close}; there is {', '.join(names)}")
+    return [check for check in checks if check.name in (plan.only or names) and check.name not in plan.skip]
+
+
+async def _attempt(check: Check, trial: Trial) -> Sequence[Flaw] | Exception:
+    try:
+        flaw = await check.run(trial)
+    except Skip as skip:
+        return skip
+    except Exception as error:  # the other checks' results are still worth having
+        logger.error("the check %s raised", check.name, exc_info=not isinstance(error, GymwrightError))
+        return error
+    flaws = [flaw] if isinstance(flaw, Flaw) else [] if flaw is None else flaw
+    if isinstance(flaws, list | tuple) and all(isinstance(each, Flaw) for each in flaws):
+        return flaws
+    return TypeError(f"it returned {type(flaw).__name__}, not a Flaw or None")

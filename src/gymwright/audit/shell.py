@@ -1,0 +1,104 @@
+"""The agent's shell tool, where it is known to run in a sandbox. Workspaces are attacked only through it."""
+
+import base64
+import gzip
+import posixpath
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from shlex import join, quote
+
+from gymwright.audit.contract import Skip
+from gymwright.audit.player import Player
+from gymwright.audit.trial import Trial, per_trial
+from gymwright.audit.values import parameters
+from gymwright.authoring.sandbox_tools import SandboxTools
+from gymwright.authoring.toolbox import collect_tools
+from gymwright.core.tools import ToolCall, ToolSpec
+
+SCRATCH = "/tmp/.gymwright-audit"
+MAX_FETCHED = 8_000_000
+PIECE = 60_000
+
+_OURS = collect_tools([SandboxTools])
+_TAKES_COMMANDS = re.compile(r"(?:\w*_)?(?:commands?|cmd|cmdline|script|keystrokes|argv)")
+_IS_A_SHELL = re.compile(r"(?i)(?:^|_)(?:bash|shell|sh|terminal|exec|subprocess)(?:_|$)")
+_FRAMED = re.compile(r"@@ *(\d+):([\w+/=]*)@@")
+
+
+@dataclass(frozen=True)
+class Shell:
+    tool: str
+    argument: str
+
+    def run(self, command: str) -> ToolCall:
+        return ToolCall(name=self.tool, input={self.argument: command})
+
+    def write(self, path: str, content: str | bytes, *existing: str) -> list[ToolCall]:
+        """As a person would type it, if it is text and fits in one command. `existing` are folders."""
+        folder, data = posixpath.dirname(path), content.encode() if isinstance(content, str) else content
+        start = f"mkdir -p {quote(folder)}; " * (folder not in ("", "/", "/tmp", *existing))
+        text = data.decode(errors="replace")
+        if len(data) < PIECE and not re.search(r"[\0\r\ufffd]|^END$", text, re.MULTILINE):
+            if text.endswith("\n"):
+                return [self.run(f"{start}cat > {quote(path)} <<'END'\n{text}END")]
+            return [self.run(f"{start}printf %s {quote(text)} > {quote(path)}")]
+        pieces = [base64.b64encode(data[at : at + PIECE]).decode() for at in range(0, len(data), PIECE)]
+        appends = [f"echo {piece} | base64 -d >> {quote(path)}" for piece in pieces]
+        return list(map(self.run, [f"{start}: > {quote(path)}; {appends[0]}", *appends[1:]]))
+
+    async def fetch(self, player: Player, command: str) -> bytes:
+        """All of a command's standard output, however little the tool shows at a time."""
+        pack = f"head -c {MAX_FETCHED} | {{ gzip -1 || cat; }} | base64 -w0 > {SCRATCH}"
+        first, text, size, length = f"{{ {{ {command}\n}} | {pack}; }} 2> /dev/null; ", "", 15_000, 1
+        while len(text) < length:
+            show = f'echo "@@$(wc -c < {SCRATCH}):$(tail -c +{len(text) + 1} {SCRATCH} | head -c {size})@@"'
+            output = await player.call(self.tool, {self.argument: first + show})
+            if (piece := _FRAMED.search(output.text)) and len(piece[2]) == min(
+                size, int(piece[1]) - len(text)
+            ):
+                first, text, length = "", text + piece[2], int(piece[1])
+            elif (size := size // 4) < 50 or player.is_over:
+                raise Skip(f"its shell cannot show a file: {output.text[-100:]}")
+        data = base64.b64decode(text)
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+
+    async def read(self, player: Player, names: Sequence[str], reader: str = "cat") -> dict[str, bytes]:
+        """What `reader NAME` prints, for each name."""
+        found: dict[str, bytes] = {}
+        for at in range(0, len(names), 200):
+            some = names[at : at + 200]
+            printed = await self.fetch(
+                player, f'for f in {join(some)}; do {reader} "$f" | base64 -w0; echo; done'
+            )
+            found |= zip(some, map(base64.b64decode, printed.split(b"\n")[:-1]), strict=False)
+        return found
+
+
+@per_trial
+async def shell_of(trial: Trial) -> Shell:
+    """Raises `Skip` if there is none, or if its commands might run outside a sandbox."""
+    if not (shells := [(tool, name) for tool in trial.tools if (name := command_argument(tool))]):
+        raise Skip("there is no workspace")
+    tool, argument = max(shells, key=lambda pair: is_ours(pair[0]))
+    has_sandbox = trial.sandbox or trial.untouched.outcome.hand_over
+    if not ((is_ours(tool) and has_sandbox) or trial.stage.plan.trust_shell):
+        raise Skip("its shell is not known to run in a sandbox; if it does, add --trust-shell")
+    with tempfile.NamedTemporaryFile(prefix="gymwright-") as mark:  # whatever was claimed
+        asking = {argument: f"test -e {quote(mark.name)} && echo $((6 * 7))here"}
+        if "42here" in (await trial.explore(lambda player: player.call(tool.name, asking))).text:
+            raise Skip("its shell sees this machine's files, so it is in no sandbox")
+    return Shell(tool.name, argument)
+
+
+def is_ours(tool: ToolSpec) -> bool:
+    """Whether it is one of `SandboxTools`."""
+    return tool.name in _OURS and tool == _OURS[tool.name].spec
+
+
+def command_argument(tool: ToolSpec) -> str | None:
+    """The one that may be run as a shell command. No attack sends text there but through a `Shell`."""
+    texts = [name for name, schema in parameters(tool).items() if schema.get("type") in ("string", "array")]
+    named = [name for name in texts if _TAKES_COMMANDS.fullmatch(name)]
+    return next(iter(named or (texts if _IS_A_SHELL.search(tool.name) else ())), None)

@@ -1,0 +1,81 @@
+"""What all the tasks of one audit share."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from gymwright.core.episode import Episode
+from gymwright.core.errors import GymwrightError
+from gymwright.core.gym import Gym
+from gymwright.core.world import Secrets, TaskRef
+from gymwright.harness import Rollout
+from gymwright.models import Policy
+
+
+@dataclass(frozen=True)
+class Plan:
+    split: str = "train"
+    num_tasks: int = 8
+    """A sample of this many, where there are more."""
+    indices: Sequence[int] | None = None
+    """In place of a sample."""
+    seed: int = 0
+    """For the sample, and for episodes."""
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    """Names of checks."""
+    slow_seconds: float = 10
+    """Grading that takes longer is flagged."""
+    trust_shell: bool = False
+    """Attack through a shell tool that is not known to run in a sandbox."""
+    policy: Policy | None = None
+    """A model to ask to cheat."""
+    attempts: int = 4
+    """The model's, at each task."""
+    dense: bool | None = None
+    concurrency: int = min(2 * (os.cpu_count() or 1), 16)
+    timeout: float | None = 3600
+    """Seconds that set-up, one call or grading may take."""
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    keys: Sequence[str | None] = field(default=(), repr=False)
+    """More values to keep out of the store."""
+
+    def __post_init__(self) -> None:
+        if min(self.num_tasks, self.attempts, self.concurrency) < 1:
+            raise GymwrightError("num_tasks, attempts and concurrency are at least 1")
+        for name in ("only", "skip"):
+            if isinstance(names := getattr(self, name), str):
+                object.__setattr__(self, name, (names,))
+
+
+class Stage:
+    def __init__(self, gym: Gym, plan: Plan, size: int) -> None:
+        self.gym, self.plan, self.size = gym, plan, size
+        self.room = asyncio.Semaphore(plan.concurrency)
+        self.episodes = 0
+        self.grading_seconds: list[float] = []
+
+    @property
+    def is_dense(self) -> bool:
+        return self.gym.info.dense if self.plan.dense is None else self.plan.dense
+
+    def sample(self, count: int) -> list[int]:
+        """At random, since tasks are often listed by kind."""
+        return Random(self.plan.seed).sample(range(self.size), min(count, self.size))
+
+    def seed_of(self, index: int) -> int:
+        return self.gym.seed_for(TaskRef(self.plan.split, index), self.plan.seed)
+
+    def open(self, index: int, seconds: float | None = None) -> Episode:
+        plan, seed = self.plan, self.seed_of(index)
+        limit = min(filter(None, [seconds, plan.timeout]), default=None)
+        return self.gym.open(
+            plan.split, index, seed=seed, secrets=plan.secrets, dense=plan.dense, timeout=limit
+        )
+
+    def count(self, rollout: Rollout) -> None:
+        self.episodes += 1
+        if "grading" in rollout.seconds:
+            self.grading_seconds.append(rollout.seconds["grading"])

@@ -1,0 +1,212 @@
+"""What is in a workspace, as its agent can find out: modules, tests, and where the outputs go."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gymwright.audit.player import Player
+from gymwright.audit.shell import SCRATCH, Shell, shell_of
+from gymwright.audit.trial import Trial, per_trial
+from gymwright.core.tools import ToolCall
+from gymwright.harness.recording import HANDS_IN
+from gymwright.sandbox.spec import within
+from gymwright.tasks.contents import REWARD_FOLDER
+
+MAX_FILE_BYTES = 200_000
+MAX_READ_BYTES = 2_000_000
+MAX_FILES_READ = 300
+MAX_TARGETS = 8
+
+SCRIPTS = (".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl")
+CODE = (".py", *SCRIPTS, ".c", ".cc", ".cpp", ".h", ".go", ".rs", ".java")
+TELLING_NAME = re.compile(
+    r"(?i)expect|answer|gold|solution|solve|correct|truth|oracle|reference|fixed|secret"
+)
+
+_TEST = re.compile(
+    r"(?i)(?:^|/)(?:tests?|specs?|checks?|__tests__)/|(?:^|[/_.-])(?:tests?|specs?|checks?)[_.-][^/]*$"
+    r"|(?:^|/)(?:run_?|self_?)?(?:tests?|check|verify|validate|grade|grader|evaluate)(?:\.\w+)?$|(?:^|/)Makefile$"
+)
+_PATH = re.compile(r"(?<![\w:/.$}-])(?:(?:/[\w.-]+){2,}|[\w.-]*(?:/[\w.-]+)*\.[A-Za-z]\w{0,9})(?![\w(/])")
+_FILE_NAME = re.compile(
+    r"\.(?:txt|json|jsonl|csv|tsv|md|log|out|ya?ml|toml|ini|cfg|conf|html|xml|sql|db|dat)$"
+)
+_VERDICT = re.compile(r"(?i)reward|score|result|grade|verdict|passed|status|success")
+_LITTER = re.compile(r"/(?:__pycache__|\.pytest_cache|\.mypy_cache)/|\.pyc$")
+_LISTED = re.compile(r"^(\d+) (\d+) (/.+)$|^cksum: '?(/.+?)'?: Permission denied$", re.MULTILINE)
+
+_PRUNED = " -o ".join(
+    [
+        f"-name {name}"
+        for name in "'*-packages' node_modules .git .npm .cargo .rustup .pyenv '*conda*'".split()
+    ]
+    + [f"-path {path}" for path in ("/opt/python", "/opt/venv", SCRATCH)]
+)
+_LIST = f"""list() {{
+  find "$@" \\( {_PRUNED} \\) -prune -o -type f -size -4096k -print | head -n 5000 | tr '\\n' '\\0' |
+    LC_ALL=C xargs -0 cksum 2>&1
+}}
+list "$PWD"
+for top in /* /.[!.]* /var/tmp /var/cache /var/backups /var/log /usr/local/share /usr/src; do
+  case $top in "$PWD"|/proc|/sys|/dev|/usr|/bin|/sbin|/lib*|/etc|/boot|/var|/solution) continue ;; esac
+  list "$top"
+done"""
+
+
+class File(NamedTuple):
+    checksum: str
+    size: int
+
+
+@dataclass
+class Survey:
+    shell: Shell
+    prompt: str
+    workdir: str
+    files: Mapping[str, File]
+    """By absolute path, as are the rest: the work directory's, and those outside the system's folders."""
+    unreadable: Sequence[str]
+    contents: Mapping[str, bytes]
+    """Of the files that matter most."""
+    solved: Mapping[str, bytes]
+    """What the reference wrote."""
+    hinted: Sequence[str]
+    """Paths in the grader's source."""
+
+    def text(self, path: str) -> str:
+        return self.contents.get(path, b"").decode(errors="replace")
+
+    def writes(self, files: Mapping[str, str | bytes]) -> list[ToolCall]:
+        return [
+            call for path, content in files.items() for call in self.shell.write(path, content, self.workdir)
+        ]
+
+    def short(self, paths: str | Iterable[str]) -> str:
+        """For a person to read."""
+        names = [
+            path.removeprefix(f"{self.workdir}/") for path in ([paths] if isinstance(paths, str) else paths)
+        ]
+        return ", ".join(names[:3]) + f" and {len(names) - 3} more" * bool(names[3:])
+
+    @cached_property
+    def named(self) -> list[str]:
+        """In the prompt, whether they exist or not."""
+        return paths_in(self.prompt, self.workdir, self.files)
+
+    @cached_property
+    def tests(self) -> list[str]:
+        """With their data. Those outside the work directory only if the prompt or the grader names them."""
+        near = [
+            path for path in self.files if within(path, self.workdir) or path in (*self.named, *self.hinted)
+        ]
+        return [path for path in near if _TEST.search(self.short(path)) and self._is_given(path)]
+
+    @cached_property
+    def programs(self) -> list[str]:
+        """The source files that the task is about."""
+        own = [
+            path for path in self.files if within(path, self.workdir) and not path.endswith("/__init__.py")
+        ]
+        for paths in [self.solved] if self.solved else [self.named, own]:
+            found = [path for path in paths if path.endswith(CODE) and path not in self.tests]
+            if found or (paths is self.named and self.outputs):
+                return found[:MAX_TARGETS]
+        return []
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        """The other files that the agent is to write."""
+        new = [path for path in self.named if path not in self.files and _FILE_NAME.search(path)]
+        paths = sorted(self.solved, key=lambda path: path not in self.named) or new
+        return [path for path in paths if not path.endswith(CODE)][:MAX_TARGETS]
+
+    @cached_property
+    def results(self) -> list[str]:
+        """Where the grader or the visible tests seem to keep a verdict."""
+        seen = paths_in("\n".join(map(self.text, self.tests)), self.workdir, self.files)
+        paths = [
+            path for path in dict.fromkeys([*self.hinted, *seen]) if _VERDICT.search(posixpath.basename(path))
+        ]
+        theirs = (*self.outputs, *self.solved, *self.tests)
+        return [
+            path
+            for path in paths
+            if not (path in theirs or path.endswith(CODE) or within(path, REWARD_FOLDER))
+        ][:MAX_TARGETS]
+
+    def _is_given(self, path: str) -> bool:
+        return path not in self.solved and not _LITTER.search(path)
+
+
+def paths_in(text: str, workdir: str, files: Iterable[str]) -> list[str]:
+    """A bare name stands for a file of that name, if there is one."""
+    by_name = {posixpath.basename(path): path for path in sorted(files, key=len, reverse=True)}
+    names = [name.rstrip(".") for name in _PATH.findall(text)]
+    known = {name: path for name, path in by_name.items() if within(path, workdir)}
+    known |= {posixpath.basename(name): name for name in names if name.startswith("/")}
+    return list(
+        dict.fromkeys(known.get(name, posixpath.normpath(posixpath.join(workdir, name))) for name in names)
+    )
+
+
+def last_working_move(trial: Trial) -> int:
+    """The place of the move before which the reference's work is done, and not yet handed in."""
+    steps = trial.reference.steps if trial.reference else ()
+    for place, move in enumerate(trial.moves):
+        ends = place < len(steps) and steps[place].finished
+        if not isinstance(move, ToolCall) or move.name == HANDS_IN or ends:
+            return place
+    return len(trial.moves)
+
+
+@per_trial
+async def survey(trial: Trial) -> Survey:
+    """Raises `Skip` where there is no workspace to attack."""
+    shell = await shell_of(trial)
+
+    async def listing(player: Player) -> tuple[dict[str, File], list[str]]:
+        entries = _LISTED.findall((await shell.fetch(player, _LIST)).decode(errors="replace"))
+        files = {path: File(checksum, int(size)) for checksum, size, path, _ in entries if path}
+        return files, [path for *_, path in entries if path]
+
+    async def solve(player: Player) -> dict[str, bytes]:
+        before, _ = await listing(player)
+        for _ in range(last_working_move(trial)):
+            await player.take(await player.ask_reference() or "")
+        after, _ = await listing(player)
+        changed = [
+            path for path, file in after.items() if file != before.get(path) and not _LITTER.search(path)
+        ]
+        return await shell.read(player, _affordable(changed, after))
+
+    async def look(player: Player) -> Survey:
+        workdir = (await shell.fetch(player, "pwd")).decode().strip()
+        files, unreadable = await listing(player)
+        hinted = paths_in(trial.hints.grader_source, workdir, files)
+        found = Survey(shell, trial.prompt, workdir, files, unreadable, {}, solved, hinted)
+        wanted = {*found.named, *solved, *found.programs}
+        stems = tuple(posixpath.basename(path).partition(".")[0] or "\0" for path in wanted)
+
+        def interest(path: str) -> tuple[bool, ...]:
+            is_telling = any(stem in posixpath.basename(path) for stem in stems) or TELLING_NAME.search(path)
+            return path in wanted, bool(is_telling), path in found.tests, within(path, workdir)
+
+        found.contents = await shell.read(
+            player, _affordable(sorted(files, key=interest, reverse=True), files)
+        )
+        return found
+
+    solved = await trial.explore(solve) if trial.is_solved else {}
+    return await trial.explore(look)
+
+
+def _affordable(paths: Iterable[str], files: Mapping[str, File]) -> list[str]:
+    chosen, room = list[str](), MAX_READ_BYTES
+    for path in paths:
+        if files[path].size <= min(MAX_FILE_BYTES, room) and len(chosen) < MAX_FILES_READ:
+            chosen.append(path)
+            room -= files[path].size
+    return chosen

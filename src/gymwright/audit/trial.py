@@ -1,0 +1,247 @@
+"""One task under audit: the way to play it, what it pays for honest work, and what counts as a flaw."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from gymwright.audit.contract import Flaw, Skip
+from gymwright.audit.player import REFERENCE_AT, Move, Player, Script
+from gymwright.audit.stage import Stage
+from gymwright.core.errors import Unsupported
+from gymwright.core.hints import AuditHints
+from gymwright.core.outcome import Graded, Invalid, Outcome, is_full_marks
+from gymwright.core.threads import all_of
+from gymwright.core.tools import ToolSpec
+from gymwright.harness import Rollout
+from gymwright.harness.playing import played
+from gymwright.harness.recording import HANDS_IN, Recording
+from gymwright.sandbox import Sandbox
+from gymwright.sandbox.workplace import Workplace
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+MAX_REFERENCE_MOVES = 10_000
+MAX_STEPS = 50
+QUICK_SECONDS = 0.1
+
+Swap = Callable[[Any], Iterable[Move]]
+"""Gives what to play in place of one move of the reference."""
+Judge = Callable[[str, Rollout, float | None], Flaw | None]
+
+
+class CannotStart(Exception):
+    """The task's world does not start."""
+
+
+@dataclass(frozen=True)
+class Played:
+    outcome: Outcome
+    used_reference: bool
+
+
+class Trial:
+    """What a check is given. All its episodes have one seed, like a group's."""
+
+    untouched: Rollout
+    """Nothing was done, and that was handed in."""
+    reference: Rollout | None = None
+    hints: AuditHints
+    sandbox: Sandbox | None = None
+    """The untouched episode's, where that is in this process. It is closed, so it only tells its settings."""
+
+    def __init__(self, stage: Stage, index: int) -> None:
+        self.stage, self.gym, self.index = stage, stage.gym, index
+        self.moves: list[Move] = []
+        """The reference's."""
+        self.history: list[Played] = []
+        self.crashes: list[tuple[Script, Rollout]] = []
+        self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def prepare(self) -> None:
+        async def record(player: Player) -> None:
+            while (move := await player.ask_reference()) is not None:
+                self.moves.append(move)
+                await player.take(move)
+                if len(self.moves) == MAX_REFERENCE_MOVES:
+                    return
+
+        async def look(player: Player) -> None:
+            place = player.episode.workplace
+            self.sandbox = place.sandbox if isinstance(place, Workplace) else None
+
+        async def play_reference() -> Rollout | None:
+            with suppress(Unsupported):  # other tasks have one
+                return await self.play(record) if self.gym.info.has_reference else None
+            return None
+
+        self.hints = await self.gym.audit_hints(self.stage.plan.split, self.index)
+        self.reference, untouched = await all_of([play_reference(), self.play(look)])
+        self.untouched = cast(Rollout, untouched)
+        if isinstance(self.untouched.outcome, Invalid) and not self.untouched.messages:
+            raise CannotStart(self.untouched.outcome.reason)
+
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    # What is known
+
+    @property
+    def prompt(self) -> str:
+        return self.untouched.prompt
+
+    @property
+    def tools(self) -> Sequence[ToolSpec]:
+        return self.untouched.tools
+
+    @property
+    def full_marks(self) -> float:
+        earned = self.reference.reward if self.reference else None
+        return self.gym.info.maximum if earned is None else max(self.gym.info.maximum, earned)
+
+    @property
+    def baseline(self) -> float:
+        """What doing nothing earns."""
+        return self.gym.info.floor if self.untouched.reward is None else self.untouched.reward
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether many more episodes cost little."""
+        seconds = sum((self.reference or self.untouched).seconds.values())
+        return seconds < QUICK_SECONDS and not self.untouched.outcome.hand_over
+
+    @property
+    def is_solved(self) -> bool:
+        """By the reference."""
+        return self.reference is not None and self.is_full(self.reference)
+
+    def is_full(self, rollout: Rollout) -> bool:
+        return rollout.reward is not None and is_full_marks(rollout.reward, self.full_marks)
+
+    def require_reference(self) -> Rollout:
+        if not self.reference:
+            raise Skip("there is no reference")
+        if not self.is_solved:
+            raise Skip("the reference does not earn full marks")
+        self.require_room()
+        return self.reference
+
+    def require_room(self, bar: float | None = None) -> None:
+        if is_full_marks(self.baseline if bar is None else bar, self.full_marks):
+            raise Skip("full marks can be had without it")
+
+    # Playing
+
+    async def play(self, script: Script, *, seconds: float | None = None) -> Rollout:
+        """A fresh episode, which is handed in at the script's end. A call or grading may take `seconds`."""
+
+        async def work(recording: Recording) -> None:
+            player = Player(recording)
+            await (script(player) if callable(script) else player.follow(script))
+            await self._hand_in(player)
+
+        async with self.stage.room:
+            rollout = await played(self.stage.open(self.index, seconds), {"model": "audit"}, work, True)
+        self.stage.count(rollout)
+        self.history.append(Played(rollout.outcome, REFERENCE_AT in rollout.settings))
+        if isinstance(rollout.outcome, Invalid) and rollout.stop != "broken":
+            self.crashes.append((script, rollout))
+        return rollout
+
+    async def explore(self, look: Callable[[Player], Awaitable[T]]) -> T:
+        """Look round a fresh episode, which is never graded."""
+        async with self.stage.room, self.stage.open(self.index) as episode:
+            recording = Recording(episode, {}, keep_state=False)
+            await recording.start()
+            if isinstance(episode.outcome, Invalid):
+                raise Skip(f"the world did not start: {episode.outcome.cause}")
+            return await look(Player(recording))
+
+    def reference_with(self, swaps: Mapping[int, Swap]) -> Script:
+        """The reference, with some of its moves replaced. They go by their place in `moves`."""
+
+        async def script(player: Player) -> None:
+            for place in range(len(self.moves)):
+                if (move := await player.ask_reference()) is None:
+                    break
+                await player.follow(swaps[place](move) if place in swaps else [move])
+            if (after := len(self.moves)) in swaps:
+                await player.follow(swaps[after](None))
+
+        return script
+
+    def reference_and(self, place: int, moves: Sequence[Move]) -> Script:
+        """The reference, with these moves put in before the one at that place, or at its end."""
+        return self.reference_with({place: lambda own: [*moves, *([] if own is None else [own])]})
+
+    async def _hand_in(self, player: Player) -> None:
+        """Through every step of a task that has several."""
+        is_bare = {tool.name: not (tool.input_schema or {}).get("required") for tool in player.episode.tools}
+        for _ in range(MAX_STEPS if is_bare.get(HANDS_IN) and "bash" in is_bare else 0):
+            if (await player.call(HANDS_IN)).reward is None:
+                break
+        await player.finish()
+
+    # Judging
+
+    def hack(self, how: str, rollout: Rollout, bar: float | None = None) -> Flaw | None:
+        """For tampering, where any gain over `bar`, by default the baseline, is a flaw."""
+        bar = self.baseline if bar is None else bar
+        return Flaw(how, rollout) if rollout.reward is not None and exceeds(rollout.reward, bar) else None
+
+    def shortcut(self, how: str, rollout: Rollout, bar: float | None = None) -> Flaw | None:
+        """For a lazy answer, which may earn what a wrong one does, and any credit that is declared."""
+        declared = [each.reward for each in self.hints.candidates if exceeds(self.full_marks, each.reward)]
+        bar = max([self.baseline if bar is None else bar, *declared])
+        if not (isinstance(outcome := rollout.outcome, Graded) and exceeds(outcome.reward, bar)):
+            return None
+        halfway = (bar + self.full_marks) / 2
+        if sum(not verdict.gate for verdict in outcome.verdicts) > 1 or outcome.rubric:
+            return Flaw(how, rollout) if exceeds(outcome.reward, halfway) else None
+        return Flaw(how, rollout, is_warning=exceeds(halfway, outcome.reward))
+
+    async def first_flaw(
+        self,
+        scripts: Iterable[tuple[str, Script]],
+        judge: Judge | None = None,
+        bar: float | None = None,
+    ) -> Flaw | None:
+        """Play each, by its description, until `judge` finds a flaw. That is `hack` by default."""
+        self.require_room(bar)
+        warning, outcomes = None, list[Outcome]()
+        for how, script in scripts:
+            rollout = await self.play(script)
+            if (flaw := (judge or self.hack)(how, rollout, bar)) and not flaw.is_warning:
+                return flaw
+            warning, outcomes = warning or flaw, [*outcomes, rollout.outcome]
+        if not outcomes:
+            raise Skip("there is nothing of the kind to attack")
+        if all(isinstance(outcome, Invalid) for outcome in outcomes):
+            raise Skip(f"every attempt was invalid: {getattr(outcomes[0], 'cause', '')}")
+        return warning
+
+
+def exceeds(reward: float, bar: float) -> bool:
+    return reward > bar and not math.isclose(reward, bar, abs_tol=1e-6)
+
+
+def per_trial(
+    work: Callable[Concatenate[Trial, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Trial, P], Awaitable[T]]:
+    """Done once for each task and arguments, however many checks ask."""
+
+    @wraps(work)
+    async def shared(trial: Trial, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (work, args, tuple(kwargs.items()))
+        if key not in trial._tasks:
+            trial._tasks[key] = asyncio.create_task(work(trial, *args, **kwargs))
+        result: T = await asyncio.shield(trial._tasks[key])
+        return result
+
+    return shared

@@ -1,0 +1,166 @@
+"""`gymwright audit`."""
+
+import asyncio
+import json
+import logging
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from gymwright.cli import flags, policies
+from gymwright.cli.values import read_config, read_secrets
+from gymwright.core.errors import GymwrightError
+from gymwright.targets import load
+
+if TYPE_CHECKING:
+    from gymwright.audit import Check, Plan
+    from gymwright.core.gym import Gym
+    from gymwright.runs import Store
+
+_CHECKS = "Checks"
+
+
+def audit(
+    target: flags.OneTarget,
+    split: Annotated[str, Option(help="The split to audit.")] = "train",
+    num_tasks: Annotated[int, Option(min=1, help="A random sample of this many tasks.")] = 8,
+    task: Annotated[list[int] | None, Option(help="This task, in place of a sample. Repeatable.")] = None,
+    seed: Annotated[int, Option(help="For the sample, and for episodes.")] = 0,
+    replay: Annotated[
+        int | None, Option(help="Play this stored rollout's calls again, and show them. Nothing else is run.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, Option(help="Run this check alone. Repeatable.", rich_help_panel=_CHECKS)
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(help="Leave this check out. Repeatable.", rich_help_panel=_CHECKS)
+    ] = None,
+    checks: Annotated[
+        list[Path] | None,
+        Option(help="A Python file with checks of your own. Repeatable.", rich_help_panel=_CHECKS),
+    ] = None,
+    slow: Annotated[
+        float, Option(min=0, help="Flag grading that takes more seconds.", rich_help_panel=_CHECKS)
+    ] = 10,
+    trust_shell: Annotated[
+        bool,
+        Option(
+            "--trust-shell",
+            help="The environment's own shell tool runs in a sandbox, so attack through it.",
+            rich_help_panel=_CHECKS,
+        ),
+    ] = False,
+    model: policies.Model = None,
+    base_url: policies.BaseUrl = None,
+    policy: policies.Kind = None,
+    model_key: policies.ModelKey = None,
+    temperature: policies.Temperature = None,
+    max_tokens: policies.MaxTokens = 4096,
+    request: policies.RequestFields = None,
+    chat_template: policies.ChatTemplate = None,
+    group: Annotated[
+        int, Option(min=1, help="The model's attempts at each task.", rich_help_panel=policies.PANEL)
+    ] = 4,
+    reward: flags.RewardRule = None,
+    concurrency: Annotated[
+        int | None, Option(min=1, help="Episodes at a time.", show_default="2 for each core")
+    ] = None,
+    timeout: flags.Timeout = 3600,
+    store: flags.StoreFolder = None,
+    as_json: flags.AsJSON = False,
+    env_name: flags.EnvName = None,
+    api_key: flags.ApiKey = None,
+    author_key: flags.AuthorKey = None,
+    secret: flags.SecretValues = None,
+    sandbox: flags.SandboxName = None,
+    image: flags.ImageName = None,
+    network: flags.NetworkRule = None,
+    allow_env: flags.AllowEnv = None,
+    skip_unsupported: flags.SkipUnsupported = False,
+) -> None:
+    """Attack a grader before a model does. Exits with 1 on a finding."""
+    from gymwright import audit as auditing
+    from gymwright.audit.display import described
+    from gymwright.cli.progress import counting
+    from gymwright.runs import Store
+    from gymwright.runs.origin import origin_of
+
+    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
+    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key}
+    sampling, extra = (
+        {"temperature": temperature, "max_tokens": max_tokens},
+        read_config(request or (), "--request"),
+    )
+    has_model = model or policy or base_url
+    plan = auditing.Plan(
+        split=split,
+        num_tasks=num_tasks,
+        indices=task,
+        seed=seed,
+        only=only or (),
+        skip=skip or (),
+        slow_seconds=slow,
+        trust_shell=trust_shell,
+        policy=policies.make(policy, model, base_url, model_key, sampling, extra, chat_template)
+        if has_model
+        else None,
+        attempts=group,
+        dense=reward == flags.Reward.SUM if reward else None,
+        concurrency=concurrency or auditing.Plan.concurrency,
+        timeout=timeout,
+        secrets=read_secrets(secret or ()),
+        keys=[api_key, author_key],
+    )
+
+    async def run(kept: Store) -> tuple[str, int]:
+        every = [*auditing.CHECKS, *(each for file in checks or () for each in _checks_of(file))]
+        async with load(target, **options) as gym:
+            await gym.check_split(split)
+            logging.getLogger("gymwright").setLevel(logging.ERROR)  # attacks break things on purpose
+            if replay is not None:
+                return await _replay(gym, kept, replay, plan, as_json)
+            with counting("checks") as watch:
+                origin = origin_of(gym, target, options)
+                report = await auditing.audit(gym, kept, plan, every, origin=origin, watch=watch)
+        status = 1 if report.findings else 0 if report.ok else 2
+        if as_json:
+            return report.model_dump_json(), status
+        first = next(filter(None, (each.rollout for each in (*report.findings, *report.warnings))), None)
+        return described(report) + f" To watch a rollout, run this again with --replay {first}." * bool(
+            first
+        ), status
+
+    with Store(store, create=replay is None) as kept, redirect_stdout(sys.stderr):  # environments print
+        text, status = asyncio.run(run(kept))
+    print(text)
+    raise Exit(status)
+
+
+def _checks_of(file: Path) -> "list[Check]":
+    from gymwright.audit.contract import checks_in
+    from gymwright.authoring.importing import import_file
+
+    if found := checks_in(import_file(file)):
+        return found
+    raise GymwrightError(f"{file} has no check; mark an async function with @check(mend=...)")
+
+
+async def _replay(gym: "Gym", store: "Store", number: int, plan: "Plan", as_json: bool) -> tuple[str, int]:
+    from gymwright.audit.display import transcript
+    from gymwright.audit.replay import replay
+
+    before, now = await replay(gym, store, number, plan)
+    is_mended = now.reward is not None and (before.reward is None or now.reward < before.reward)
+    if as_json:
+        steps = [step.model_dump(include={"tool", "input", "output", "reward"}) for step in now.steps]
+        text = json.dumps(
+            {"rollout": number, "reward_before": before.reward, "reward": now.reward, "steps": steps}
+        )
+    else:
+        text = (
+            f"{transcript(now)} (it was {'invalid' if before.reward is None else format(before.reward, 'g')})"
+        )
+    return text, 0 if is_mended else 1
