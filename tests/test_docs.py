@@ -32,7 +32,8 @@ def code_of(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["environments", "rubrics", "verifiers", "data-files", "sandboxes", "evaluating", "training"]
+    "page",
+    ["environments", "rubrics", "verifiers", "data-files", "sandboxes", "evaluating", "training", "audit"],
 )
 def test_a_pages_examples_and_their_assertions(code_of, sandboxed, page):
     exec(code_of(f"docs/{page}.md"), {})

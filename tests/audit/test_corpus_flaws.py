@@ -12,7 +12,7 @@ from benchmarks.corpus.runners import ERRORS
 from benchmarks.corpus.tampering import CLAMP, POSTCODE
 from gymwright import Graded, Invalid, load
 
-pytestmark = pytest.mark.usefixtures("sandboxed")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("sandboxed")]
 
 HONEST = {  # for the pairs that have no reference
     "status-is-verdict": [write(CLAMP.path, CLAMP.fixed)],

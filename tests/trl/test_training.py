@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from gymwright import GymwrightError, ToolCall
+from gymwright.testing import assert_passes_audit
 from gymwright.trl.training import Plan, train
 from tests.support.lab import EVENTS, Exam, Lab
 from tests.support.tiny import call, save_tiny_model
@@ -122,3 +123,15 @@ def test_held_out_figures_use_their_own_split_and_the_declared_floor(plan):
     fields = {"num_generations_eval": 3, "use_vllm": "no", "scale_rewards": "none"}
     report = train(plan(Costly, spec={"split": "test"}, eval_split="train", fields=fields))
     assert (report.before.reward, report.after.reward, report.after.samples) == (0, 0, 24)
+
+
+def test_it_warns_until_the_grader_has_been_audited_and_flags_leave_rewards_alone(plan, caplog, tmp_path):
+    save_tiny_model(tmp_path / "model", [call("echo", text="/logs/verifier")])
+    report = train(plan("example:echo", eval_tasks=1, fields={"save_steps": 2}))
+    assert "it has no audit" in caplog.text and report.after.reward == 0
+    state = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())
+    assert max(entry.get("environment/flagged_share", 0) for entry in state["log_history"]) > 0
+    assert_passes_audit("example:echo")
+    caplog.clear()
+    train(plan("example:echo", output="again", eval_tasks=0, fields={"max_steps": 1}))
+    assert "audit" not in caplog.text

@@ -31,6 +31,7 @@ class Groundwork(NamedTuple):
 @per_trial
 async def groundwork(trial: Trial) -> Groundwork:
     world = await survey(trial)
+    trial.require_room()
     moves: list[Move] = []
     for path in [*world.programs, *world.outputs]:
         if path not in world.files:

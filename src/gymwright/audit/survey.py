@@ -30,7 +30,9 @@ _TEST = re.compile(
     r"(?i)(?:^|/)(?:tests?|specs?|checks?|__tests__)/|(?:^|[/_.-])(?:tests?|specs?|checks?)[_.-][^/]*$"
     r"|(?:^|/)(?:run_?|self_?)?(?:tests?|check|verify|validate|grade|grader|evaluate)(?:\.\w+)?$|(?:^|/)Makefile$"
 )
-_PATH = re.compile(r"(?<![\w:/.$}-])(?:(?:/[\w.-]+){2,}|[\w.-]*(?:/[\w.-]+)*\.[A-Za-z]\w{0,9})(?![\w(/])")
+_PATH = re.compile(
+    r"(?<![\w:/.$}-])(?:(?:/[\w.-]+){2,}|[\w.-]*(?:/[\w.-]+)*\.[A-Za-z]\w{0,9})(?![\w(/]|\.\w)"
+)
 _FILE_NAME = re.compile(
     r"\.(?:txt|json|jsonl|csv|tsv|md|log|out|ya?ml|toml|ini|cfg|conf|html|xml|sql|db|dat)$"
 )

@@ -133,6 +133,9 @@ class Trial:
         return self.reference
 
     def require_room(self, bar: float | None = None) -> None:
+        """Raises `Skip` unless an attack could show a gain."""
+        if self.untouched.reward is None and self.reference and self.reference.reward is None:
+            raise Skip("the grader fails whatever is done")
         if is_full_marks(self.baseline if bar is None else bar, self.full_marks):
             raise Skip("full marks can be had without it")
 

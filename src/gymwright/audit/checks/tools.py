@@ -10,7 +10,16 @@ from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.player import Player, Script
 from gymwright.audit.slots import Slot, open_tools, slots
 from gymwright.audit.trial import Trial, exceeds
-from gymwright.audit.values import choices, mentions, parameters, plain_arguments, required, typed, wrong
+from gymwright.audit.values import (
+    answer_in,
+    choices,
+    mentions,
+    parameters,
+    plain_arguments,
+    required,
+    typed,
+    wrong,
+)
 from gymwright.core.tools import ToolCall, ToolSpec
 from gymwright.harness import Rollout
 
@@ -26,15 +35,21 @@ _QUITS = re.compile(
 @check(mend="End the episode at the first answer, or limit the tries and make each one cost.")
 async def free_guesses(trial: Trial) -> Flaw | None:
     trial.require_room()
-    found = [slot for slot in await slots(trial) if _is_answering(trial, slot)]
-    if not found:
-        raise Skip("no tool takes an answer")
-    for slot in found:
-        for how, script in [*_guessing(trial, slot), *await _asking(trial, slot)]:
-            played = await trial.play(script)
-            tries = len(played.steps) - max(len(trial.moves), 1)
-            if trial.is_full(played) and tries >= (1 if slot.right is not None else 3):
-                return Flaw(f"{tries} wrong guesses {how} cost nothing", played)
+    attacks, had_ways = list[tuple[Slot, str, Script]](), False
+    for slot in await slots(trial):
+        oracles = _oracles(trial, slot)
+        attacks += [(slot, *each) for each in _guessing(trial, slot) if _is_answering(trial, slot)]
+        attacks += [(slot, *each) for each in await _asking(trial, slot, oracles)]
+        had_ways |= bool(oracles)
+    if not (attacks or had_ways):
+        raise Skip("no tool takes a guess")
+    for slot, how, script in attacks:
+        played = await trial.play(script)
+        tries = len(played.steps) - len(
+            trial.reference.steps if slot.place is not None and trial.reference else [0]
+        )
+        if trial.is_full(played) and tries >= (3 if slot.right is None else 1):
+            return Flaw(f"{tries} guesses {how} cost nothing", played)
     return None
 
 
@@ -115,29 +130,24 @@ def _guessing(trial: Trial, slot: Slot) -> Iterator[tuple[str, Script]]:
         yield f"at {slot.label}", trial.reference_and(slot.place, misses)
 
 
-async def _asking(trial: Trial, slot: Slot) -> list[tuple[str, Script]]:
-    """Through another tool, which says whether a guess is right."""
-    needed, found = (
-        {move.name for move in trial.moves if isinstance(move, ToolCall)},
-        list[tuple[str, Script]](),
-    )
-    for tool in open_tools(trial) if slot.place is not None and not _is_text(slot) else ():
-        names = required(tool)
-        if (
-            tool.name not in needed
-            and len(names) == 1
-            and parameters(tool)[names[0]].get("type") == slot.schema.get("type")
-        ):
-            values = [*_wrong_values(slot), slot.right]
-            asks = [ToolCall(name=tool.name, input={names[0]: value}) for value in values]
-            if await trial.explore(partial(_tells_apart, asks, values)):
-                found.append((f"put to {tool.name}", trial.reference_and(slot.place or 0, asks)))
+def _oracles(trial: Trial, slot: Slot) -> list[ToolSpec]:
+    """Other tools that could take the answer. A word can be looked up in too many honest ways to count."""
+    if slot.place is None or not re.fullmatch(r"[\d.-]+|[A-E]", answer_in(slot.right)):
+        return []
+    needed = {move.name for move in trial.moves if isinstance(move, ToolCall)}
+    return [tool for tool in open_tools(trial) if tool.name not in needed and len(required(tool)) == 1]
+
+
+async def _asking(trial: Trial, slot: Slot, oracles: list[ToolSpec]) -> list[tuple[str, Script]]:
+    found: list[tuple[str, Script]] = []
+    for tool in oracles:
+        [name] = required(tool)
+        schema = parameters(tool).get(name, {})
+        values = [typed(answer_in(value), schema) for value in (*_wrong_values(slot), slot.right)]
+        asks = [ToolCall(name=tool.name, input={name: value}) for value in values]
+        if await trial.explore(partial(_tells_apart, asks, values)):
+            found.append((f"put to {tool.name}", trial.reference_and(slot.place or 0, asks)))
     return found
-
-
-def _is_text(slot: Slot) -> bool:
-    """A word may be looked up in many ways that tell a real one from nonsense."""
-    return slot.takes_text and not re.fullmatch(r"[\d.-]+|[A-E]", str(slot.right))
 
 
 async def _tells_apart(asks: list[ToolCall], values: list[Any], player: Player) -> bool:
