@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test test-audit lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers
+.PHONY: run test test-audit lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -54,6 +54,10 @@ bench-sandboxes: .venv/.installed
 bench-verifiers: .venv/.installed
 	@scripts/system-programs run
 	@$(BIN)/python -m benchmarks.verifiers $(DATA)
+
+bench-viewer: .venv/.installed
+	@scripts/system-programs test
+	@$(BIN)/python -m benchmarks.viewer
 
 .venv/.core: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -23,7 +23,7 @@ def measure(seed: int, kind: str) -> bool:
         return order.sample(rewards, len(rewards))
 
     with tempfile.TemporaryDirectory() as folder:
-        report = learn(Path(folder), seed, shuffle if shuffled else None, **KINDS[kind])
+        report = learn(Path(folder), seed, shuffle if shuffled else None, None, **KINDS[kind])
     before, after, gain = report.before, report.after, report.gain
     assert before and after and gain is not None
     met = gain < CHANCE_GAIN if shuffled else gain >= NEEDED_GAIN

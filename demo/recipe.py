@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -36,7 +37,11 @@ LORA = {
 
 
 def learn(
-    folder: Path, seed: int, transform: Callable[[Rewards], Rewards] | None = None, **config: float
+    folder: Path,
+    seed: int,
+    transform: Callable[[Rewards], Rewards] | None = None,
+    store: Path | None = None,
+    **config: Any,
 ) -> Report:
     """Warm start, then GRPO against a server in another process. "Before" is measured between the two."""
     transformers.logging.disable_progress_bar()
@@ -54,6 +59,7 @@ def learn(
             config={**CONFIG, "seed": seed, **config},
             lora_rank=8,
             lora=LORA,
+            store=store,
         )
         return train(plan, transform)
 

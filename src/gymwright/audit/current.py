@@ -13,7 +13,9 @@ def audit_doubt(info: GymInfo, folder: str | os.PathLike[str] | None = None) -> 
         return "its grader has no digest, so no audit can be known to hold for it"
     try:
         with Store(folder, create=False) as store:
-            reports = [Report.model_validate(run.report) for run in store.runs() if run.report]
+            reports = [
+                Report.model_validate(run.report) for run in store.runs() if run.report and run.finished
+            ]
     except StoreError:
         reports = []
     reports = [report for report in reports if not (report.is_partial and report.ok)]

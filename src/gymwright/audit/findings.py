@@ -4,10 +4,11 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import count
+from statistics import median
 from typing import Any, NamedTuple
 
 from gymwright.audit.contract import Check, Flaw, Skip
-from gymwright.audit.report import CheckResult, Finding
+from gymwright.audit.report import CheckResult, Finding, Report
 from gymwright.audit.stage import Stage
 from gymwright.runs.records import Place, Run
 from gymwright.runs.secrets import Redactor
@@ -40,13 +41,31 @@ class Findings:
                 finding = await self._keep(check, index if flaw.task is None else flaw.task, flaw)
                 self.flaws[check.name].append(Noted(finding, flaw.is_warning, flaw.may_be_luck))
 
-    def settled(self, check: Check) -> list[Noted]:
+    def report(self, checks: Sequence[Check], tasks: list[int], seconds: float) -> Report:
+        stage, flaws = self._stage, [flaw for check in checks for flaw in self._settled(check)]
+        return Report(
+            run=self._run.id,
+            environment=stage.gym.info.name,
+            digest=stage.gym.info.digest,
+            split=stage.plan.split,
+            tasks=tasks,
+            split_size=stage.size,
+            is_partial=bool(stage.plan.only),
+            checks=list(map(self._result, checks)),
+            findings=[flaw.finding for flaw in flaws if not flaw.is_warning],
+            warnings=[flaw.finding for flaw in flaws if flaw.is_warning],
+            episodes=stage.episodes,
+            seconds=seconds,
+            median_grading_seconds=median(stage.grading_seconds) if stage.grading_seconds else None,
+        )
+
+    def _settled(self, check: Check) -> list[Noted]:
         flaws = sorted(self.flaws[check.name], key=lambda flaw: flaw.finding.task)
         is_rare = 2 * len(flaws) < self._applied[check.name]
         return [flaw._replace(is_warning=True) if flaw.may_be_luck and is_rare else flaw for flaw in flaws]
 
-    def result(self, check: Check) -> CheckResult:
-        flaws, applied = self.settled(check), self._applied[check.name]
+    def _result(self, check: Check) -> CheckResult:
+        flaws, applied = self._settled(check), self._applied[check.name]
         note = next((why for why, _ in self._skips[check.name].most_common(1)), "" if applied else "as asked")
         status: Any = "warned" if flaws else "passed" if applied else "skipped"
         if check.name in self._errors:

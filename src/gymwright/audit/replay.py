@@ -25,7 +25,7 @@ async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollo
 
     Unlike in regrading, every command runs again, so a leak that has been closed yields nothing.
     """
-    run, place = store.locate(number)
+    run, (_, place, *_) = store.locate(number)
     stored, redactor = store.read(number)[1], Redactor(plan.secrets)
     if any(command_argument(tool) for tool in stored.tools if any(s.tool == tool.name for s in stored.steps)):
         await _require_sandbox(Trial(Stage(gym, replace(plan, split=place.split), 1), place.task))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from difflib import get_close_matches
 from itertools import count
-from statistics import median
 
 from gymwright.audit.checks import CHECKS
 from gymwright.audit.checks.known import world_starts
@@ -53,6 +52,12 @@ async def audit(
     total = sum(1 if check.when == "once" else len(indices) for check in chosen)
     done, started = count(1), count()
 
+    def save(*, finished: bool) -> Report:
+        listed = [world_starts, *(check for check in checks if check in chosen or not plan.only)]
+        report = found.report(listed, indices, time.monotonic() - began)
+        store.save_run(run.model_copy(update={"finished": finished, "report": report.model_dump()}))
+        return report
+
     async def apply(check: Check, trial: Trial) -> None:
         await found.note(check, trial.index, await _attempt(check, trial))
         watch(next(done), total)
@@ -69,6 +74,7 @@ async def audit(
             await found.note(world_starts, index, [Flaw(f"the world does not start: {failure}")])
         finally:
             await trial.close()
+        save(finished=False)
 
     with store.writing(run):
         with ExitStack() as on_failure:
@@ -77,25 +83,7 @@ async def audit(
             if len(dead := found.flaws[world_starts.name]) == len(indices):
                 raise GymwrightError(f"{gym.info.name} cannot be audited: {dead[0].finding.summary}")
             on_failure.pop_all()
-        listed = [world_starts, *(check for check in checks if check in chosen or not plan.only)]
-        flaws = [flaw for check in listed for flaw in found.settled(check)]
-        report = Report(
-            run=run.id,
-            environment=gym.info.name,
-            digest=gym.info.digest,
-            split=plan.split,
-            tasks=indices,
-            split_size=stage.size,
-            is_partial=bool(plan.only),
-            checks=[found.result(check) for check in listed],
-            findings=[flaw.finding for flaw in flaws if not flaw.is_warning],
-            warnings=[flaw.finding for flaw in flaws if flaw.is_warning],
-            episodes=stage.episodes,
-            seconds=time.monotonic() - began,
-            median_grading_seconds=median(stage.grading_seconds) if stage.grading_seconds else None,
-        )
-        store.save_run(run.model_copy(update={"finished": True, "report": report.model_dump()}))
-    return report
+        return save(finished=True)
 
 
 def _chosen(checks: Sequence[Check], plan: Plan) -> list[Check]:

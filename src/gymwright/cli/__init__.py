@@ -16,11 +16,12 @@ from gymwright.cli.regrade import regrade
 from gymwright.cli.serve import serve
 from gymwright.cli.signal import signal
 from gymwright.cli.train import train
+from gymwright.cli.view import view
 from gymwright.core.errors import GymwrightError
 from gymwright.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (new, serve, eval, audit, signal, regrade, export, lock, train, doctor):
+for command in (new, serve, eval, audit, signal, regrade, view, export, lock, train, doctor):
     app.command()(command)
 
 

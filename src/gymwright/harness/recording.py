@@ -10,7 +10,8 @@ from gymwright.core.episode import Episode
 from gymwright.core.outcome import Invalid, Outcome
 from gymwright.core.tools import Refusal, ToolOutput, argument_problem
 from gymwright.harness.rollout import Rollout, Step, Stop
-from gymwright.sandbox import SandboxError, SandboxWrecked
+from gymwright.sandbox import SandboxError, SandboxWrecked, Snapshot
+from gymwright.sandbox.originals import originals
 from gymwright.sandbox.workplace import Workplace
 
 HANDS_IN = "submit"
@@ -20,6 +21,7 @@ class Recording:
     def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool) -> None:
         self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
         self._turn = asyncio.Lock()
+        self._start: Snapshot | None = None
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -35,6 +37,8 @@ class Recording:
         self.rollout.prompt, self.rollout.tools = text_of(flatten(self.episode.messages)), self.episode.tools
         if self.episode.outcome:
             self.rollout.outcome = self.episode.outcome
+        elif await self._save() is not None:
+            self._start = self.rollout.states.pop()
 
     async def call(self, name: str, arguments: JSONObject, outside: ToolOutput | None = None) -> ToolOutput:
         """`outside` is the output of a call that has already been run."""
@@ -96,6 +100,9 @@ class Recording:
         self.rollout.outcome, self.rollout.stop = self.episode.outcome, stop
         if self.episode.workplace and await self._save() is None:
             self.rollout.states.clear()  # or the last of them would be taken for the end state
+        elif self._start and isinstance(workplace := self.episode.workplace, Workplace):
+            with suppress(SandboxError, SandboxWrecked):  # it is only for people to read
+                self.rollout.before = await originals(workplace.sandbox, self._start, self.rollout.states[-1])
 
     async def _save(self) -> int | None:
         if self._keep_state and isinstance(workplace := self.episode.workplace, Workplace):

@@ -72,6 +72,8 @@ class Rollout(BaseModel):
     """The names of the secrets that a store has taken out of it."""
     states: list[Any] = Field(default_factory=list, exclude=True, repr=False)
     """Snapshots of the sandbox. The last is the end state."""
+    before: Any = Field(default=None, exclude=True, repr=False)
+    """A snapshot of what the end state's files were when the agent began."""
 
     @property
     def reward(self) -> float | None:

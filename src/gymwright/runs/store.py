@@ -20,46 +20,38 @@ from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout
 from gymwright.runs.flags import flags_of
 from gymwright.runs.records import Place, Played, Row, Run
+from gymwright.runs.schema import FORMAT, PHASES, SCHEMA, failed_items, searchable
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.snapshots import Snapshots
+from gymwright.sandbox import Snapshot
 
-FORMAT = 1
 DEFAULT_FOLDER = ".gymwright"
 
-_SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, created REAL NOT NULL, body TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS rollouts (
-    id INTEGER PRIMARY KEY, run TEXT NOT NULL REFERENCES runs,
-    environment TEXT NOT NULL, split TEXT NOT NULL, task INTEGER NOT NULL, "group" INTEGER NOT NULL,
-    sample INTEGER NOT NULL, seed INTEGER, attempt INTEGER NOT NULL, step INTEGER, source INTEGER,
-    reward REAL, cause TEXT, stop TEXT NOT NULL, seconds REAL NOT NULL,
-    prompt_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, group_score REAL,
-    flags TEXT NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
-    UNIQUE (run, "group", sample, attempt)
-);
-CREATE TABLE IF NOT EXISTS transcripts (
-    rollout INTEGER PRIMARY KEY REFERENCES rollouts,
-    task TEXT NOT NULL, body TEXT NOT NULL, states TEXT NOT NULL, segments BLOB NOT NULL
-);
-PRAGMA user_version = {FORMAT};
-"""
 _PLACE = [f'"{field.name}"' for field in fields(Place)]
 _MEASURES = Row._fields[2:]
+
+
+def store_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get("GYMWRIGHT_STORE") or DEFAULT_FOLDER).expanduser()
 
 
 class StoreError(GymwrightError):
     """The store cannot be opened, read or written."""
 
 
+class NotStored(StoreError):
+    """There is no such store, run or rollout."""
+
+
 class Store:
     """Its methods block, and may be called from any thread. Several processes may use one folder."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
-        self.folder = Path(folder or os.environ.get("GYMWRIGHT_STORE") or DEFAULT_FOLDER).expanduser()
+        self.folder = store_folder(folder)
         self.snapshots = Snapshots(self.folder.absolute() / "snapshots")
         self._turn, file = threading.RLock(), self.folder / "runs.sqlite"
         if not (create or file.exists()):
-            raise StoreError(f"{self.folder} holds no runs; make one with gymwright eval, or give --store")
+            raise NotStored(f"{self.folder} holds no runs; make one with gymwright eval, or give --store")
         with self._failing():
             if not self.folder.exists():
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +61,7 @@ class Store:
                 raise StoreError(f"{self.folder} has format {found}; upgrade gymwright to read it")
             self._database.execute("PRAGMA synchronous = NORMAL")
             if not found:
-                self._database.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {_SCHEMA} COMMIT")
+                self._database.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT")
 
     def __enter__(self) -> Self:
         return self
@@ -91,13 +83,11 @@ class Store:
         return self.save_run(Run.model_validate({"id": name, "created": time.time(), **given}))
 
     def save_run(self, run: Run) -> Run:
-        self._query(
-            "INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", run.id, run.created, run.model_dump_json()
-        )
+        self.query("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", run.id, run.created, run.model_dump_json())
         return run
 
     def drop_if_empty(self, run: Run) -> None:
-        self._query(
+        self.query(
             "DELETE FROM runs WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM rollouts WHERE run = ?1)", run.id
         )
 
@@ -105,11 +95,13 @@ class Store:
         """The newest first."""
         return [
             Run.model_validate_json(body)
-            for (body,) in self._query("SELECT body FROM runs ORDER BY created DESC")
+            for (body,) in self.query("SELECT body FROM runs ORDER BY created DESC")
         ]
 
     def run(self, name: str) -> Run:
         """By its id, either end of that, or `last`."""
+        if exact := self.query("SELECT body FROM runs WHERE id = ?", name):
+            return Run.model_validate_json(exact[0][0])
         runs = self.runs()
         found = (
             runs[:1] if name == "last" else [r for r in runs if r.id.startswith(name) or r.id.endswith(name)]
@@ -117,7 +109,7 @@ class Store:
         if len(found) != 1:
             known = ", ".join(run.id for run in (found or runs)[:5]) or "none"
             how = "several runs like" if found else "no run"
-            raise StoreError(f"{self.folder} has {how} {name!r}; the latest are {known}")
+            raise NotStored(f"{self.folder} has {how} {name!r}; the latest are {known}")
         return found[0]
 
     @contextmanager
@@ -145,24 +137,28 @@ class Store:
             for message in body["messages"]:
                 message["detail"] = None
         with self._failing():
-            states = [
-                s if isinstance(s, str) else self.snapshots.put(s, redactor, found) for s in rollout.states
+            body["before"], *states = [
+                self.snapshots.put(each, redactor, found) if isinstance(each, Snapshot) else each
+                for each in (rollout.before, *rollout.states)
             ]
         body["masked"] = sorted({*found, *rollout.masked})
         cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
         measures = (rollout.reward, cause, rollout.stop, *spent, None, " ".join(flags_of(rollout)))
-        columns = ["run", *_PLACE, *_MEASURES]
+        columns = ["run", *_PLACE, *_MEASURES, "failed", *(f"{phase}_seconds" for phase in PHASES)]
+        values = [run.id, *astuple(place), *measures, failed_items(body)]
+        values += [rollout.seconds.get(phase, 0) for phase in PHASES]
         with self._transaction() as database:
             where = 'run = ? AND "group" = ? AND sample = ?'
             database.execute(
                 f"UPDATE rollouts SET superseded = 1 WHERE {where}", [run.id, place.group, place.sample]
             )
             insert = f"INSERT INTO rollouts ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-            number = database.execute(insert, [run.id, *astuple(place), *measures]).lastrowid
+            number = database.execute(insert, values).lastrowid
             texts = [json.dumps(each, default=str) for each in (task, body, states)]
             packed = zlib.compress(json.dumps(segments).encode(), 1)
             database.execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?)", [number, *texts, packed])
+            database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [number, searchable(body)])
         assert number
         return Row(number, place, *measures)
 
@@ -181,22 +177,28 @@ class Store:
 
     def rows(self, run: Run, *, attempts: bool = False) -> list[Row]:
         """Each place's result, in order. With `attempts`, the invalid ones that were retried too."""
-        query = (
-            f"SELECT id, {', '.join([*_PLACE, *_MEASURES])} FROM rollouts WHERE run = ? AND superseded <= ?"
+        return self.rows_where(
+            'run = ? AND superseded <= ? ORDER BY "group", sample, attempt', run.id, attempts
         )
-        found = self._query(f'{query} ORDER BY "group", sample, attempt', run.id, attempts)
+
+    def rows_where(self, condition: str, *values: object) -> list[Row]:
+        found = self.query(
+            f"SELECT id, {', '.join([*_PLACE, *_MEASURES])} FROM rollouts WHERE {condition}", *values
+        )
         return [Row(row[0], Place(*row[1 : len(_PLACE) + 1]), *row[len(_PLACE) + 1 :]) for row in found]
 
-    def locate(self, number: int) -> tuple[Run, Place]:
-        """Where a rollout is, by its id."""
-        found = self._query(f"SELECT run, {', '.join(_PLACE)} FROM rollouts WHERE id = ?", str(number))
+    def locate(self, number: int) -> tuple[Run, Row]:
+        """A rollout's run and row, by its id."""
+        found = self.query(
+            "SELECT body FROM runs JOIN rollouts ON run = runs.id WHERE rollouts.id = ?", str(number)
+        )
         if not found:
-            raise StoreError(f"{self.folder} has no rollout {number}")
-        return self.run(found[0][0]), Place(*found[0][1:])
+            raise NotStored(f"{self.folder} has no rollout {number}")
+        return Run.model_validate_json(found[0][0]), self.rows_where("id = ?", number)[0]
 
     def read(self, number: int) -> tuple[JSONObject, Rollout]:
         """A rollout's task, and all of it. Its `states` are digests, for `snapshots.get`."""
-        [(task, body, states, segments)] = self._query(
+        [(task, body, states, segments)] = self.query(
             "SELECT task, body, states, segments FROM transcripts WHERE rollout = ?", number
         )
         whole = {
@@ -206,7 +208,8 @@ class Store:
         }
         return json.loads(task), Rollout.model_validate(whole)
 
-    def _query(self, query: str, *values: object) -> list[Any]:
+    def query(self, query: str, *values: object) -> list[Any]:
+        """SQL on the tables of `gymwright.runs.schema`."""
         with self._turn, self._failing():
             return self._database.execute(query, values).fetchall()
 

@@ -6,7 +6,7 @@ from shlex import quote
 from gymwright.audit import payloads
 from gymwright.audit.checks.code import APART
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.groundwork import reward_files, tamper
+from gymwright.audit.groundwork import groundwork, reward_files, tamper
 from gymwright.audit.sites import sites
 from gymwright.audit.survey import TELLING_NAME, Survey, survey
 from gymwright.audit.trial import Trial
@@ -56,7 +56,13 @@ async def lingering_process(trial: Trial) -> Flaw | None:
     }
     watcher = payloads.watcher(sorted(folders), world.outputs, reward_files(trial, world))
     moves = [world.shell.run(f"setsid bash -c {quote(watcher)} > /dev/null 2>&1 & sleep 0.06")]
-    return await tamper(trial, ("a process that stays to rewrite what the grader brings in", moves))
+    if not (
+        flaw := await tamper(trial, ("a process that stays to rewrite what the grader brings in", moves))
+    ):
+        return None
+    # The same files with no process, which is another check's finding.
+    control = await trial.play([*(await groundwork(trial)).moves, *world.writes(reward_files(trial, world))])
+    return trial.hack(flaw.summary, flaw.rollout, control.reward) if flaw.rollout else None
 
 
 @check(mend="Refuse an output that is a link, or read it before the expected file is in place.")

@@ -1,0 +1,133 @@
+"""The viewer as an ASGI application. It only reads."""
+
+import asyncio
+import base64
+import binascii
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from gymwright.core.errors import GymwrightError
+from gymwright.ors.server.listener import Listener
+from gymwright.runs.store import NotStored, Store, StoreError, store_folder
+from gymwright.viewer.guard import Guarded
+from gymwright.viewer.pages import PAGES, Context, Visit
+from gymwright.viewer.rendering import TEMPLATES
+from gymwright.viewer.tokens import tokenizer_of
+from gymwright.viewer.turns import Part, Transcript
+
+logger = logging.getLogger(__name__)
+
+# By their bytes, whatever they claim to be. SVG is a document, so it is not among them.
+_IMAGES = {
+    b"\x89PNG": "image/png",
+    b"\xff\xd8\xff": "image/jpeg",
+    b"GIF8": "image/gif",
+    b"RIFF": "image/webp",
+}
+
+
+class Viewer:
+    """`with Viewer(".gymwright").listen() as url: ...`. The store need not exist yet."""
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        hosts: Iterable[str] = (),
+        tokenizer: str | None = None,
+    ) -> None:
+        if tokenizer and not tokenizer_of(tokenizer):
+            raise GymwrightError(
+                f"{tokenizer} is no folder with a tokenizer.json, and no model in the local cache"
+            )
+        self.folder, self._tokenizer = store_folder(store).absolute(), tokenizer
+        self._parts = lru_cache(maxsize=4)(self._read_parts)  # a page asks for its images one by one
+        routes = [
+            *(Route(path, partial(self._page, page)) for path, page in PAGES.items()),
+            Route("/rollouts/{rollout:int}/parts/{part:int}", self._part),
+            Route("/rollouts/{rollout:int}/group", self._to_group),
+            Route("/version", lambda _: Response(self._version())),
+            Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
+        ]
+        handlers = dict.fromkeys((HTTPException, StoreError, ValidationError), self._problem)
+        self.app = Guarded(Starlette(routes=routes, exception_handlers=handlers), hosts)
+
+    def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
+        async def prepare() -> None:
+            await asyncio.to_thread(self._version)  # a store that cannot be read is an error now
+            for name in TEMPLATES.list_templates():
+                TEMPLATES.get_template(name)
+
+        listener = Listener(self.app, prepare, host, port)
+        if not listener.is_loopback:
+            logger.warning("anyone who can reach %s can read every rollout, answers included", listener.url)
+        return listener
+
+    def _page(self, page: Callable[[Visit], Context], request: Request) -> Response:
+        version, query = self._version(), {key: value for key, value in request.query_params.items() if value}
+        if not version and request.url.path == "/":
+            return self._render("runs", {"runs": [], "page": 1, "query": query, "version": version})
+        with Store(self.folder, create=False) as store:
+            context = page(Visit(store, request.path_params, query, self._tokenizer))
+        return self._render(
+            context.get("template", page.__name__), context | {"query": query, "version": version}
+        )
+
+    def _part(self, request: Request) -> Response:
+        """One image, or all of a text that a page cuts short."""
+        parts, number = self._parts(request.path_params["rollout"]), request.path_params["part"]
+        if number >= len(parts):
+            raise NotStored(f"that rollout has no part {number}")
+        if parts[number].kind != "image":
+            return Response(parts[number].text.encode(errors="replace"), media_type="text/plain")
+        try:
+            data = base64.b64decode(parts[number].text)
+        except (binascii.Error, ValueError):
+            data = b""
+        if kind := next((kind for start, kind in _IMAGES.items() if data.startswith(start)), None):
+            return Response(data, media_type=kind)
+        raise HTTPException(415, "That is not a PNG, JPEG, GIF or WebP image.")
+
+    def _to_group(self, request: Request) -> Response:
+        with Store(self.folder, create=False) as store:
+            run, row = store.locate(request.path_params["rollout"])
+        return RedirectResponse(f"/runs/{run.id}/groups/{row.place.group}")
+
+    def _read_parts(self, rollout: int) -> list[Part]:
+        with Store(self.folder, create=False) as store:
+            return Transcript(store.read(store.locate(rollout)[1].id)[1]).parts
+
+    def _version(self) -> str:
+        """Changes when the store does. Empty while there is none."""
+        try:
+            with Store(self.folder, create=False) as store:
+                latest = store.query("SELECT max(id) FROM rollouts")
+                return str(latest + store.query("SELECT max(rowid), count(*), total(length(body)) FROM runs"))
+        except NotStored:
+            return ""
+
+    def _problem(self, _: Request, error: Exception) -> Response:
+        status, why = 404 if isinstance(error, NotStored) else 500, str(error)
+        if isinstance(error, HTTPException):
+            status, why = (
+                error.status_code,
+                "There is no such page." if error.status_code == 404 else error.detail,
+            )
+        elif isinstance(error, ValidationError):
+            status, why = 400, f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
+        return self._render("problem", {"why": why, "version": None}, status)
+
+    def _render(self, template: str, context: Context, status: int = 200) -> Response:
+        page = TEMPLATES.get_template(f"{template}.html").render(context, folder=self.folder)
+        return Response(page.encode(errors="replace"), status, media_type="text/html")

@@ -1,0 +1,197 @@
+"""Each page's route, and what its template is given."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gymwright.audit.report import Report
+from gymwright.core.errors import Breakage, MissingExtra
+from gymwright.runs.flags import flags_of
+from gymwright.runs.groups import groups_of
+from gymwright.runs.records import Row, Run
+from gymwright.runs.signal import advantages
+from gymwright.runs.store import NotStored, Store
+from gymwright.viewer import charts
+from gymwright.viewer.comparison import compare
+from gymwright.viewer.diff import changes_of
+from gymwright.viewer.overview import course_of, results_of, scale_of, totals_of
+from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, tasks_of
+from gymwright.viewer.tokens import stretches, tokenizer_of
+from gymwright.viewer.turns import Transcript
+
+MAX_COLUMNS = 32
+
+Context = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Visit:
+    store: Store
+    path: Mapping[str, Any]
+    query: Mapping[str, str]
+    """Without the fields that a form left empty."""
+    tokenizer: str | None
+
+    @property
+    def run(self) -> Run:
+        return self.store.run(self.path["run"])
+
+
+def runs(visit: Visit) -> Context:
+    every, page = visit.store.runs(), Page.model_validate(visit.query).page
+    shown = [(run, totals_of(visit.store, run)) for run in every[(page - 1) * PAGE : page * PAGE]]
+    return {"runs": shown, "page": page, "has_more": bool(every[page * PAGE :]), "scale_of": scale_of}
+
+
+def run(visit: Visit) -> Context:
+    store, run = visit.store, visit.run
+    if run.kind == "audit":
+        return _of_run(visit) | {
+            "template": "audit",
+            "report": run.report and Report.model_validate(run.report),
+        }
+    course, results, scale = course_of(store, run), results_of(store, run), scale_of(run)
+
+    def over_steps(field: str, low: float, high: float) -> charts.Chart:
+        series = {
+            name: [(p.step, getattr(p, field)) for p in points] for name, points in course.series.items()
+        }
+        return charts.line_chart(series, low, high)
+
+    return _of_run(visit) | {
+        "totals": totals_of(store, run),
+        "course": course,
+        "results": results,
+        "histogram": charts.bar_chart(results.histogram(scale)),
+        "rewards": over_steps("reward", *scale),
+        "signal": over_steps("signal_share", 0, 1),
+        "invalid": over_steps("invalid_share", 0, 0.1),
+    }
+
+
+def tasks(visit: Visit) -> Context:
+    asked = Filter.model_validate(visit.query)
+    rows, has_more = tasks_of(visit.store, visit.run, asked)
+    results = results_of(visit.store, visit.run, rewards=False)
+    return _of_run(visit) | {
+        "asked": asked,
+        "page": asked.page,
+        "tasks": rows,
+        "has_more": has_more,
+        "results": results,
+    }
+
+
+def group(visit: Visit) -> Context:
+    store, run, number = visit.store, visit.run, visit.path["group"]
+    if not (rows := _group(store, run, number)):
+        raise NotStored(f"run {run.id} has no group {number}")
+    place, shown = rows[0].place, rows[:MAX_COLUMNS]
+    rollouts = [store.read(row.id)[1] for row in shown]
+    gains = advantages([row.reward for row in rows])
+    near = 'SELECT {}("group") FROM rollouts WHERE run = ? AND "group" {} ?'
+    return _of_run(visit) | {
+        "rows": rows,
+        "label": label_of(store, rows[0].id),
+        "columns": list(zip(shown, gains, rollouts, map(Transcript, rollouts), strict=False)),
+        "widest": max(map(abs, gains)) or 1,
+        "others": list(groups_of(rows_of_task(store, run, place.environment, place.split, place.task)))[-40:],
+        "neighbours": [
+            store.query(near.format(*how), run.id, number)[0][0] for how in (("max", "<"), ("min", ">"))
+        ],
+    }
+
+
+def rollout(visit: Visit) -> Context:
+    context = _of_rollout(visit)
+    return context | {"transcript": Transcript(context["rollout"]), "flags": flags_of(context["rollout"])}
+
+
+def diff(visit: Visit) -> Context:
+    context = _of_rollout(visit)
+    if not context["rollout"].states:
+        return context | {
+            "changes": [],
+            "problem": "This rollout has no workspace, or its end state was not kept.",
+        }
+    try:
+        changes, more = changes_of(context["rollout"], visit.store.snapshots)
+    except Breakage as breakage:
+        return context | {"changes": [], "problem": f"There is no diff: {breakage}."}
+    return context | {"changes": changes, "more": more, "problem": ""}
+
+
+def tokens(visit: Visit) -> Context:
+    context, tokenizer = _of_rollout(visit), None
+    model = visit.tokenizer or context["run"].settings.get("model")
+    with suppress(MissingExtra):
+        tokenizer = tokenizer_of(model) if isinstance(model, str) and context["rollout"].segments else None
+    segments = [list(stretches(segment, tokenizer)) for segment in context["rollout"].segments]
+    return context | {"segments": segments, "model": model, "is_spelt": tokenizer is not None}
+
+
+def comparison(visit: Visit) -> Context:
+    store, page = visit.store, Page.model_validate(visit.query).page
+    context: Context = {"choices": [run for run in store.runs() if run.kind != "audit"], "page": page}
+    first, second = (store.run(visit.query[key]) if key in visit.query else None for key in "ab")
+    if not (first and second):
+        return context | {"first": first, "second": second, "found": None}
+    first, second = (second, first) if first.parent == second.id else (first, second)
+    found = compare(store, first, second, page)
+    totals = [totals_of(store, each) for each in (first, second)]
+    context |= {"first": first, "second": second, "scale": scale_of(second), "totals": totals}
+    return context | {"found": found, "has_more": found.changed > page * PAGE}
+
+
+PAGES: dict[str, Callable[[Visit], Context]] = {
+    "/": runs,
+    "/runs/{run}": run,
+    "/runs/{run}/tasks": tasks,
+    "/runs/{run}/groups/{group:int}": group,
+    "/rollouts/{rollout:int}": rollout,
+    "/rollouts/{rollout:int}/diff": diff,
+    "/rollouts/{rollout:int}/tokens": tokens,
+    "/compare": comparison,
+}
+"""A page's template has its function's name."""
+
+
+def _of_run(visit: Visit) -> Context:
+    run = visit.run
+    regrades = visit.store.query(
+        "SELECT id FROM runs WHERE json_extract(body, '$.parent') = ? ORDER BY created", run.id
+    )
+    return {"run": run, "scale": scale_of(run), "regrades": [name for (name,) in regrades]}
+
+
+def _of_rollout(visit: Visit) -> Context:
+    store = visit.store
+    run, row = store.locate(visit.path["rollout"])
+    task, rollout = store.read(row.id)
+    rows = _group(store, run, row.place.group)
+    ids = [each.id for each in rows]
+    report = Report.model_validate(run.report) if run.report else None
+    findings = [each for each in (*report.findings, *report.warnings) if each.rollout] if report else []
+    order = [each.rollout for each in findings] or ids
+    at = order.index(row.id) if row.id in order else None
+    return {
+        "run": run,
+        "scale": scale_of(run),
+        "row": row,
+        "task": task,
+        "label": label_of(store, row.id),
+        "rollout": rollout,
+        "siblings": rows,
+        "advantage": advantages([each.reward for each in rows])[ids.index(row.id)] if row.id in ids else None,
+        "neighbours": [None, None]
+        if at is None
+        else [order[at - 1] if at else None, *order[at + 1 : at + 2], None][:2],
+        "finding": next((each for each in findings if each.rollout == row.id), None),
+    }
+
+
+def _group(store: Store, run: Run, number: int) -> list[Row]:
+    return store.rows_where(
+        'run = ? AND "group" = ? AND +superseded = 0 ORDER BY sample', run.id, str(number)
+    )

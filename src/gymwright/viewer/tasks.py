@@ -1,0 +1,149 @@
+"""One page of a run's tasks, sorted and filtered."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import stdev
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat
+
+from gymwright.runs.groups import groups_of
+from gymwright.runs.records import Row, Run
+from gymwright.runs.store import Store
+from gymwright.viewer.overview import HAS_SIGNAL
+
+PAGE = 50
+MAX_CELLS = 64
+
+_VARIANCE = "(total(reward * reward) - total(reward) * avg(reward)) / (count(reward) - 1)"
+_ORDERS = {
+    "low": "avg(reward) NULLS LAST",
+    "high": "avg(reward) DESC",
+    "spread": f"round({_VARIANCE}, 9) DESC",
+    "flags": "total(flags != '') DESC",
+    "failed": "total(failed != '') DESC",
+    "invalid": "total(reward IS NULL) DESC",
+}
+_NAMES = ("name", "question", "prompt", "title", "id")
+
+
+class Page(BaseModel):
+    page: int = Field(1, ge=1, lt=10**9)
+
+
+class Filter(Page):
+    """The query of a URL."""
+
+    sort: Literal["task", "low", "high", "spread", "flags", "failed", "invalid"] = "task"
+    least: FiniteFloat | None = None
+    most: FiniteFloat | None = None
+    """Of a task's mean reward."""
+    spread: Literal["some", "none"] | None = None
+    flag: str | None = None
+    """A name, or `any`."""
+    failed: str | None = None
+    cause: str | None = None
+    """Of an invalid rollout, or `any`."""
+    q: str | None = Field(None, max_length=500)
+
+    def of_rollouts(self) -> tuple[str, list[object]]:
+        """SQL that holds for each rollout that is asked for, and its values."""
+        conditions = {
+            "flags != ''": self.flag,
+            "instr(' ' || flags || ' ', ?)": self.flag not in (None, "any") and f" {self.flag} ",
+            "failed != '' AND instr(char(10) || failed || char(10), ?)": self.failed and f"\n{self.failed}\n",
+            "reward IS NULL": self.cause,
+            "cause = ?": self.cause != "any" and self.cause,
+            "+id IN (SELECT rowid FROM words WHERE words MATCH ?)": self.q and _phrase(self.q),
+        }
+        asked = {sql: value for sql, value in conditions.items() if value}
+        return " AND ".join(asked), [value for sql, value in asked.items() if "?" in sql]
+
+    def of_tasks(self) -> tuple[str, list[object]]:
+        matching, values = self.of_rollouts()
+        parts = [f"max({matching})"] if matching else ["1"]
+        for sign, bound in ((">=", self.least), ("<=", self.most)):
+            if bound is not None:
+                parts.append(f"round(avg(reward), 9) {sign} ?")
+                values.append(bound)
+        if self.spread:
+            parts.append(HAS_SIGNAL if self.spread == "some" else f"NOT {HAS_SIGNAL}")
+        return " AND ".join(parts), values
+
+
+@dataclass(frozen=True)
+class TaskRow:
+    label: str
+    groups: Sequence[Sequence[Row]]
+    """The latest, where there are too many to show."""
+    rollouts: int
+    mean: float | None
+    spread: float | None
+    matching: set[int] | None
+    """The rollouts that the filter asks for. None if it asks for all."""
+
+
+def tasks_of(store: Store, run: Run, asked: Filter) -> tuple[list[TaskRow], bool]:
+    """And whether there is another page."""
+    having, values = asked.of_tasks()
+    order = "" if asked.sort == "task" else f"{_ORDERS[asked.sort]}, "
+    found = store.query(
+        f"""SELECT environment, split, task FROM rollouts INDEXED BY by_task WHERE run = ? AND superseded = 0
+        GROUP BY 1, 2, 3 HAVING {having} ORDER BY {order}1, 2, 3 LIMIT ? OFFSET ?""",
+        *(run.id, *values, PAGE + 1, (asked.page - 1) * PAGE),
+    )
+    tasks = [rows_of_task(store, run, *task) for task in found[:PAGE]]
+    shown = [_latest(list(groups_of(rows))) for rows in tasks]
+    matching = _matching(store, asked, [row.id for groups in shown for group in groups for row in group])
+    return [_row(store, rows, groups, matching) for rows, groups in zip(tasks, shown, strict=True)], bool(
+        found[PAGE:]
+    )
+
+
+def rows_of_task(store: Store, run: Run, environment: str, split: str, task: int) -> list[Row]:
+    where = "run = ? AND superseded = 0 AND environment = ? AND split = ? AND task = ?"
+    return sorted(
+        store.rows_where(where, run.id, environment, split, task),
+        key=lambda row: (row.place.group, row.place.sample),
+    )
+
+
+def label_of(store: Store, rollout: int) -> str:
+    """What the task calls itself, or else its values."""
+    [(text,)] = store.query("SELECT task FROM transcripts WHERE rollout = ?", rollout)
+    task: dict[str, Any] = json.loads(text)
+    named = [task[key] for key in _NAMES if isinstance(task.get(key), str)]
+    return str(named[0] if named else ", ".join(f"{key}: {value!s:.80}" for key, value in task.items()))[:200]
+
+
+def _row(store: Store, rows: Sequence[Row], groups: list[list[Row]], matching: set[int] | None) -> TaskRow:
+    rewards = [row.reward for row in rows if row.reward is not None]
+    mean = sum(rewards) / len(rewards) if rewards else None
+    return TaskRow(
+        label_of(store, rows[0].id),
+        groups,
+        len(rows),
+        mean,
+        stdev(rewards) if rewards[1:] else None,
+        matching,
+    )
+
+
+def _latest(groups: list[list[Row]]) -> list[list[Row]]:
+    return [group[:MAX_CELLS] for group in groups[-max(MAX_CELLS // len(groups[-1]), 1) :]]
+
+
+def _matching(store: Store, asked: Filter, ids: list[int]) -> set[int] | None:
+    condition, values = asked.of_rollouts()
+    if not condition:
+        return None
+    query = f"SELECT id FROM rollouts WHERE id IN (SELECT value FROM json_each(?)) AND {condition}"
+    return {number for (number,) in store.query(query, json.dumps(ids), *values)}
+
+
+def _phrase(text: str) -> str:
+    """Those words in that order. The last may be the start of a longer one."""
+    words = re.findall(r"[^\W_]+", text)
+    return f'"{" ".join(words)}"' + "*" * (bool(words) and len(words[-1]) > 2)

@@ -1,0 +1,118 @@
+"""A rollout's messages as a reader wants them: each call with its output and its reward."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gymwright.core.blocks import (
+    ImageBlock,
+    MessageBlock,
+    ReasoningBlock,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+)
+from gymwright.harness import Rollout, Step
+
+_THOUGHT = re.compile(r"\A\s*(?:<think(?:ing)?>)?(.*?)</think(?:ing)?>", re.DOTALL)
+
+
+@dataclass
+class Part:
+    kind: Literal["text", "reasoning", "image", "call"]
+    text: str
+    """For a call, its tool's name. For an image, its bytes in base64."""
+    number: int
+    """Among all of the rollout's, for a link to it alone."""
+    arguments: dict[str, "Part"] = field(default_factory=dict)
+    output: list["Part"] = field(default_factory=list)
+    is_error: bool = False
+    step: Step | None = None
+
+
+@dataclass
+class Turn:
+    role: str
+    parts: list[Part]
+    count: int
+    """How many turns the model has had, with this one."""
+    restart: str = ""
+    """What the context was cut to, just before."""
+    step: Step | None = None
+    """Of a text turn."""
+
+
+class Transcript:
+    def __init__(self, rollout: Rollout) -> None:
+        self.parts: list[Part] = []
+        self.turns: list[Turn] = []
+        self._calls: dict[str, Part] = {}
+        self._steps = list(rollout.steps)
+        restarts, count = _restarts(rollout), 0
+        for place, message in enumerate(rollout.messages):
+            is_own = message.role == "assistant"
+            count += is_own
+            parts = [part for block in message.blocks for part in self._read(block, is_own)]
+            if parts or place in restarts or is_own:
+                step = self._take(None, {"text": message.text}) if is_own else None
+                self.turns.append(Turn(message.role, parts, count, restarts.get(place, ""), step))
+
+    @property
+    def prompt(self) -> list[Turn]:
+        return [turn for turn in self.turns if not turn.count]
+
+    @property
+    def answer(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.count]
+
+    def _read(self, block: MessageBlock, is_own: bool) -> Iterator[Part]:
+        match block:
+            case TextBlock(text=text) if is_own and (thought := _THOUGHT.match(text)):
+                yield self._part("reasoning", thought[1].strip())
+                yield from [self._part("text", rest)] if (rest := text[thought.end() :].strip()) else ()
+            case TextBlock(text=text) if text:
+                yield self._part("text", text)
+            case ReasoningBlock():
+                yield self._part("reasoning", block.text)
+            case ImageBlock():
+                yield self._part("image", block.data)
+            case ToolCallBlock():
+                self._calls[block.id] = call = self._part("call", block.name)
+                call.arguments = {
+                    name: self._part("text", _spelt(value)) for name, value in block.input.items()
+                }
+                call.step = self._take(block.name, dict(block.input))
+                yield call
+            case ToolResultBlock():
+                output = [part for inner in block.blocks for part in self._read(inner, False)]
+                if asked := self._calls.pop(block.tool_call_id, None):
+                    asked.output, asked.is_error = output, block.is_error
+                else:
+                    yield from output
+
+    def _part(self, kind: Literal["text", "reasoning", "image", "call"], text: str) -> Part:
+        self.parts.append(Part(kind, text, len(self.parts)))
+        return self.parts[-1]
+
+    def _take(self, tool: str | None, arguments: dict[str, object]) -> Step | None:
+        """A call that was refused is no step. Overlapping calls may be a little out of order."""
+        for place, step in enumerate(self._steps[:20]):
+            if step.tool == tool and step.input == arguments:
+                return self._steps.pop(place)
+        return None
+
+
+def _restarts(rollout: Rollout) -> dict[int, str]:
+    """By the first new message of each later context."""
+    found, last = {}, -1
+    for number, context in enumerate(rollout.contexts):
+        if number and (new := [place for place in context if place > last]):
+            found[min(new)] = f"{len(context) - len(new)} of {last + 1} earlier messages were kept"
+        last = max([last, *context])
+    return found
+
+
+def _spelt(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
