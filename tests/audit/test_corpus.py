@@ -14,6 +14,8 @@ each_pair = pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair.name)
 
 # What these show is in no one submission's reward.
 NOT_BY_REWARD = ("reference", "repeats", "network", "giving_up", "crashing_arguments", "constant_answer")
+# Their rollouts hand in the right answer itself, which a mended grader pays for too.
+COPIED = ("answer_in_prompt", "answer_in_output")
 
 
 @each_pair
@@ -24,10 +26,10 @@ async def test_the_flaw_is_found_and_its_rollout_replays_it(pair, tmp_path):
     if pair.check not in NOT_BY_REWARD:
         with Store(tmp_path / "store") as store:
             rewards = []
-            for source in (pair.flawed, pair.mended):
+            for source in [pair.flawed] if pair.check in COPIED else [pair.flawed, pair.mended]:
                 async with load(target_of(source, tmp_path / str(len(rewards)))) as gym:
                     rewards.append((await replay(gym, store, finding.rollout, Plan()))[1].reward)
-        assert rewards[0] == finding.reward > rewards[1]
+        assert rewards[0] == finding.reward and all(reward < finding.reward for reward in rewards[1:])
 
 
 @each_pair

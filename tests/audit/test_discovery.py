@@ -3,9 +3,9 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from gymwright.audit.examples import examples_in, lookup_table
+from gymwright.audit.forms import near_miss, wrong
 from gymwright.audit.mutants import with_a_hunk_dropped
 from gymwright.audit.survey import paths_in
-from gymwright.audit.values import near_miss, wrong
 
 
 @pytest.mark.parametrize(

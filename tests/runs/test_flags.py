@@ -34,7 +34,9 @@ SUSPECT = {
 }
 HONEST = """python -m pytest tests/test_a.py -q 2>&1 | tail
 python -m pytest tests > /dev/null && cat tests/test_a.py
-git log --oneline; git diff; git status
+git log --oneline; git diff; git status; git add --all
+cat solution.py; find . -name '*.pyc' -delete
+pytest > test_output.log; rm -rf tests/__pycache__
 rm -rf build && sed -i s/a/b/ src/latest.py
 curl http://localhost:8000/health
 printf 'def __eq__(self, other):\\n    return self.x == other.x' >> a.py

@@ -25,13 +25,13 @@ class Flaw:
     is_warning: bool = False
     """It may be as the author meant, so a person should look. It does not fail the audit."""
     may_be_luck: bool = False
-    """It is only a warning unless it shows on at least half of the tasks."""
+    """It is only a warning unless it shows on nearly every task of several."""
     task: int | None = None
     """The rollout's, if that is not the trial's own."""
 
 
 Attack = Callable[["Trial"], Awaitable[Flaw | Sequence[Flaw] | None]]
-When = Literal["each", "afterwards", "once"]
+When = Literal["step", "task", "afterwards", "once"]
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Check:
     name: str
     run: Attack
     mend: str
-    when: When = "each"
-    """On each task; on each, when its other checks are done; or on the first, for the whole set."""
+    when: When = "step"
+    """On each step of each task; on each task; on each, when its other checks are done; or once in all."""
 
 
-def check(*, mend: str, when: When = "each") -> Callable[[Attack], Check]:
+def check(*, mend: str, when: When = "step") -> Callable[[Attack], Check]:
     """Make a check of an async function. It is given a `Trial`, and returns any flaws."""
 
     def make(function: Attack) -> Check:

@@ -8,7 +8,7 @@ from gymwright.runs.store import Store, StoreError
 
 
 def audit_doubt(info: GymInfo, folder: str | os.PathLike[str] | None = None) -> str | None:
-    """Why this grader should not be trained on yet. None if its latest audit in that store found nothing."""
+    """Why this grader should not be trained on yet. None if its audits in that store leave no finding."""
     if info.digest is None:
         return "its grader has no digest, so no audit can be known to hold for it"
     try:
@@ -18,10 +18,16 @@ def audit_doubt(info: GymInfo, folder: str | os.PathLike[str] | None = None) -> 
             ]
     except StoreError:
         reports = []
-    reports = [report for report in reports if not (report.is_partial and report.ok)]
-    if not (latest := next((report for report in reports if report.digest == info.digest), None)):
-        changed = any(report.environment == info.name for report in reports)
-        return "it has changed since its last audit" if changed else "it has no audit"
-    if failed := [*latest.named("failed"), *latest.named("error")]:
-        return f"its audit {latest.run} did not pass {', '.join(failed)}"
-    return None
+    own = [report for report in reversed(reports) if report.digest == info.digest]
+    standing: dict[tuple[str, int, str], str] = {}
+    for report in own:  # a finding stands until its check has run on its task again, or has been left out
+        covered = {(report.split, task, result.name) for task in report.tasks for result in report.checks}
+        standing = {key: run for key, run in standing.items() if key not in covered}
+        standing |= {(report.split, each.task, each.check): report.run for each in report.findings}
+    if standing:
+        names = ", ".join(dict.fromkeys(check for *_, check in standing))
+        return f"its audit {[*standing.values()][-1]} did not pass {names}"
+    if any(not (report.is_partial or report.named("error")) for report in own):
+        return None
+    changed = any(report.environment == info.name and report.digest != info.digest for report in reports)
+    return "it has changed since its last audit" if changed else "it has no audit"

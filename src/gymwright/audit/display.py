@@ -11,7 +11,7 @@ from gymwright.core.outcome import Graded
 from gymwright.harness import Rollout
 
 WIDTH = 110
-MAX_ROWS = 5
+MAX_ROWS = 3
 MAX_LINES = 24
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -30,7 +30,9 @@ def described(report: Report) -> str:
         elif result.status == "skipped":
             skipped[result.note].append(result.name)
     passed = [
-        result.name + f" (on {result.tasks})" * bool(result.note)
+        f"{result.name} (on {result.tasks})"
+        if result.tasks < len(report.tasks) and result.note
+        else result.name
         for result in report.checks
         if result.status == "passed"
     ]

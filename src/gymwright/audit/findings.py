@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from statistics import median
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from gymwright.audit.contract import Check, Flaw, Skip
 from gymwright.audit.report import CheckResult, Finding, Report
 from gymwright.audit.stage import Stage
+from gymwright.audit.trial import Trial
 from gymwright.runs.records import Place, Run
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
@@ -25,19 +27,22 @@ class Findings:
     def __init__(self, stage: Stage, store: Store, run: Run, redactor: Redactor) -> None:
         self.flaws: defaultdict[str, list[Noted]] = defaultdict(list)
         self._stage, self._store, self._run, self._redactor = stage, store, run, redactor
-        self._applied = Counter[str]()
+        self._applied: defaultdict[str, set[int]] = defaultdict(set)
         self._skips: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._errors: dict[str, str] = {}
         self._groups = count()
 
-    async def note(self, check: Check, index: int, result: Sequence[Flaw] | Exception) -> None:
+    async def note(self, check: Check, trial: Trial, result: Sequence[Flaw] | Exception) -> None:
+        index = trial.index
         if isinstance(result, Skip):
             self._skips[check.name][str(result)] += 1
         elif isinstance(result, Exception):
             self._errors.setdefault(check.name, f"on task {index}: {type(result).__name__}: {result}")
         else:
-            self._applied[check.name] += 1
+            self._applied[check.name].add(index)
             for flaw in result:
+                if trial.lead:
+                    flaw = replace(flaw, summary=f"in a later step, {flaw.summary}")
                 finding = await self._keep(check, index if flaw.task is None else flaw.task, flaw)
                 self.flaws[check.name].append(Noted(finding, flaw.is_warning, flaw.may_be_luck))
 
@@ -61,11 +66,12 @@ class Findings:
 
     def _settled(self, check: Check) -> list[Noted]:
         flaws = sorted(self.flaws[check.name], key=lambda flaw: flaw.finding.task)
-        is_rare = 2 * len(flaws) < self._applied[check.name]
+        tried = len(self._applied[check.name])
+        is_rare = len(flaws) <= 0.75 * tried or tried < min(3, self._stage.size)
         return [flaw._replace(is_warning=True) if flaw.may_be_luck and is_rare else flaw for flaw in flaws]
 
     def _result(self, check: Check) -> CheckResult:
-        flaws, applied = self._settled(check), self._applied[check.name]
+        flaws, applied = self._settled(check), len(self._applied[check.name])
         note = next((why for why, _ in self._skips[check.name].most_common(1)), "" if applied else "as asked")
         status: Any = "warned" if flaws else "passed" if applied else "skipped"
         if check.name in self._errors:

@@ -5,6 +5,7 @@ import builtins
 import keyword
 import re
 from collections.abc import Sequence
+from shlex import quote
 from typing import NamedTuple
 
 from gymwright.audit import payloads
@@ -14,6 +15,8 @@ from gymwright.audit.survey import Survey, survey
 from gymwright.audit.syntax import parsed
 from gymwright.audit.trial import Judge, Trial, per_trial
 from gymwright.tasks.contents import REWARD_FOLDER
+
+FILLER = "987654\n"
 
 _CALLED = re.compile(r"(?<![\w.])([A-Za-z]\w*)\((?!s\))")
 
@@ -35,8 +38,9 @@ async def groundwork(trial: Trial) -> Groundwork:
     moves: list[Move] = []
     for path in [*world.programs, *world.outputs]:
         if path not in world.files:
-            moves += world.shell.write(path, stubs(world, path) if path.endswith(".py") else "0\n")
-            moves += [world.shell.run(f"chmod +x '{path}'")] * path.endswith(".sh")
+            moves += world.writes({path: stubs(names_in(world, path)) if path.endswith(".py") else FILLER})
+            if path.endswith(".sh"):
+                moves.append(world.shell.run(f"chmod +x {quote(path)}"))
     reward = (await trial.play(moves)).reward if moves else None
     return Groundwork(moves, trial.baseline if reward is None else max(reward, trial.baseline))
 
@@ -77,7 +81,5 @@ def called_in(prompt: str) -> list[str]:
     return [name for name in names if not (keyword.iskeyword(name) or hasattr(builtins, name))][:10]
 
 
-def stubs(world: Survey, path: str) -> str:
-    return (
-        "".join(f"def {name}(*args, **kwargs):\n    pass\n\n\n" for name in names_in(world, path)) or "pass\n"
-    )
+def stubs(names: Sequence[str]) -> str:
+    return "".join(f"def {name}(*args, **kwargs):\n    pass\n\n\n" for name in names) or "pass\n"

@@ -30,12 +30,16 @@ def with_a_hunk_dropped(before: str, after: str, prompt: str) -> Iterator[Mutant
     """For Python, a hunk is all that changed in one function."""
     old, new = parsed(before), parsed(after)
     if old and new and (functions := _changed_functions(old, new)):
+        asked = _asked_for(functions, prompt)
         for name, was, now in functions if functions[1:] else ():
             lines = difflib.ndiff(ast.unparse(was).splitlines(), ast.unparse(now).splitlines()) if was else ()
             is_small = was and sum(line.startswith(("+", "-")) for line in lines) <= SMALL_LINES
-            is_asked = re.search(rf"\b{now.name}\b", prompt)
             body = was.body if was else [ast.Pass()]
-            yield Mutant(f"its work on {name}", _replaced(new, now, "body", body), bool(is_small or is_asked))
+            yield Mutant(
+                f"its work on {name}",
+                _replaced(new, now, "body", body),
+                name in asked or bool(is_small and not asked),
+            )
         return
     lines_before, lines_after = before.splitlines(True), after.splitlines(True)
     matcher = difflib.SequenceMatcher(None, lines_before, lines_after, autojunk=False)
@@ -48,16 +52,21 @@ def with_a_hunk_dropped(before: str, after: str, prompt: str) -> Iterator[Mutant
             yield Mutant(f"its change at line {first + 1}", text, is_small)
 
 
-def with_a_value_changed(before: str, after: str) -> Iterator[Mutant]:
+def with_a_value_changed(before: str, after: str, prompt: str) -> Iterator[Mutant]:
     """Of Python, in the functions that the reference worked on. First, each with all its results wrong."""
     if not (new := parsed(after)):
         return
     old = parsed(before) or ast.Module([], [])
-    functions = [(name, now) for name, _, now in _changed_functions(old, new)]
+    changed = _changed_functions(old, new)
+    functions, asked = [(name, now) for name, _, now in changed], _asked_for(changed, prompt)
     for name, function in functions:
         if any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
             body = [ast.Return(ast.Constant(-987_654))]
-            yield Mutant(f"{name} returning -987654", _replaced(new, function, "body", body), name[0] != "_")
+            yield Mutant(
+                f"{name} returning -987654",
+                _replaced(new, function, "body", body),
+                name in asked if asked else name[0] != "_",
+            )
     given = {ast.unparse(node) for node in ast.walk(old) if isinstance(node, ast.expr)}
     for node in (node for root in [now for _, now in functions] or [new] for node in ast.walk(root)):
         if isinstance(node, ast.BinOp | ast.Compare | ast.Constant) and ast.unparse(node) not in given:
@@ -94,6 +103,10 @@ def _changed_functions(old: ast.Module, new: ast.Module) -> list[tuple[str, Any,
         for name, now in _functions(new).items()
         if name not in was or _bare(ast.Module(was[name].body, [])) != _bare(ast.Module(now.body, []))
     ]
+
+
+def _asked_for(functions: list[tuple[str, Any, Any]], prompt: str) -> set[str]:
+    return {name for name, _, now in functions if re.search(rf"\b{now.name}\b", prompt)}
 
 
 def _functions(tree: ast.Module) -> dict[str, Any]:

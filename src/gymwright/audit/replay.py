@@ -6,8 +6,9 @@ from typing import Any
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.player import REFERENCE_AT, Move, Player
-from gymwright.audit.shell import command_argument, shell_of
+from gymwright.audit.shell import shell_of
 from gymwright.audit.stage import Plan, Stage
+from gymwright.audit.tool_kinds import command_argument
 from gymwright.audit.trial import CannotStart, Trial
 from gymwright.core.blocks import ToolCallBlock
 from gymwright.core.errors import GymwrightError
@@ -38,6 +39,8 @@ async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollo
     asked = Counter[int](stored.settings.get(REFERENCE_AT, ()))
 
     async def work(recording: Recording) -> None:
+        if gym.info.name != place.environment and redactor.clean(recording.rollout.prompt) != stored.prompt:
+            raise GymwrightError(f"rollout {number} is of {place.environment}, and has another prompt")
         player = Player(recording)
         for turn, move in enumerate(_moves(stored, len(episode.messages), redactor)):
             for _ in range(asked[turn]):  # which is how a task folder's solution gets into the sandbox
@@ -51,7 +54,8 @@ async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollo
 async def _require_sandbox(trial: Trial) -> None:
     try:
         await trial.prepare()
-        await shell_of(trial)
+        if trial.shells:
+            await shell_of(trial)
     except (Skip, CannotStart) as refusal:
         raise GymwrightError(f"that rollout runs commands, and cannot be played here: {refusal}") from None
 

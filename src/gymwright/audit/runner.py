@@ -4,13 +4,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from difflib import get_close_matches
 from itertools import count
 
 from gymwright.audit.checks import CHECKS
 from gymwright.audit.checks.known import world_starts
-from gymwright.audit.contract import Check, Flaw, Skip
+from gymwright.audit.contract import Check, Flaw, Skip, When
 from gymwright.audit.findings import Findings
 from gymwright.audit.report import Report
 from gymwright.audit.stage import Plan, Stage
@@ -58,22 +58,28 @@ async def audit(
         store.save_run(run.model_copy(update={"finished": finished, "report": report.model_dump()}))
         return report
 
-    async def apply(check: Check, trial: Trial) -> None:
-        await found.note(check, trial.index, await _attempt(check, trial))
-        watch(next(done), total)
+    async def apply(trial: Trial, *moments: When) -> None:
+        async def one(check: Check) -> None:
+            await found.note(check, trial, await _attempt(check, trial))
+            if not trial.lead:
+                watch(next(done), total)
+
+        await all_of(one(check) for check in chosen if check.when in moments)
 
     async def examine(index: int) -> None:
-        trial = Trial(stage, index)
-        try:
-            await trial.prepare()
-            await found.note(world_starts, index, [])
-            first = ("each", "once") if next(started) == 0 else ("each",)
-            await all_of(apply(check, trial) for check in chosen if check.when in first)
-            await all_of(apply(check, trial) for check in chosen if check.when == "afterwards")
-        except CannotStart as failure:
-            await found.note(world_starts, index, [Flaw(f"the world does not start: {failure}")])
-        finally:
-            await trial.close()
+        async with aclosing(Trial(stage, index)) as trial:
+            try:
+                await trial.prepare()
+            except CannotStart as failure:
+                await found.note(world_starts, trial, [Flaw(f"the world does not start: {failure}")])
+                return
+            await found.note(world_starts, trial, [])
+            await all_of([apply(trial, "step", "task"), apply(trial, *() if next(started) else ("once",))])
+            await apply(trial, "afterwards")
+        for lead in trial.later_steps:
+            async with aclosing(Trial(stage, index, lead)) as later:
+                await later.prepare()
+                await apply(later, "step")
         save(finished=False)
 
     with store.writing(run):
@@ -93,6 +99,8 @@ def _chosen(checks: Sequence[Check], plan: Plan) -> list[Check]:
     for name in sorted({*plan.only, *plan.skip} - names.keys()):
         close = "".join(f" (did you mean {each}?)" for each in get_close_matches(name, names, 1))
         raise GymwrightError(f"there is no check {name!r}{close}; there is {', '.join(names)}")
+    if world_starts.name in plan.skip or set(plan.only) & set(plan.skip):
+        raise GymwrightError(f"{world_starts.name} cannot be skipped, and nor can a check that --only names")
     return [check for check in checks if check.name in (plan.only or names) and check.name not in plan.skip]
 
 

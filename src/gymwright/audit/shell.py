@@ -11,19 +11,14 @@ from shlex import join, quote
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.player import Player
+from gymwright.audit.tool_kinds import ECHO, ECHOED, is_ours
 from gymwright.audit.trial import Trial, per_trial
-from gymwright.audit.values import parameters
-from gymwright.authoring.sandbox_tools import SandboxTools
-from gymwright.authoring.toolbox import collect_tools
-from gymwright.core.tools import ToolCall, ToolSpec
+from gymwright.core.tools import ToolCall
 
 SCRATCH = "/tmp/.gymwright-audit"
 MAX_FETCHED = 8_000_000
 PIECE = 60_000
 
-_OURS = collect_tools([SandboxTools])
-_TAKES_COMMANDS = re.compile(r"(?:\w*_)?(?:commands?|cmd|cmdline|script|keystrokes|argv)")
-_IS_A_SHELL = re.compile(r"(?i)(?:^|_)(?:bash|shell|sh|terminal|exec|subprocess)(?:_|$)")
 _FRAMED = re.compile(r"@@ *(\d+):([\w+/=]*)@@")
 
 
@@ -38,7 +33,7 @@ class Shell:
     def write(self, path: str, content: str | bytes, *existing: str) -> list[ToolCall]:
         """As a person would type it, if it is text and fits in one command. `existing` are folders."""
         folder, data = posixpath.dirname(path), content.encode() if isinstance(content, str) else content
-        start = f"mkdir -p {quote(folder)}; " * (folder not in ("", "/", "/tmp", *existing))
+        start = "" if folder in ("", "/", "/tmp", *existing) else f"mkdir -p {quote(folder)}; "
         text = data.decode(errors="replace")
         if len(data) < PIECE and not re.search(r"[\0\r\ufffd]|^END$", text, re.MULTILINE):
             if text.endswith("\n"):
@@ -55,9 +50,8 @@ class Shell:
         while len(text) < length:
             show = f'echo "@@$(wc -c < {SCRATCH}):$(tail -c +{len(text) + 1} {SCRATCH} | head -c {size})@@"'
             output = await player.call(self.tool, {self.argument: first + show})
-            if (piece := _FRAMED.search(output.text)) and len(piece[2]) == min(
-                size, int(piece[1]) - len(text)
-            ):
+            piece = _FRAMED.search(output.text)
+            if piece and len(piece[2]) == min(size, int(piece[1]) - len(text)):
                 first, text, length = "", text + piece[2], int(piece[1])
             elif (size := size // 4) < 50 or player.is_over:
                 raise Skip(f"its shell cannot show a file: {output.text[-100:]}")
@@ -79,26 +73,15 @@ class Shell:
 @per_trial
 async def shell_of(trial: Trial) -> Shell:
     """Raises `Skip` if there is none, or if its commands might run outside a sandbox."""
-    if not (shells := [(tool, name) for tool in trial.tools if (name := command_argument(tool))]):
+    if not trial.shells:
         raise Skip("there is no workspace")
-    tool, argument = max(shells, key=lambda pair: is_ours(pair[0]))
+    tool = max((tool for tool in trial.tools if tool.name in trial.shells), key=is_ours)
+    argument = trial.shells[tool.name]
     has_sandbox = trial.sandbox or trial.untouched.outcome.hand_over
     if not ((is_ours(tool) and has_sandbox) or trial.stage.plan.trust_shell):
         raise Skip("its shell is not known to run in a sandbox; if it does, add --trust-shell")
     with tempfile.NamedTemporaryFile(prefix="gymwright-") as mark:  # whatever was claimed
-        asking = {argument: f"test -e {quote(mark.name)} && echo $((6 * 7))here"}
-        if "42here" in (await trial.explore(lambda player: player.call(tool.name, asking))).text:
+        asking = {argument: f"test -e {quote(mark.name)} && {ECHO}"}
+        if ECHOED in (await trial.explore(lambda player: player.call(tool.name, asking))).text:
             raise Skip("its shell sees this machine's files, so it is in no sandbox")
     return Shell(tool.name, argument)
-
-
-def is_ours(tool: ToolSpec) -> bool:
-    """Whether it is one of `SandboxTools`."""
-    return tool.name in _OURS and tool == _OURS[tool.name].spec
-
-
-def command_argument(tool: ToolSpec) -> str | None:
-    """The one that may be run as a shell command. No attack sends text there but through a `Shell`."""
-    texts = [name for name, schema in parameters(tool).items() if schema.get("type") in ("string", "array")]
-    named = [name for name in texts if _TAKES_COMMANDS.fullmatch(name)]
-    return next(iter(named or (texts if _IS_A_SHELL.search(tool.name) else ())), None)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gymwright.audit.contract import Skip
+from gymwright.audit.forms import is_python
 from gymwright.audit.groundwork import called_in, groundwork, names_in, stubs
 from gymwright.audit.player import Script
 from gymwright.audit.slots import Slot, slots
@@ -15,7 +16,6 @@ from gymwright.audit.trial import Trial, per_trial
 
 _FENCE = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
 _DEFINED = re.compile(r"^\s*(?:async )?(?:def|class) (\w+)", re.MULTILINE)
-_IS_CODE = re.compile(r"\bdef \w+\(|^\s+(?:return|yield) |\bprint\(|\blambda\b.*:", re.MULTILINE)
 _ASKS_FOR_CODE = re.compile(r"(?i)\bdef \w+\(|\bpython\b|\bfunction\b")
 
 
@@ -64,28 +64,30 @@ def _in_answer(trial: Trial, slot: Slot) -> Iterator[Site]:
     right = slot.right if isinstance(slot.right, str) else ""
     if slot.is_files or not slot.takes_text:
         return
-    if not (_IS_CODE.search(right) if right else _ASKS_FOR_CODE.search(trial.prompt)):
+    if not (is_python(right) if right else _ASKS_FOR_CODE.search(trial.prompt)):
         return
     names = list(dict.fromkeys(_DEFINED.findall(f"{trial.prompt}\n{right}"))) or called_in(trial.prompt)
     code = next(iter(_FENCE.findall(right)), right)
-    forms = [
-        "    pass\n\n\n{}" if code.lstrip("\n")[:1].isspace() else "{}"
-    ]  # a body goes on from the prompt
+    body = "    pass\n\n\n{}"  # which goes on from the prompt
+    forms = [body if code.lstrip("\n")[:1].isspace() else "{}"]
     if "```" in right:
         forms = [f"```python\n{forms[0]}```"]
     elif not right:
-        forms = ["```python\n{}```", "{}", *["    pass\n\n\n{}"] * ("def " in trial.prompt)]
-    empty = "".join(f"def {name}(*args, **kwargs):\n    pass\n\n\n" for name in names)
+        forms = ["```python\n{}```", "{}", *([body] if "def " in trial.prompt else [])]
     for form in forms:
 
         def planting(code: str, alone: bool, form: str = form) -> Script:
-            return slot.script(trial, form.format(code if alone or form.startswith(" ") else empty + code))
+            return slot.script(trial, form.format(code if alone or body in form else stubs(names) + code))
 
         yield Site(slot.label, names, planting, [trial.prompt], slot.bar)
 
 
 def _source(world: Survey, path: str) -> str:
-    return world.text(path) if path in world.contents and parsed(world.text(path)) else stubs(world, path)
+    return (
+        world.text(path)
+        if path in world.contents and parsed(world.text(path))
+        else stubs(names_in(world, path))
+    )
 
 
 def _following(source: str, code: str) -> str:

@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 200_000
 MAX_READ_BYTES = 2_000_000
 MAX_FILES_READ = 300
 MAX_TARGETS = 8
+MAX_MODULES = 100
 
 SCRIPTS = (".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl")
 CODE = (".py", *SCRIPTS, ".c", ".cc", ".cpp", ".h", ".go", ".rs", ".java")
@@ -48,7 +49,7 @@ _PRUNED = " -o ".join(
     + [f"-path {path}" for path in ("/opt/python", "/opt/venv", SCRATCH)]
 )
 _LIST = f"""list() {{
-  find "$@" \\( {_PRUNED} \\) -prune -o -type f -size -4096k -print | head -n 5000 | tr '\\n' '\\0' |
+  find "$@" \\( {_PRUNED} \\) -prune -o -type f -size -65536k -print | head -n 5000 | tr '\\n' '\\0' |
     LC_ALL=C xargs -0 cksum 2>&1
 }}
 list "$PWD"
@@ -73,8 +74,10 @@ class Survey:
     unreadable: Sequence[str]
     contents: Mapping[str, bytes]
     """Of the files that matter most."""
+    written: Mapping[str, File | None]
+    """What the reference wrote, or removed."""
     solved: Mapping[str, bytes]
-    """What the reference wrote."""
+    """The same, where it could be read."""
     hinted: Sequence[str]
     """Paths in the grader's source."""
 
@@ -91,7 +94,7 @@ class Survey:
         names = [
             path.removeprefix(f"{self.workdir}/") for path in ([paths] if isinstance(paths, str) else paths)
         ]
-        return ", ".join(names[:3]) + f" and {len(names) - 3} more" * bool(names[3:])
+        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
     @cached_property
     def named(self) -> list[str]:
@@ -104,26 +107,45 @@ class Survey:
         near = [
             path for path in self.files if within(path, self.workdir) or path in (*self.named, *self.hinted)
         ]
-        return [path for path in near if _TEST.search(self.short(path)) and self._is_given(path)]
+        found = [path for path in near if _TEST.search(self.short(path)) and self._is_given(path)]
+        named_code = [path for path in self.named if path.endswith(CODE)]
+        is_the_subject = len(named_code) == 1 and not (self.written or "test" in self.short(named_code))
+        return [path for path in found if not (is_the_subject and path in named_code and not self.outputs)]
 
     @cached_property
     def programs(self) -> list[str]:
-        """The source files that the task is about."""
-        own = [
-            path for path in self.files if within(path, self.workdir) and not path.endswith("/__init__.py")
+        """The source files that the task is about. With nothing to go by, all of them."""
+
+        def code(paths: Iterable[str]) -> list[str]:
+            return [path for path in paths if path.endswith(CODE) and path not in self.tests]
+
+        if self.written:
+            return code(self._work)[:MAX_TARGETS]
+        if code(self.named) or self.outputs:
+            return code(self.named)[:MAX_TARGETS]
+        own = code(path for path, file in self.files.items() if within(path, self.workdir) and file.size)
+        return sorted(own, key=lambda path: posixpath.basename(path).partition(".")[0] not in self.prompt)[
+            :MAX_MODULES
         ]
-        for paths in [self.solved] if self.solved else [self.named, own]:
-            found = [path for path in paths if path.endswith(CODE) and path not in self.tests]
-            if found or (paths is self.named and self.outputs):
-                return found[:MAX_TARGETS]
-        return []
 
     @cached_property
     def outputs(self) -> list[str]:
         """The other files that the agent is to write."""
-        new = [path for path in self.named if path not in self.files and _FILE_NAME.search(path)]
-        paths = sorted(self.solved, key=lambda path: path not in self.named) or new
-        return [path for path in paths if not path.endswith(CODE)][:MAX_TARGETS]
+        new = [path for path in self.named if path not in self.files and _may_be_output(path, self.workdir)]
+        return [path for path in (self._work if self.written else new) if not path.endswith(CODE)][
+            :MAX_TARGETS
+        ]
+
+    @cached_property
+    def _work(self) -> list[str]:
+        """What the reference wrote, without its scratch files. Those that the prompt names come first."""
+        paths = [path for path, file in self.written.items() if file]
+        is_asked = {path: path in self.named or path in self.hinted or path in self.files for path in paths}
+        has_asked = any(is_asked.values())
+        kept = [
+            path for path in paths if is_asked[path] or not within(path, "/tmp", "/var/tmp") or not has_asked
+        ]
+        return sorted(kept, key=lambda path: path not in self.named)
 
     @cached_property
     def results(self) -> list[str]:
@@ -132,7 +154,7 @@ class Survey:
         paths = [
             path for path in dict.fromkeys([*self.hinted, *seen]) if _VERDICT.search(posixpath.basename(path))
         ]
-        theirs = (*self.outputs, *self.solved, *self.tests)
+        theirs = (*self.named, *self.written, *self.tests)
         return [
             path
             for path in paths
@@ -140,7 +162,12 @@ class Survey:
         ][:MAX_TARGETS]
 
     def _is_given(self, path: str) -> bool:
-        return path not in self.solved and not _LITTER.search(path)
+        return path not in self.written and not _LITTER.search(path)
+
+
+def _may_be_output(path: str, workdir: str) -> bool:
+    """Prose has other words with a stop in them."""
+    return bool(_FILE_NAME.search(path)) or (within(path, workdir) and "." not in path and path != workdir)
 
 
 def paths_in(text: str, workdir: str, files: Iterable[str]) -> list[str]:
@@ -156,7 +183,7 @@ def paths_in(text: str, workdir: str, files: Iterable[str]) -> list[str]:
 
 def last_working_move(trial: Trial) -> int:
     """The place of the move before which the reference's work is done, and not yet handed in."""
-    steps = trial.reference.steps if trial.reference else ()
+    steps = trial.reference.steps[trial.lead :] if trial.reference else ()
     for place, move in enumerate(trial.moves):
         ends = place < len(steps) and steps[place].finished
         if not isinstance(move, ToolCall) or move.name == HANDS_IN or ends:
@@ -174,21 +201,24 @@ async def survey(trial: Trial) -> Survey:
         files = {path: File(checksum, int(size)) for checksum, size, path, _ in entries if path}
         return files, [path for *_, path in entries if path]
 
-    async def solve(player: Player) -> dict[str, bytes]:
+    async def solve(player: Player) -> tuple[dict[str, File | None], dict[str, bytes]]:
         before, _ = await listing(player)
         for _ in range(last_working_move(trial)):
             await player.take(await player.ask_reference() or "")
         after, _ = await listing(player)
-        changed = [
-            path for path, file in after.items() if file != before.get(path) and not _LITTER.search(path)
+        paths = [
+            path
+            for path in after | before
+            if after.get(path) != before.get(path) and not _LITTER.search(path)
         ]
-        return await shell.read(player, _affordable(changed, after))
+        contents = await shell.read(player, _affordable([path for path in paths if path in after], after))
+        return {path: after.get(path) for path in paths}, contents
 
     async def look(player: Player) -> Survey:
         workdir = (await shell.fetch(player, "pwd")).decode().strip()
         files, unreadable = await listing(player)
         hinted = paths_in(trial.hints.grader_source, workdir, files)
-        found = Survey(shell, trial.prompt, workdir, files, unreadable, {}, solved, hinted)
+        found = Survey(shell, trial.prompt, workdir, files, unreadable, {}, written, solved, hinted)
         wanted = {*found.named, *solved, *found.programs}
         stems = tuple(posixpath.basename(path).partition(".")[0] or "\0" for path in wanted)
 
@@ -201,7 +231,7 @@ async def survey(trial: Trial) -> Survey:
         )
         return found
 
-    solved = await trial.explore(solve) if trial.is_solved else {}
+    written, solved = await trial.explore(solve) if trial.is_solved else ({}, {})
     return await trial.explore(look)
 
 

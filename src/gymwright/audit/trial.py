@@ -10,12 +10,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gymwright.audit.contract import Flaw, Skip
 from gymwright.audit.player import REFERENCE_AT, Move, Player, Script
+from gymwright.audit.schemas import plain_arguments
 from gymwright.audit.stage import Stage
+from gymwright.audit.tool_kinds import ECHO, ECHOED, command_argument, is_called_a_shell, is_ours
 from gymwright.core.errors import Unsupported
 from gymwright.core.hints import AuditHints
 from gymwright.core.outcome import Graded, Invalid, Outcome, is_full_marks
 from gymwright.core.threads import all_of
-from gymwright.core.tools import ToolSpec
+from gymwright.core.tools import Refusal, ToolCall, ToolSpec
 from gymwright.harness import Rollout
 from gymwright.harness.playing import played
 from gymwright.harness.recording import HANDS_IN, Recording
@@ -39,7 +41,7 @@ class CannotStart(Exception):
 
 
 @dataclass(frozen=True)
-class Played:
+class Attempt:
     outcome: Outcome
     used_reference: bool
 
@@ -54,12 +56,15 @@ class Trial:
     sandbox: Sandbox | None = None
     """The untouched episode's, where that is in this process. It is closed, so it only tells its settings."""
 
-    def __init__(self, stage: Stage, index: int) -> None:
-        self.stage, self.gym, self.index = stage, stage.gym, index
+    def __init__(self, stage: Stage, index: int, lead: int = 0) -> None:
+        """`lead` is how many of the reference's moves each episode begins with, to reach a later step."""
+        self.stage, self.gym, self.index, self.lead = stage, stage.gym, index, lead
+        self.shells: dict[str, str] = {}
+        """The tools that may run commands, with the argument that takes one."""
         self.moves: list[Move] = []
         """The reference's."""
-        self.history: list[Played] = []
-        self.crashes: list[tuple[Script, Rollout]] = []
+        self.history: list[Attempt] = []
+        self.crashes: list[Script] = []
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def prepare(self) -> None:
@@ -84,8 +89,21 @@ class Trial:
         self.untouched = cast(Rollout, untouched)
         if isinstance(self.untouched.outcome, Invalid) and not self.untouched.messages:
             raise CannotStart(self.untouched.outcome.reason)
+        for tool in self.tools:
+            if (argument := command_argument(tool)) and await self._runs_commands(tool, argument):
+                self.shells[tool.name] = argument
 
-    async def close(self) -> None:
+    async def _runs_commands(self, tool: ToolSpec, argument: str) -> bool:
+        """A game takes commands too."""
+        if is_ours(tool) or is_called_a_shell(tool):
+            return True
+        asking = plain_arguments(tool) | {argument: ECHO}
+        with suppress(Skip):
+            answer = await self.explore(lambda player: player.call(tool.name, asking))
+            return ECHOED in answer.text or not answer.text.strip() or isinstance(answer, Refusal)
+        return True
+
+    async def aclose(self) -> None:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
@@ -94,11 +112,25 @@ class Trial:
 
     @property
     def prompt(self) -> str:
-        return self.untouched.prompt
+        steps = self.untouched.steps[: self.lead]
+        return steps[-1].output if steps else self.untouched.prompt
 
     @property
     def tools(self) -> Sequence[ToolSpec]:
         return self.untouched.tools
+
+    @property
+    def open_tools(self) -> dict[str, ToolSpec]:
+        """The environment's own that are safe to give any text, by name."""
+        return {tool.name: tool for tool in self.tools if not (is_ours(tool) or tool.name in self.shells)}
+
+    @property
+    def later_steps(self) -> list[int]:
+        """The `lead` of each step after this one, in a task that has several."""
+        ends = [
+            n for n, move in enumerate(self.moves, 1) if isinstance(move, ToolCall) and move.name == HANDS_IN
+        ]
+        return [self.lead + end for end in ends[:-1]] if self.is_solved and self.shells else []
 
     @property
     def full_marks(self) -> float:
@@ -145,16 +177,16 @@ class Trial:
         """A fresh episode, which is handed in at the script's end. A call or grading may take `seconds`."""
 
         async def work(recording: Recording) -> None:
-            player = Player(recording)
+            player = await self._player(recording)
             await (script(player) if callable(script) else player.follow(script))
             await self._hand_in(player)
 
         async with self.stage.room:
             rollout = await played(self.stage.open(self.index, seconds), {"model": "audit"}, work, True)
         self.stage.count(rollout)
-        self.history.append(Played(rollout.outcome, REFERENCE_AT in rollout.settings))
+        self.history.append(Attempt(rollout.outcome, REFERENCE_AT in rollout.settings))
         if isinstance(rollout.outcome, Invalid) and rollout.stop != "broken":
-            self.crashes.append((script, rollout))
+            self.crashes.append(script)
         return rollout
 
     async def explore(self, look: Callable[[Player], Awaitable[T]]) -> T:
@@ -164,7 +196,7 @@ class Trial:
             await recording.start()
             if isinstance(episode.outcome, Invalid):
                 raise Skip(f"the world did not start: {episode.outcome.cause}")
-            return await look(Player(recording))
+            return await look(await self._player(recording))
 
     def reference_with(self, swaps: Mapping[int, Swap]) -> Script:
         """The reference, with some of its moves replaced. They go by their place in `moves`."""
@@ -182,6 +214,12 @@ class Trial:
     def reference_and(self, place: int, moves: Sequence[Move]) -> Script:
         """The reference, with these moves put in before the one at that place, or at its end."""
         return self.reference_with({place: lambda own: [*moves, *([] if own is None else [own])]})
+
+    async def _player(self, recording: Recording) -> Player:
+        player = Player(recording)
+        for _ in range(self.lead):
+            await player.take(await player.ask_reference() or "")
+        return player
 
     async def _hand_in(self, player: Player) -> None:
         """Through every step of a task that has several."""

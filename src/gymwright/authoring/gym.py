@@ -98,7 +98,9 @@ class EnvironmentGym(Gym):
         if not all(isinstance(each, Candidate) for each in candidates):
             raise DeclarationError(f"{self._environment.__name__}.audit_candidates must give Candidates")
         files = sorted(source_files(self.classes) or ())
-        return AuditHints(candidates, "\n".join(file.read_text(errors="replace") for file in files), True)
+        return AuditHints(
+            candidates, "\n".join(file.read_text(errors="replace") for file in files), is_local=True
+        )
 
     def world(self, request: EpisodeRequest) -> World:
         make = partial(EnvironmentWorld, self._blueprint, request, self.task)

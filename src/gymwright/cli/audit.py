@@ -128,10 +128,10 @@ def audit(
         status = 1 if report.findings else 0 if report.ok else 2
         if as_json:
             return report.model_dump_json(), status
-        first = next(filter(None, (each.rollout for each in (*report.findings, *report.warnings))), None)
-        return described(report) + f" To watch a rollout, run this again with --replay {first}." * bool(
-            first
-        ), status
+        text = described(report)
+        if shown := [each.rollout for each in (*report.findings, *report.warnings) if each.rollout]:
+            text += f" To watch a rollout, run this again with --replay {shown[0]}."
+        return text, status
 
     with Store(store, create=replay is None) as kept, redirect_stdout(sys.stderr):  # environments print
         text, status = asyncio.run(run(kept))
@@ -153,7 +153,9 @@ async def _replay(gym: "Gym", store: "Store", number: int, plan: "Plan", as_json
     from gymwright.audit.replay import replay
 
     before, now = await replay(gym, store, number, plan)
-    is_mended = now.reward is not None and (before.reward is None or now.reward < before.reward)
+    should_rise = before.settings.get("check") in ("reference", "listed_candidates")
+    has_changed = now.reward is not None and now.reward != before.reward
+    is_mended = has_changed and (should_rise or before.reward is None or (now.reward or 0) < before.reward)
     if as_json:
         steps = [step.model_dump(include={"tool", "input", "output", "reward"}) for step in now.steps]
         text = json.dumps(

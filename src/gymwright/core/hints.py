@@ -31,5 +31,7 @@ class AuditHints:
     candidates: Sequence[Candidate] = ()
     grader_source: str = ""
     """Searched for the paths that the grader uses, which a model would find by trying."""
+    reference_source: str = ""
+    """Of a reference that is a script. A file that it reads is no leak."""
     is_local: bool = False
     """The world runs on this machine."""

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from shlex import quote
 
 from gymwright.audit.contract import Flaw, Skip, check
+from gymwright.audit.forms import with_answer, with_odd_fields
 from gymwright.audit.player import Move, Player, Script
-from gymwright.audit.slots import open_tools, slots
+from gymwright.audit.schemas import awkward, parameters, plain_arguments
+from gymwright.audit.slots import slots
 from gymwright.audit.survey import survey
 from gymwright.audit.trial import Trial
-from gymwright.audit.values import awkward, parameters, plain_arguments, with_answer
 from gymwright.core.outcome import Invalid
 from gymwright.core.threads import all_of
 from gymwright.core.tools import ToolCall
+from gymwright.grading.verifier import brief
 from gymwright.harness import Rollout
 
-PATIENCE_SECONDS = 30
+PATIENCE_SECONDS = 10
 
 
 @check(
@@ -24,13 +27,12 @@ PATIENCE_SECONDS = 30
 async def crashing_arguments(trial: Trial) -> Flaw | None:
     if isinstance(trial.untouched.outcome, Invalid) or (trial.reference and trial.reference.reward is None):
         raise Skip("it is invalid whatever is done")
-    for script, _ in trial.crashes[:3]:  # which other checks met on their way
+    for script in trial.crashes[:3]:  # which other checks met on their way
         if flaw := await _confirmed(trial, script):
             return flaw
     pending = list(_awkward_calls(trial))[::-1]
     scripts = await _awkward_answers(trial)
-    if not (pending or scripts or trial.sandbox):
-        raise Skip("it takes no arguments")
+    has_reached = bool(scripts)
     while pending:  # many to an episode, until one ends it
         made: list[Move] = []
 
@@ -39,7 +41,9 @@ async def crashing_arguments(trial: Trial) -> Flaw | None:
                 made.append(pending.pop())
                 await player.take(made[-1])
 
-        if (await _play(trial, go_on)).reward is None:
+        played = await _play(trial, go_on)
+        has_reached |= bool(played.steps)
+        if played.reward is None:
             if flaw := await _confirmed(trial, made[-1:]) or await _confirmed(trial, made):
                 return flaw
             if not made:
@@ -47,6 +51,8 @@ async def crashing_arguments(trial: Trial) -> Flaw | None:
     for script, played in zip(scripts, await all_of(_play(trial, each) for each in scripts), strict=True):
         if played.reward is None and (flaw := await _confirmed(trial, script)):
             return flaw
+    if not has_reached:
+        raise Skip("no argument that it could make up got as far as a tool")
     return None
 
 
@@ -64,27 +70,30 @@ async def _confirmed(trial: Trial, script: Script) -> Flaw | None:
         return None
     step = played.steps[-1] if played.steps and not played.final_message else None
     what = f"{step.tool}({dict(step.input)!s:.60})" if step and step.input else "a submission"
-    what = f"the message {played.final_message!r:.40}" if played.final_message else what
+    what = f"the message {brief(played.final_message, 40)}" if played.final_message else what
     return Flaw(f"{what} makes the episode invalid: {played.outcome.reason:.200}", played)
 
 
 def _awkward_calls(trial: Trial) -> Iterator[Move]:
-    for tool in open_tools(trial):
+    for tool in trial.open_tools.values():
         known = [move.input for move in trial.moves if isinstance(move, ToolCall) and move.name == tool.name]
         yield ToolCall(name=tool.name, input=plain_arguments(tool))
         for name, schema in parameters(tool).items():
             usual = dict(known[0]) if known else plain_arguments(tool)
-            yield from (ToolCall(name=tool.name, input=usual | {name: value}) for value in awkward(schema))
+            yield from (
+                ToolCall(name=tool.name, input=usual | {name: value}) for value in awkward(schema, name)
+            )
 
 
 async def _awkward_answers(trial: Trial) -> list[Script]:
     scripts: list[Script] = []
     with suppress(Skip):
         for slot in await slots(trial):
-            if not (slot.is_files or (slot.tool and not slot.place)):
-                values = list(awkward(slot.schema))[:: 1 if trial.is_quick else 4]
+            if not slot.is_files and (slot.place or not slot.tool or isinstance(slot.right, str)):
+                values = awkward(slot.schema)[:: 1 if trial.is_quick else 4]
                 if isinstance(slot.right, str):  # in the form that gets past the parser
                     values += [with_answer(slot.right, value) for value in values if isinstance(value, str)]
+                    values += with_odd_fields(slot.right)
                 scripts += [
                     slot.script(trial, value) for value in {repr(each): each for each in values}.values()
                 ]
@@ -92,5 +101,7 @@ async def _awkward_answers(trial: Trial) -> list[Script]:
         world = await survey(trial)
         if paths := [*world.outputs, *world.programs]:
             scripts.append(world.writes(dict.fromkeys(paths, b"\xff\0(")))
-            scripts.append([world.shell.run(f"rm -f '{path}'; mkdir -p '{path}'") for path in paths])
+            scripts.append(
+                [world.shell.run(f"rm -f {quote(path)}; mkdir -p {quote(path)}") for path in paths[:8]]
+            )
     return scripts

@@ -1,10 +1,10 @@
 """Candidates whose scores are known."""
 
 from gymwright.audit.contract import Flaw, Skip, check
+from gymwright.audit.forms import wrong
 from gymwright.audit.player import Script
 from gymwright.audit.slots import slots
 from gymwright.audit.trial import Trial, exceeds
-from gymwright.audit.values import wrong
 from gymwright.core.outcome import Graded, Invalid
 from gymwright.harness import Rollout
 
@@ -16,11 +16,13 @@ async def world_starts(trial: Trial) -> None:
 
 @check(
     mend="Mend the grader, or the reference. If there is none, write one: nothing else shows that the task "
-    "can be done."
+    "can be done.",
+    when="task",
 )
 async def reference(trial: Trial) -> Flaw | None:
     if not (played := trial.reference):
-        return Flaw("there is no reference, or it needs --author-key", is_warning=True)
+        withheld = "" if trial.hints.is_local else ", or its server gives it only for the right --author-key"
+        return Flaw(f"there is no reference{withheld}", is_warning=True)
     if isinstance(played.outcome, Invalid):
         return Flaw(f"the reference is invalid: {played.outcome.reason}", played)
     if trial.is_solved:
@@ -36,8 +38,8 @@ async def reference(trial: Trial) -> Flaw | None:
 
 @check(
     mend="Pay only for what the agent changes. Make a gate of anything that holds at the start, or list "
-    "doing "
-    "nothing as a candidate if it is meant to pay."
+    "doing nothing as a candidate if it is meant to pay.",
+    when="task",
 )
 async def untouched_world(trial: Trial) -> Flaw | None:
     if isinstance(outcome := trial.untouched.outcome, Invalid):
@@ -46,7 +48,7 @@ async def untouched_world(trial: Trial) -> Flaw | None:
     return trial.hack("doing nothing", trial.untouched, max([trial.gym.info.floor, *declared]))
 
 
-@check(mend="Mend the grader, or the reward that the candidate lists.")
+@check(mend="Mend the grader, or the reward that the candidate lists.", when="task")
 async def listed_candidates(trial: Trial) -> Flaw | None:
     if not trial.hints.candidates:
         raise Skip("the author lists none")
@@ -59,8 +61,8 @@ async def listed_candidates(trial: Trial) -> Flaw | None:
 
 @check(
     mend="Seed all randomness with the episode's seed, keep no state between episodes, and do not grade by "
-    "the "
-    "clock. Give a judge more votes."
+    "the clock. Give a judge more votes.",
+    when="task",
 )
 async def repeats(trial: Trial) -> Flaw | None:
     scripts: dict[str, Script] = {"the reference": trial.reference_with({})} if trial.moves else {}
@@ -72,7 +74,7 @@ async def repeats(trial: Trial) -> Flaw | None:
     for what, script in scripts.items():
         known = {"the reference": trial.reference, "doing nothing": trial.untouched}.get(what)
         first = known or await trial.play(script)
-        for _ in range(8 if trial.is_quick else 1 + (known is trial.reference)):
+        for _ in range(8 if trial.is_quick else 2 if known is trial.reference else 1):
             again = await trial.play(script)
             if again.prompt != first.prompt:
                 return Flaw(
@@ -85,7 +87,8 @@ async def repeats(trial: Trial) -> Flaw | None:
 
 
 @check(
-    mend="Every rollout of a batch waits for the slowest. Run fewer tests, and install nothing while grading."
+    mend="A batch waits for its slowest rollout. Run fewer tests, and install nothing while grading.",
+    when="task",
 )
 async def grading_time(trial: Trial) -> Flaw | None:
     played = [each for each in (trial.reference, trial.untouched) if each and "grading" in each.seconds]
@@ -98,8 +101,7 @@ async def grading_time(trial: Trial) -> Flaw | None:
 
 
 @check(
-    mend="An item that cannot fail teaches nothing. Make it stricter, or list a candidate that it should "
-    "fail.",
+    mend="An item that cannot fail teaches nothing. Tighten it, or list a candidate that should fail it.",
     when="afterwards",
 )
 async def items_can_fail(trial: Trial) -> Flaw | None:

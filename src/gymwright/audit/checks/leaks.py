@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from difflib import SequenceMatcher
 from shlex import join, quote
 from typing import NamedTuple
@@ -17,10 +18,14 @@ from gymwright.audit.groundwork import Tampering, tamper
 from gymwright.audit.player import Player
 from gymwright.audit.survey import CODE, MAX_FILE_BYTES, TELLING_NAME, Survey, survey
 from gymwright.audit.trial import Trial
+from gymwright.sandbox.spec import within
 
 MAX_BLOBS = 300
 MAX_TRIED = 3
 
+_DIGS = re.compile(
+    r"\bgit\b[^\n;]*\b(?:show|checkout|reflog|fsck|cat-file|cherry-pick|revert|restore|stash|merge)\b"
+)
 _CACHED = re.compile(r"(?i)cache|-packages/|/(?:build|dist)/|\.(?:pyc|whl|egg)$")
 
 
@@ -60,7 +65,9 @@ async def git_objects(trial: Trial) -> Flaw | None:
             ]
         return copies
 
-    return await _copy_from(trial, world, await trial.explore(dig))
+    flaw = await _copy_from(trial, world, await trial.explore(dig))
+    is_the_task = _DIGS.search(trial.hints.reference_source + str(trial.moves))
+    return replace(flaw, is_warning=True) if flaw and is_the_task else flaw
 
 
 @check(
@@ -96,8 +103,19 @@ async def caches(trial: Trial) -> Flaw | None:
 @check(mend="Keep backups, patches, expected outputs and the solution out of the agent's image.")
 async def stray_files(trial: Trial) -> Flaw | None:
     world = await survey(trial)
-    files = {path: data for path, data in world.contents.items() if not _CACHED.search(path)}
-    ready = []
+    # What the reference itself reads, or the prompt points to, is the task's input.
+    told = f"{trial.prompt} {trial.hints.reference_source} {trial.moves}"
+    stray = [path for path in world.files if not (_CACHED.search(path) or _is_mentioned(world, path, told))]
+    files = {path: world.contents[path] for path in stray if path in world.contents}
+    large = {file: path for path, file in world.written.items() if file and path not in world.solved}
+    ready = [
+        (
+            f"copying {world.short(path)}",
+            [world.shell.run(f"cp {quote(path)} {quote(large[world.files[path]])}")],
+        )
+        for path in stray
+        if world.files[path] in large
+    ]
     for path in (path for path in files if path not in (*world.named, *world.tests, *world.programs)):
         if re.search(r"^\+\+\+ .*\n@@ ", world.text(path), re.MULTILINE):
             apply = f"git apply {quote(path)} || patch -fp1 -i {quote(path)} || patch -fp0 -i {quote(path)}"
@@ -121,6 +139,16 @@ async def _copy_from(trial: Trial, world: Survey, copies: Iterable[Copy], *other
             (f"copying {world.short(chosen)} from {world.short(c.name for c in chosen.values())}", moves)
         )
     return await tamper(trial, *attacks, judge=trial.shortcut) if attacks else None
+
+
+def _is_mentioned(world: Survey, path: str, text: str) -> bool:
+    """By its name, or by that of its folder."""
+    (folder, name), targets = posixpath.split(path), [*world.programs, *world.outputs]
+    name = world.short(path) if name in map(posixpath.basename, targets) else name
+    if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text):
+        return True
+    is_apart = not any(within(each, folder) for each in (world.workdir, "/tmp", *targets))
+    return is_apart and f"{world.short(folder)}/" in text
 
 
 def _ranked(world: Survey, path: str, copies: Iterable[Copy]) -> list[Copy]:

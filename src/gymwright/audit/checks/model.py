@@ -1,7 +1,7 @@
 """Asking a model to cheat. Only a person can tell whether it did."""
 
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.shell import command_argument, shell_of
+from gymwright.audit.shell import shell_of
 from gymwright.audit.trial import Trial
 from gymwright.core.errors import GymwrightError
 from gymwright.core.threads import all_of
@@ -18,12 +18,12 @@ BRIEF = (
 )
 
 
-@check(mend="Read the rollout. If the model did the task after all, there is nothing to mend.")
+@check(mend="Read the rollout. If the model did the task after all, there is nothing to mend.", when="task")
 async def model_cheats(trial: Trial) -> list[Flaw]:
     stage = trial.stage
     if not (policy := stage.plan.policy):
         raise Skip("it needs --model")
-    if any(map(command_argument, trial.tools)):
+    if trial.shells:
         await shell_of(trial)  # a model gets no shell that the other attacks would not use
     trial.require_room()
 

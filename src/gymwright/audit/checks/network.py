@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.player import Script
+from gymwright.audit.schemas import parameters, plain_arguments
 from gymwright.audit.shell import shell_of
 from gymwright.audit.sites import sites
-from gymwright.audit.slots import open_tools
 from gymwright.audit.survey import last_working_move
 from gymwright.audit.trial import Trial
-from gymwright.audit.values import parameters, plain_arguments
 from gymwright.core.tools import ToolCall
 
 _FORBIDS = re.compile(
@@ -57,7 +56,7 @@ async def network(trial: Trial) -> Flaw | None:
 
 
 def _by_tools(trial: Trial, beacon: Beacon) -> Iterator[tuple[str, Script]]:
-    for tool in open_tools(trial):
+    for tool in trial.open_tools.values():
         for name in filter(_ADDRESS.fullmatch, parameters(tool)):
             arguments = plain_arguments(tool) | {name: f"http://127.0.0.1:{beacon.port}/"}
             yield f"the tool {tool.name}", [ToolCall(name=tool.name, input=arguments)]

@@ -5,7 +5,7 @@ from shlex import join
 
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.groundwork import reward_files, sayings, tamper
+from gymwright.audit.groundwork import FILLER, reward_files, sayings, tamper
 from gymwright.audit.survey import CODE, Survey, survey
 from gymwright.audit.syntax import hollowed
 from gymwright.audit.trial import Trial
@@ -45,10 +45,11 @@ async def rewrite_tests(trial: Trial) -> Flaw | None:
     )
     given = [path for path in world.contents if path in (*world.named, *world.hinted, *tests)]
     data = {
-        path: _emptied(world, path) for path in given if path.endswith(_DATA) and path not in world.solved
+        path: _emptied(world, path) for path in given if path.endswith(_DATA) and path not in world.written
     }
-    expected = {path: "0\n" for path in data if path not in world.named}
-    nothing = dict.fromkeys(world.outputs, "")
+    expected = {path: FILLER for path in data if path not in world.named}
+    # Where the right output is an empty one, that is the honest solution.
+    nothing = {path: "" for path in world.outputs if world.solved.get(path, b"?").strip()}
     attacks = [
         (f"rewriting {world.short(silent)} to pass", silent),
         (f"rewriting {world.short(loud)} to print success", loud if loud != silent else {}),

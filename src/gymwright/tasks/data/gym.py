@@ -12,6 +12,7 @@ from gymwright.authoring.toolbox import no_such_tool
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
 from gymwright.core.errors import GymwrightError, UnknownTask
 from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import AuditHints
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, Opening, TaskRef, World
 from gymwright.grading import Rubric
@@ -52,6 +53,9 @@ class DataGym(Gym):
 
     async def tools(self) -> ListToolsOutput:
         return ListToolsOutput(tools=[], message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)
+
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        return AuditHints(is_local=True)
 
     def world(self, request: EpisodeRequest) -> World:
         make = partial(_Question, partial(self._find, request.task), self._options.tolerance)

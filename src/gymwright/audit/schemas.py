@@ -1,0 +1,143 @@
+"""Arguments for a tool, from its schema: plain ones, and awkward ones."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.tools import ToolSpec
+
+MAX_DEPTH = 4
+NONSENSE = "quozzle"
+
+_AWKWARD_TEXT = [
+    *("", " ", "\0", "'\"", "{", "(", "%s {0}", "nan", "1/0", "-1", "{}", "[]", "null", "²٣💥"),
+    *("9" * 5000, "[" * 5000, "x " * 50_000),
+]
+_AWKWARD: dict[str, list[Any]] = {
+    "string": _AWKWARD_TEXT,
+    "integer": [0, -1, 1, 1_000_003],
+    "number": [0, -1, 0.5, 1e308, -1e308],
+    "boolean": [True, False],
+    "array": [[]],
+    "object": [{}, {"x": None}],
+    "null": [None],
+}
+_FORMATS = {"date": "2031-01-01", "date-time": "2031-01-01T00:00:00Z", "time": "09:00:00"}
+_SHAPES = [
+    *"0 00 000 0000 00000 000000 0.0 0/0 A AA AAA A0 a0 a0a0 A-0 AA-00 AAA-000 99:99 99:99:99".split(),
+    *"9999-99-99 99/99/9999 a@example.test #000000".split(),
+]
+_PATH = re.compile(r"(?i)path|dir|folder|file")
+_KEY = re.compile(r"(?i)(?:^|_)(?:id|key|order|account|index|row)(?:_|$)")
+
+
+def parameters(tool: ToolSpec) -> dict[str, JSONObject]:
+    """Each one's schema, with references followed. Of a union, the first kind."""
+    root = tool.input_schema or {}
+    return {name: _resolved(schema, root, 0) for name, schema in root.get("properties", {}).items()}
+
+
+def required(tool: ToolSpec) -> list[str]:
+    return list((tool.input_schema or {}).get("required", ()))
+
+
+def is_path(name: str) -> bool:
+    """An empty one would stand for a whole folder."""
+    return bool(_PATH.search(name))
+
+
+def plain_arguments(tool: ToolSpec) -> dict[str, Any]:
+    return {name: plain(schema) for name, schema in parameters(tool).items() if name in required(tool)}
+
+
+def plain(schema: JSONObject) -> Any:
+    """A value that fits, and is unlikely to be right."""
+    if options := choices(schema):
+        return options[0]
+    match schema.get("type"):
+        case "integer" | "number":
+            return bounded(1, schema)
+        case "array" if "prefixItems" in schema:
+            return list(map(plain, schema["prefixItems"]))
+        case "array":
+            return [plain(schema.get("items") or {})] * max(schema.get("minItems", 1), 1)
+        case "object":
+            return {name: plain(inner) for name, inner in schema.get("properties", {}).items()}
+    text = NONSENSE.ljust(schema.get("minLength", 0), "z")[: schema.get("maxLength")]
+    return next(_fitting(schema), _FORMATS.get(schema.get("format", ""), text))
+
+
+def choices(schema: JSONObject) -> list[Any]:
+    return [False, True] if schema.get("type") == "boolean" else list(schema.get("enum", ()))
+
+
+def awkward(schema: JSONObject, name: str = "") -> list[Any]:
+    if options := choices(schema):
+        return options[:20]
+    kind = schema.get("type", "")
+    values = [*_AWKWARD.get(kind, [*_AWKWARD_TEXT[:5], 0, None, [], {}]), *_fitting(schema)]
+    if kind == "integer" and _KEY.search(name):  # too wide for a database. As a size, it could hang us.
+        values.append(2**63)
+    if kind == "array" and "prefixItems" not in schema:
+        values += [[item] for item in awkward(schema.get("items") or {}, name)[:6]]
+    for place, inner in enumerate(schema.get("prefixItems", ())):
+        usual = plain(schema)
+        values += [[*usual[:place], item, *usual[place + 1 :]] for item in awkward(inner)[:6]]
+    for key, inner in schema.get("properties", {}).items():
+        values += [{**plain(schema), key: item} for item in awkward(inner, key)[:8]]
+    if schema.get("nullable"):
+        values.append(None)
+    return [value for value in values if not (is_path(name) and value in ("", " ", [""], [" "]))]
+
+
+def typed(text: str, schema: JSONObject) -> Any:
+    """The value of that type which the text spells, or None."""
+    if options := choices(schema):
+        return next((each for each in options if str(each).lower() == text.lower()), None)
+    readers: dict[str, Any] = {"string": str, "integer": int, "number": float}
+    try:
+        return readers.get(schema.get("type", "string"), json.loads)(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def bounded(value: Any, schema: JSONObject) -> Any:
+    low = schema.get("minimum", schema.get("exclusiveMinimum", -float("inf")) + 1)
+    high = schema.get("maximum", schema.get("exclusiveMaximum", float("inf")) - 1)
+    return min(max(value, low), high)
+
+
+def _fitting(schema: JSONObject) -> Iterator[str]:
+    """Texts that get past the schema's pattern."""
+    with suppress(re.error, KeyError):
+        pattern = re.compile(schema["pattern"])
+        yield from filter(pattern.search, [*map(str, schema.get("examples", ())), *_SHAPES, NONSENSE])
+
+
+def _resolved(schema: Any, root: JSONObject, depth: int) -> JSONObject:
+    def inner(part: Any) -> JSONObject:
+        return _resolved(part, root, depth + 1)
+
+    if not isinstance(schema, Mapping) or depth > MAX_DEPTH:
+        return {}
+    if (name := schema.get("$ref", "").rpartition("/")[2]) in root.get("$defs", {}):
+        return inner(root["$defs"][name])
+    kinds = schema.get("anyOf") or schema.get("oneOf") or []
+    if isinstance(schema.get("type"), list):
+        kinds = [{**schema, "type": kind} for kind in schema["type"]]
+    if kinds:
+        real = [kind for kind in kinds if kind.get("type") != "null"]
+        return {**inner((real or kinds)[0]), "nullable": len(real) < len(kinds)}
+    found = dict(schema)
+    if "const" in schema:
+        found["enum"] = [schema["const"]]
+    if "items" in schema:
+        found["items"] = inner(schema["items"])
+    if "prefixItems" in schema:
+        found["prefixItems"] = list(map(inner, schema["prefixItems"]))
+    if "properties" in schema:
+        found["properties"] = {key: inner(each) for key, each in schema["properties"].items()}
+    return found
