@@ -125,7 +125,8 @@ async def fill(store, folder):
         Harness(
             Scripted(
                 [thinking(HOSTILE, "show", text=HOSTILE), thinking("", HOSTILE, **{HOSTILE: 1}), HOSTILE]
-            )
+            ),
+            images=True,
         ),
     )
     files = {
