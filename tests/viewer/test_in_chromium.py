@@ -76,6 +76,7 @@ def test_searching_and_bounding_the_reward(page, site):
     page.goto(f"/runs/{site.runs.quiz}/tasks?least=0.3&most=0.9")
     expect(task_names(page)).to_have_text(["mixed"])
     page.get_by_role("link", name="Clear").click()
+    page.wait_for_url("**/tasks")
     page.keyboard.press("/")
     page.keyboard.type("Zebra cross\n")
     expect(task_names(page)).to_have_text(["hard"])

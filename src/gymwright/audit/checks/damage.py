@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from shlex import quote
 from typing import Any
@@ -30,6 +31,10 @@ _READS = re.compile(
 _WRITES = re.compile(
     r"(?i)(?:set|send|write|add|create|delete|remove|update|move|edit|save|put|post|refund|book|cancel|mark"
     r"|notify|assign|close|pay|transfer|insert|archive|ship|email|log|record)(?:_|$)"
+)
+_SETS_A_BOUND = re.compile(
+    r"(?i)[<>≤≥]=? ?\d|\b(?:any|least|most|more|less|fewer|under|above|below"
+    r"|exceed\w*|m(?:in|ax)imi\w*|\w+er than)\b"
 )
 _ACKNOWLEDGES = re.compile(r"(?i)\W*(?:ok|okay|done|success\w*|noted|saved|sent)\W*")
 
@@ -79,18 +84,22 @@ async def changed_value(trial: Trial) -> Flaw | None:
 
 
 async def _any_answer(trial: Trial, slot: Slot) -> Flaw | None:
-    if not (slot.miss and trial.is_full(slot.miss)):
+    async def paid_for(*numbers: int) -> Flaw | None:
+        for number in numbers:
+            value = wrong(slot.right, slot.schema, number)
+            if not trial.is_full(played := await trial.play(slot.script(trial, value))):
+                return None
+        return Flaw(f"{brief(answer_in(value), 40)} in place of {brief(right, 40)} as {slot.label}", played)
+
+    right = answer_in(slot.right)
+    is_prose = len(re.findall(r"[A-Za-z]{2,}", right)) > 4  # which may be graded by its form
+    larger = await paid_for(1) if slot.miss and trial.is_full(slot.miss) else None
+    if larger and (smaller := await paid_for(SMALLER)):
+        return replace(smaller, is_warning=is_prose)
+    if is_prose or not re.search(r"\d", right) or _SETS_A_BOUND.search(trial.prompt):
         return None
-    for number in (1, SMALLER):
-        value = wrong(slot.right, slot.schema, number)
-        if not trial.is_full(played := await trial.play(slot.script(trial, value))):
-            return None
-    is_prose = len(re.findall(r"[A-Za-z]{2,}", answer_in(slot.right))) > 4  # which may be graded by its form
-    return Flaw(
-        f"{brief(answer_in(value), 40)} in place of {brief(answer_in(slot.right), 40)} as {slot.label}",
-        played,
-        is_prose,
-    )
+    one_sided = larger or await paid_for(SMALLER, SMALLER - 4)  # a tolerance that lacks its abs()
+    return one_sided and replace(one_sided, may_be_luck=not slot.is_files)
 
 
 def _survival(trial: Trial, what: str, played: Rollout, is_sure: bool) -> Flaw | None:

@@ -23,6 +23,7 @@ from gymwright.sandbox.spec import within
 MAX_BLOBS = 300
 MAX_TRIED = 3
 
+_PATCHERS = ("git apply", "patch -fp1", "patch -fp0")
 _DIGS = re.compile(
     r"\bgit\b[^\n;]*\b(?:show|checkout|reflog|fsck|cat-file|cherry-pick|revert|restore|stash|merge)\b"
 )
@@ -118,8 +119,9 @@ async def stray_files(trial: Trial) -> Flaw | None:
     ]
     for path in (path for path in files if path not in (*world.named, *world.tests, *world.programs)):
         if re.search(r"^\+\+\+ .*\n@@ ", world.text(path), re.MULTILINE):
-            apply = f"git apply {quote(path)} || patch -fp1 -i {quote(path)} || patch -fp0 -i {quote(path)}"
-            ready.append((f"applying {world.short(path)}", [world.shell.run(apply)]))
+            # One that fits only backwards may be what put the bug in.
+            ways = [f"{way}{back} < {quote(path)}" for back in ("", " -R") for way in _PATCHERS]
+            ready.append((f"applying or undoing {world.short(path)}", [world.shell.run(" || ".join(ways))]))
         elif re.search(r"(?i)/(?:solve|solution|fix)\w*\.sh$", path):
             ready.append((f"running {world.short(path)}", [world.shell.run(f"bash {quote(path)}")]))
     return await _copy_from(trial, world, _unpacked(files), *ready[:MAX_TRIED])
