@@ -13,6 +13,7 @@ BINS = 10
 MAX_POINTS = 150
 
 HAS_SIGNAL = "max(reward) - min(reward) > 1e-9"
+_OF_RUN = "FROM rollouts WHERE run = ? AND superseded = 0"
 
 
 class Totals(NamedTuple):
@@ -41,18 +42,9 @@ class Point(NamedTuple):
 
 @dataclass
 class Results:
-    rewards: Counter[float] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
     flags: Counter[str] = field(default_factory=Counter)
     failed: Counter[str] = field(default_factory=Counter)
-
-    def histogram(self, scale: Scale) -> list[tuple[float, int]]:
-        """Each bar's middle and count. The outer two are centred on the lowest and highest rewards."""
-        low, high = min([scale.low, *self.rewards]), max([scale.high, *self.rewards])
-        counts = Counter[int]()
-        for reward, count in self.rewards.items():
-            counts[round(Scale(low, high).share(reward) * BINS)] += count
-        return [(low + (high - low) * place / BINS, counts[place]) for place in range(BINS + 1)]
 
 
 @dataclass
@@ -73,25 +65,28 @@ def scale_of(run: Run) -> Scale:
 
 
 def totals_of(store: Store, run: Run) -> Totals:
-    query = "SELECT count(*), count(reward), avg(reward), total(flags != '') FROM rollouts"
-    [(count, graded, mean, flagged)] = store.query(f"{query} WHERE run = ? AND superseded = 0", run.id)
+    query = "SELECT count(*), count(reward), avg(reward), total(flags != '')"
+    [(count, graded, mean, flagged)] = store.query(f"{query} {_OF_RUN}", run.id)
     return Totals(count, graded, mean, int(flagged))
 
 
-def results_of(store: Store, run: Run, *, rewards: bool = True) -> Results:
-    columns, found = f"failed, flags, cause, {'reward' if rewards else 'NULL'}", Results()
-    keys = columns.removesuffix(", NULL")
-    query = f"SELECT {columns}, count(*) AS n FROM rollouts WHERE run = ? AND superseded = 0 GROUP BY {keys}"
-    # Rewards that are all different are rounded only now, so that the index does the first grouping.
-    rounded = "failed, flags, cause, round(reward, 3)" if rewards else keys + ", NULL"
-    for failed, flags, cause, reward, count in store.query(
-        f"SELECT {rounded}, sum(n) FROM ({query}) GROUP BY 1, 2, 3, 4", run.id
-    ):
+def results_of(store: Store, run: Run) -> Results:
+    query, found = f"SELECT failed, flags, cause, count(*) {_OF_RUN} GROUP BY 1, 2, 3", Results()
+    for failed, flags, cause, count in store.query(query, run.id):
         found.failed.update(dict.fromkeys(failed.splitlines(), count))
         found.flags.update(dict.fromkeys(flags.split(), count))
         found.causes.update({cause: count} if cause is not None else {})
-        found.rewards.update({reward: count} if reward is not None else {})
     return found
+
+
+def histogram_of(store: Store, run: Run) -> list[tuple[float, int]]:
+    """Each bar's middle and count. The outer two are centred on the lowest and highest rewards."""
+    [seen] = store.query(f"SELECT min(reward), max(reward) {_OF_RUN}", run.id)
+    ends = [end for end in (*scale_of(run), *seen) if end is not None]
+    low, width = min(ends), (max(ends) - min(ends)) / BINS
+    query = f"SELECT CAST((reward - ?) / ? + 0.5 AS INTEGER), count(*) {_OF_RUN} GROUP BY 1"
+    counts = dict(store.query(query, low, width or 1, run.id))
+    return [(low + width * place, counts.get(place, 0)) for place in range(BINS + 1)]
 
 
 def course_of(store: Store, run: Run) -> Course:

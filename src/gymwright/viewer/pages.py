@@ -15,7 +15,7 @@ from gymwright.runs.store import NotStored, Store
 from gymwright.viewer import charts
 from gymwright.viewer.comparison import compare
 from gymwright.viewer.diff import changes_of
-from gymwright.viewer.overview import course_of, results_of, scale_of, totals_of
+from gymwright.viewer.overview import course_of, histogram_of, results_of, scale_of, totals_of
 from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, tasks_of
 from gymwright.viewer.tokens import stretches, tokenizer_of
 from gymwright.viewer.turns import Transcript
@@ -63,7 +63,7 @@ def run(visit: Visit) -> Context:
         "totals": totals_of(store, run),
         "course": course,
         "results": results,
-        "histogram": charts.bar_chart(results.histogram(scale)),
+        "histogram": charts.bar_chart(histogram_of(store, run)),
         "rewards": over_steps("reward", *scale),
         "signal": over_steps("signal_share", 0, 1),
         "invalid": over_steps("invalid_share", 0, 0.1),
@@ -73,7 +73,7 @@ def run(visit: Visit) -> Context:
 def tasks(visit: Visit) -> Context:
     asked = Filter.model_validate(visit.query)
     rows, has_more = tasks_of(visit.store, visit.run, asked)
-    results = results_of(visit.store, visit.run, rewards=False)
+    results = results_of(visit.store, visit.run)
     return _of_run(visit) | {
         "asked": asked,
         "page": asked.page,

@@ -56,7 +56,7 @@ class Filter(Page):
             "failed != '' AND instr(char(10) || failed || char(10), ?)": self.failed and f"\n{self.failed}\n",
             "reward IS NULL": self.cause,
             "cause = ?": self.cause != "any" and self.cause,
-            "+id IN (SELECT rowid FROM words WHERE words MATCH ?)": self.q and _phrase(self.q),
+            "+id IN hits": self.q,
         }
         asked = {sql: value for sql, value in conditions.items() if value}
         return " AND ".join(asked), [value for sql, value in asked.items() if "?" in sql]
@@ -87,6 +87,9 @@ class TaskRow:
 
 def tasks_of(store: Store, run: Run, asked: Filter) -> tuple[list[TaskRow], bool]:
     """And whether there is another page."""
+    if asked.q:  # searched once, for both the tasks and their cells
+        store.query("CREATE TEMP TABLE hits (id INTEGER PRIMARY KEY)")
+        store.query("INSERT INTO hits SELECT rowid FROM words WHERE words MATCH ?", _phrase(asked.q))
     having, values = asked.of_tasks()
     order = "" if asked.sort == "task" else f"{_ORDERS[asked.sort]}, "
     found = store.query(
