@@ -32,7 +32,7 @@ def test_from_the_runs_to_one_runs_figures(page, site):
     expect(figure(page, "Mean reward")).to_contain_text("0.614")  # 6.75 over 11: the invalid one is no zero
     expect(figure(page, "Groups with signal")).to_contain_text("1 of 3")
     assert page.locator(".chart rect title").all_text_contents() == [
-        "Near 0.2: 5",
+        "Near 0.3: 5",
         "Near 0.5: 1",
         "Near 1: 5",
     ]
@@ -223,6 +223,11 @@ def test_training_as_it_goes_with_compaction_and_the_loss_mask(page, tmp_path):
         add(1, Graded(1), Invalid("down"))
         points = page.get_by_role("img", name="Reward over steps").locator("title")
         expect(points).to_have_text(["train, step 0: 0.25", "train, step 1: 1"], timeout=20_000)
+        held_out = Place("e", "test", 0, 2, 0, 0, step=1)
+        store.add(going, held_out, {"name": "held out"}, Rollout(outcome=Graded(1)), Redactor())
+        page.goto(f"{url}/runs/{going.id}/tasks")
+        page.get_by_role("combobox", name="Split").select_option("test")
+        expect(task_names(page)).to_have_text(["held out"])
         page.goto(f"{url}/rollouts/1")
         expect(page.locator(".restart + .turn")).to_have_id("message-3")
         page.get_by_role("link", name="Loss mask").click()

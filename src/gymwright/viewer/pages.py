@@ -16,7 +16,7 @@ from gymwright.viewer import charts
 from gymwright.viewer.comparison import compare
 from gymwright.viewer.diff import changes_of
 from gymwright.viewer.overview import course_of, histogram_of, results_of, scale_of, totals_of
-from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, tasks_of
+from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, splits_of, tasks_of
 from gymwright.viewer.tokens import stretches, tokenizer_of
 from gymwright.viewer.turns import Transcript
 
@@ -78,6 +78,7 @@ def tasks(visit: Visit) -> Context:
         "asked": asked,
         "page": asked.page,
         "tasks": rows,
+        "splits": [(split, split) for split in splits_of(visit.store, visit.run)],
         "has_more": has_more,
         "results": results,
     }

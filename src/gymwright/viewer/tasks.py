@@ -37,6 +37,7 @@ class Filter(Page):
     """The query of a URL."""
 
     sort: Literal["task", "low", "high", "spread", "flags", "failed", "invalid"] = "task"
+    split: str | None = None
     least: FiniteFloat | None = None
     most: FiniteFloat | None = None
     """Of a task's mean reward."""
@@ -68,6 +69,9 @@ class Filter(Page):
             if bound is not None:
                 parts.append(f"round(avg(reward), 9) {sign} ?")
                 values.append(bound)
+        if self.split:
+            parts.append("split = ?")
+            values.append(self.split)
         if self.spread:
             parts.append(HAS_SIGNAL if self.spread == "some" else f"NOT {HAS_SIGNAL}")
         return " AND ".join(parts), values
@@ -103,6 +107,11 @@ def tasks_of(store: Store, run: Run, asked: Filter) -> tuple[list[TaskRow], bool
     return [_row(store, rows, groups, matching) for rows, groups in zip(tasks, shown, strict=True)], bool(
         found[PAGE:]
     )
+
+
+def splits_of(store: Store, run: Run) -> list[str]:
+    query = "SELECT DISTINCT environment, split FROM rollouts WHERE run = ? AND superseded = 0"
+    return sorted({split for _, split in store.query(query, run.id)})
 
 
 def rows_of_task(store: Store, run: Run, environment: str, split: str, task: int) -> list[Row]:
