@@ -87,6 +87,7 @@ def pages(store: Store) -> dict[str, str]:
         "Tasks": tasks,
         "Tasks by spread, page 100": f"{tasks}?sort=spread&page=100",
         "Tasks by flag and failed item": f"{tasks}?flag=digs_in_git&failed=item+2&sort=high",
+        "Tasks with signal": f"{tasks}?spread=some&sort=spread",
         "Search for a rare word": f"{tasks}?q=word19999",
         "Search for the commonest words": f"{tasks}?q=word0+word0&sort=spread",
         "A group": f"/runs/{train}/groups/100",

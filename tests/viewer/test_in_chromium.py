@@ -175,6 +175,9 @@ def test_the_keyboard_alone(page, site):
     press("]", f"/rollouts/{first + 6}$")
     press("u", "/groups/1$")
     press("[", "/groups/0$")
+    press("/", "/tasks#q$")
+    expect(page.get_by_role("searchbox")).to_be_focused()
+    page.keyboard.press("Escape")
     page.keyboard.press("?")
     expect(page.get_by_role("dialog")).to_be_visible()
 

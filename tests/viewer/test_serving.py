@@ -1,10 +1,19 @@
+import re
 import urllib.error
 import urllib.request
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks import viewer as benchmark
+from gymwright import Graded, Invalid, Message, TextBlock, Verdict
+from gymwright.core.world import GymInfo
+from gymwright.harness import Rollout
 from gymwright.runs import Store
+from gymwright.runs.records import Place, Played
+from gymwright.runs.secrets import Redactor
 from gymwright.viewer import Viewer
 from tests.support.commands import run, started
 
@@ -73,3 +82,75 @@ def test_the_command(tmp_path):
     (tmp_path / "runs.sqlite").write_text("not a database" * 99)
     done = run("view", "--store", tmp_path, "--port", 0)
     assert done.returncode == 2 and "cannot be used" in done.stderr
+
+
+@pytest.fixture
+def made():
+    """An empty store that is being viewed, and a way to add a group to a run of it."""
+    with Store() as store, Viewer().listen() as url:
+        infos = {"small": GymInfo("small"), "large": GymInfo("large", maximum=100)}
+        kept, groups = store.new_run("train", {k: Played(info=v) for k, v in infos.items()}, {}), count()
+
+        def add(task, *rollouts, environment="small"):
+            place = Place(environment, "train", task, next(groups), 0, 0)
+            rollouts = [
+                each if isinstance(each, Rollout) else Rollout(outcome=Graded(each)) for each in rollouts
+            ]
+            return [
+                store.add(kept, replace(place, sample=sample), {"name": f"task {task}"}, each, Redactor())
+                for sample, each in enumerate(rollouts)
+            ]
+
+        yield SimpleNamespace(store=store, add=add, page=lambda path: get(url + path)[1])
+
+
+def prompted(text, outcome=None):
+    return Rollout(
+        outcome=outcome or Graded(0), messages=[Message(role="user", blocks=[TextBlock(text=text)])]
+    )
+
+
+def test_signal_is_within_a_group_and_not_between_steps(made):
+    for task, *rewards in [(0, 0, 0), (0, 1, 1), (1, 0, 1), (1, 1, 1), (2, 0), (2, 1)]:
+        made.add(task, *rewards)
+    pages = [made.page(f"/runs/last/tasks?spread={spread}") for spread in ("some", "none")]
+    assert [re.findall(r'title="task (\d)"', page) for page in pages] == [["1"], ["0"]]
+
+
+def test_each_environment_of_a_mix_has_its_own_colours_and_near_misses_show(made):
+    made.add(0, 0.9999, 0.0004)
+    made.add(0, 100, 1, environment="large")
+    cells = re.findall(
+        r'cell (r\d)" href.*\s+title="Rollout \d: reward ([\d.]+)', made.page("/runs/last/tasks")
+    )
+    assert cells == [("r5", "100"), ("r0", "1"), ("r5", "0.9999"), ("r0", "0.0004")]
+
+
+def test_a_group_shows_every_prompt_once(made):
+    made.add(
+        0, Rollout(outcome=Invalid("no set-up")), *map(prompted, ["an odd one", "the usual", "the usual"])
+    )
+    page = made.page("/runs/last/groups/0")
+    assert (page.count("the usual"), page.count("an odd one")) == (1, 1)
+
+
+def test_coloured_output_is_found_and_long_evidence_links_to_its_end(made):
+    made.add(0, prompted("\x1b[31mFAILED\x1b[0m", Graded(0, [Verdict("tests", 0, "." * 9000 + "the end")])))
+    assert 'title="task 0"' in made.page("/runs/last/tasks?q=failed")
+    [link] = re.findall(r'class="more" href="(.*?)"', made.page("/rollouts/1"))
+    assert made.page(link).endswith("the end")
+
+
+def test_a_groups_scores_are_news_and_a_damaged_rollout_is_named(made):
+    rows, before = made.add(0, 0, 0), made.page("/version")
+    made.store.score_group(rows, [0, 0.5])
+    assert made.page("/version") != before
+    made.store.query("UPDATE transcripts SET segments = x'00' WHERE rollout = 2")
+    assert re.search("rollout 2 in .* is damaged", made.page("/rollouts/2"))
+
+
+def test_comparing_unlike_tasks_warns(site):
+    pages = [
+        get(f"{site.url}/compare?a={site.runs.quiz}&b={b}")[1] for b in (site.runs.task, site.runs.silent)
+    ]
+    assert ["not like for like" in page for page in pages] == [True, False]

@@ -21,7 +21,7 @@ class Recording:
     def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool) -> None:
         self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
         self._turn = asyncio.Lock()
-        self._start: Snapshot | None = None
+        self._set_ups: list[tuple[Snapshot, Snapshot]] = []
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -37,8 +37,8 @@ class Recording:
         self.rollout.prompt, self.rollout.tools = text_of(flatten(self.episode.messages)), self.episode.tools
         if self.episode.outcome:
             self.rollout.outcome = self.episode.outcome
-        elif await self._save() is not None:
-            self._start = self.rollout.states.pop()
+        elif self._keep_state and self.episode.workplace:
+            await self._note_set_up(Snapshot.empty())
 
     async def call(self, name: str, arguments: JSONObject, outside: ToolOutput | None = None) -> ToolOutput:
         """`outside` is the output of a call that has already been run."""
@@ -93,16 +93,24 @@ class Recording:
             await self._end("environment")
         elif output.reward is not None and step.state is None:  # a sub-goal was met
             step.state = await self._save()
+        elif step.state is not None and self._set_ups:  # the next step has brought its files
+            await self._note_set_up(self.rollout.states[step.state])
         return output
+
+    async def _note_set_up(self, before: Snapshot) -> None:
+        if await self._save() is not None:
+            self._set_ups.append((before, self.rollout.states.pop()))
 
     async def _end(self, stop: Stop) -> None:
         assert self.episode.outcome
         self.rollout.outcome, self.rollout.stop = self.episode.outcome, stop
         if self.episode.workplace and await self._save() is None:
             self.rollout.states.clear()  # or the last of them would be taken for the end state
-        elif self._start and isinstance(workplace := self.episode.workplace, Workplace):
+        elif self._set_ups and isinstance(workplace := self.episode.workplace, Workplace):
             with suppress(SandboxError, SandboxWrecked):  # it is only for people to read
-                self.rollout.before = await originals(workplace.sandbox, self._start, self.rollout.states[-1])
+                self.rollout.before = await originals(
+                    workplace.sandbox, self._set_ups, self.rollout.states[-1]
+                )
 
     async def _save(self) -> int | None:
         if self._keep_state and isinstance(workplace := self.episode.workplace, Workplace):

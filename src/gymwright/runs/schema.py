@@ -1,5 +1,6 @@
 """The store's tables, and what is copied out of a transcript to make a whole run quick to query."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (text, content = '', columns
 PRAGMA user_version = {FORMAT};
 """
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NOT_WORDS = ("data", "detail", "signature", "type", "role", "id", "tool_call_id", "kind", "rubric")
 
 
@@ -42,7 +44,7 @@ def failed_items(body: Mapping[str, Any]) -> str:
 
 def searchable(body: Mapping[str, Any]) -> str:
     outside = [step for step in body["steps"] if step["outside"]]
-    return storable("\n".join(_texts([body["messages"], outside, body["outcome"]])))
+    return storable(_COLOUR.sub("", "\n".join(_texts([body["messages"], outside, body["outcome"]]))))
 
 
 def storable(text: str) -> str:

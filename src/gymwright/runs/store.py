@@ -50,7 +50,7 @@ class Store:
         self.folder = store_folder(folder)
         self.snapshots = Snapshots(self.folder.absolute() / "snapshots")
         self._turn, file = threading.RLock(), self.folder / "runs.sqlite"
-        if not (create or file.exists()):
+        if not (create or (file.exists() and file.stat().st_size)):
             raise NotStored(f"{self.folder} holds no runs; make one with gymwright eval, or give --store")
         with self._failing():
             if not self.folder.exists():
@@ -93,15 +93,12 @@ class Store:
 
     def runs(self) -> list[Run]:
         """The newest first."""
-        return [
-            Run.model_validate_json(body)
-            for (body,) in self.query("SELECT body FROM runs ORDER BY created DESC")
-        ]
+        return [self._run(*row) for row in self.query("SELECT id, body FROM runs ORDER BY created DESC")]
 
     def run(self, name: str) -> Run:
         """By its id, either end of that, or `last`."""
         if exact := self.query("SELECT body FROM runs WHERE id = ?", name):
-            return Run.model_validate_json(exact[0][0])
+            return self._run(name, exact[0][0])
         runs = self.runs()
         found = (
             runs[:1] if name == "last" else [r for r in runs if r.id.startswith(name) or r.id.endswith(name)]
@@ -190,28 +187,36 @@ class Store:
     def locate(self, number: int) -> tuple[Run, Row]:
         """A rollout's run and row, by its id."""
         found = self.query(
-            "SELECT body FROM runs JOIN rollouts ON run = runs.id WHERE rollouts.id = ?", str(number)
+            "SELECT run, body FROM runs JOIN rollouts ON run = runs.id WHERE rollouts.id = ?", str(number)
         )
         if not found:
             raise NotStored(f"{self.folder} has no rollout {number}")
-        return Run.model_validate_json(found[0][0]), self.rows_where("id = ?", number)[0]
+        return self._run(*found[0]), self.rows_where("id = ?", number)[0]
 
     def read(self, number: int) -> tuple[JSONObject, Rollout]:
         """A rollout's task, and all of it. Its `states` are digests, for `snapshots.get`."""
         [(task, body, states, segments)] = self.query(
             "SELECT task, body, states, segments FROM transcripts WHERE rollout = ?", number
         )
-        whole = {
-            **json.loads(body),
-            "states": json.loads(states),
-            "segments": json.loads(zlib.decompress(segments)),
-        }
-        return json.loads(task), Rollout.model_validate(whole)
+        with self._parsing(f"rollout {number}"):
+            apart = {"states": json.loads(states), "segments": json.loads(zlib.decompress(segments))}
+            return json.loads(task), Rollout.model_validate(json.loads(body) | apart)
 
     def query(self, query: str, *values: object) -> list[Any]:
         """SQL on the tables of `gymwright.runs.schema`."""
         with self._turn, self._failing():
             return self._database.execute(query, values).fetchall()
+
+    def _run(self, name: str, body: str) -> Run:
+        with self._parsing(f"run {name}"):
+            return Run.model_validate_json(body)
+
+    @contextmanager
+    def _parsing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, zlib.error) as error:
+            raise StoreError(f"{what} in {self.folder} is damaged: {str(error).splitlines()[0]}") from error
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -6,63 +6,86 @@ import tarfile
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from gymwright.sandbox.packing import is_litter
 from gymwright.sandbox.protocol import Sandbox
 from gymwright.sandbox.snapshot import Selection, Snapshot
 
 MAX_FILES = 200
+MAX_FILES_READ = 2000
 MAX_FILE_BYTES = 256 * 1024
 MAX_REMEMBERED = 1024
 
-_remembered: OrderedDict[tuple[str, str], bytes | None] = OrderedDict()
+_UNREAD = tarfile.FIFOTYPE  # no true snapshot has one
+
+
+class File(NamedTuple):
+    content: bytes | None
+    """None if it is too large, or one of too many."""
+    is_executable: bool
+
+
+_remembered: OrderedDict[tuple[str, str], File | None] = OrderedDict()
 """By image and path, so that a task's rollouts start one more sandbox between them."""
 _remembering = threading.Lock()
 
 
-async def originals(sandbox: Sandbox, start: Snapshot, end: Snapshot) -> Snapshot:
-    """`start` is from after set-up. A file that is too large to compare is left out."""
-    before, after = await asyncio.gather(
-        asyncio.to_thread(small_files, start), asyncio.to_thread(small_files, end)
-    )
-    set_up = set(await asyncio.to_thread(start.changes))
-    from_image = await _in_image(sandbox, [path for path in after if path not in set_up][:MAX_FILES])
-    return await asyncio.to_thread(_packed, {**from_image, **before})
+async def originals(
+    sandbox: Sandbox, set_ups: Sequence[tuple[Snapshot, Snapshot]], end: Snapshot
+) -> Snapshot:
+    """`set_ups` has the states before and after each time that the task itself wrote files."""
+    given = await asyncio.to_thread(_given, set_ups)
+    written = [path for path in await asyncio.to_thread(files_of, end) if path not in given]
+    return await asyncio.to_thread(_packed, await _in_image(sandbox, sorted(written)[:MAX_FILES]) | given)
 
 
-def small_files(snapshot: Snapshot) -> dict[str, bytes]:
-    """By path."""
+def files_of(snapshot: Snapshot) -> dict[str, File]:
+    """By path, without caches."""
+    files: dict[str, File] = {}
     with snapshot.open() as archive:
-        files = (entry for entry in archive if entry.isreg() and entry.size <= MAX_FILE_BYTES)
-        readers = ((entry, archive.extractfile(entry)) for entry in files)
-        return {
-            f"/{entry.name}": file.read()
-            for _, (entry, file) in zip(range(10 * MAX_FILES), readers, strict=False)
-            if file
-        }
+        for entry in archive:
+            if (entry.isreg() or entry.type == _UNREAD) and not is_cached(entry.name):
+                is_read = entry.size <= MAX_FILE_BYTES and len(files) < MAX_FILES_READ
+                reader = archive.extractfile(entry) if is_read else None
+                files[f"/{entry.name}"] = File(reader.read() if reader else None, bool(entry.mode & 0o100))
+    return files
 
 
-async def _in_image(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, bytes]:
+def is_cached(path: str) -> bool:
+    return any(map(is_litter, path.split("/")))
+
+
+def _given(set_ups: Sequence[tuple[Snapshot, Snapshot]]) -> dict[str, File]:
+    given: dict[str, File] = {}
+    for before, after in set_ups:
+        given.update(files_of(after).items() - files_of(before).items())
+    return given
+
+
+async def _in_image(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, File]:
     image = repr(sandbox.image.handle)
     with _remembering:
         known = {path: _remembered[image, path] for path in paths if (image, path) in _remembered}
     if unknown := [path for path in paths if path not in known and path.isprintable()]:
         async with await sandbox.backend.start(sandbox.spec, sandbox.image) as fresh:
-            found = await asyncio.to_thread(small_files, await fresh.snapshot(Selection(unknown, whole=True)))
+            found = await asyncio.to_thread(files_of, await fresh.snapshot(Selection(unknown, whole=True)))
         known |= {path: found.get(path) for path in unknown}
         with _remembering:
             _remembered.update({(image, path): known[path] for path in unknown})
             while len(_remembered) > MAX_REMEMBERED:
                 _remembered.popitem(last=False)
-    return {path: content for path, content in known.items() if content is not None}
+    return {path: file for path, file in known.items() if file}
 
 
-def _packed(files: dict[str, bytes]) -> Snapshot:
+def _packed(files: dict[str, File]) -> Snapshot:
     """With no times, so that a store keeps equal ones once."""
     snapshot = Snapshot()
     with tarfile.open(fileobj=snapshot.file, mode="w", format=tarfile.PAX_FORMAT) as archive:
-        for path, content in sorted(files.items()):
+        for path, (content, is_executable) in sorted(files.items()):
             entry = tarfile.TarInfo(path.lstrip("/"))
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
+            entry.type = _UNREAD if content is None else tarfile.REGTYPE
+            entry.size, entry.mode = len(content or b""), 0o755 if is_executable else 0o644
+            archive.addfile(entry, io.BytesIO(content or b""))
     snapshot.file.flush()
     return snapshot

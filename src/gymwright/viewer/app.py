@@ -112,7 +112,10 @@ class Viewer:
         """Changes when the store does. Empty while there is none."""
         try:
             with Store(self.folder, create=False) as store:
-                latest = store.query("SELECT max(id) FROM rollouts")
+                recent = (
+                    "SELECT id, reward FROM rollouts ORDER BY id DESC LIMIT 4096"  # groups are scored later
+                )
+                latest = store.query(f"SELECT max(id), count(reward), total(reward) FROM ({recent})")
                 return str(latest + store.query("SELECT max(rowid), count(*), total(length(body)) FROM runs"))
         except NotStored:
             return ""

@@ -35,6 +35,8 @@ class Comparison:
     changed: int
     """With those that became or ceased to be invalid, or failed other items for the same reward."""
     page: list[Difference]
+    tasks_differ: bool
+    """Some that were paired by their number are not the same task. Only a sample is looked at."""
 
 
 def compare(store: Store, first: Run, second: Run, page: int) -> Comparison:
@@ -49,9 +51,13 @@ def compare(store: Store, first: Run, second: Run, page: int) -> Comparison:
         ORDER BY (a IS NULL) != (b IS NULL) DESC, abs(b - a) DESC, second LIMIT ? OFFSET ?""",
         *(PAGE, (page - 1) * PAGE),
     )
+    [(tasks_differ,)] = store.query(
+        """SELECT total(old.task != new.task) FROM (SELECT first, second FROM pairs LIMIT 200)
+        JOIN transcripts AS old ON old.rollout = first JOIN transcripts AS new ON new.rollout = second"""
+    )
     shared, rose, fell, changed = map(int, counts)
     differences = [Difference._make([*row, label_of(store, row[3])]) for row in found]
-    return Comparison(by_rollout, shared, rose, fell, changed, differences)
+    return Comparison(by_rollout, shared, rose, fell, changed, differences, bool(tasks_differ))
 
 
 def _by_task(first: Run, second: Run) -> str:

@@ -1,19 +1,23 @@
 """What an agent did to its workspace, from the two snapshots that its rollout keeps."""
 
 import difflib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from gymwright.harness import Rollout
 from gymwright.runs.snapshots import Snapshots
-from gymwright.sandbox.originals import MAX_FILES, small_files
-from gymwright.sandbox.packing import is_litter
+from gymwright.sandbox.originals import MAX_FILES, File, files_of, is_cached
 from gymwright.sandbox.snapshot import is_removal
 
 MAX_LINES = 1500
 """Of one file."""
 MAX_ALL_LINES = 10_000
+MAX_WIDTH = 2000
+MAX_WORK = 2_000_000
+"""difflib goes over a file once for each stretch that it matches."""
+
+_NOTHING = File(b"", False)
 
 
 @dataclass
@@ -28,45 +32,58 @@ class Change:
         return sum(line.startswith(sign) for line in self.lines)
 
 
-def changes_of(rollout: Rollout, snapshots: Snapshots) -> tuple[list[Change], int]:
-    """And how many more there are. Raises `Breakage` if a snapshot is gone."""
+class Diff(NamedTuple):
+    changes: list[Change]
+    more: int
+    cached: list[str]
+    """The paths in `__pycache__` and the like, which are not compared."""
+
+
+def diff_of(rollout: Rollout, snapshots: Snapshots) -> Diff:
+    """Raises `Breakage` if a snapshot is gone."""
     end = snapshots.get(rollout.states[-1])
-    before, after = small_files(snapshots.get(rollout.before)) if rollout.before else {}, small_files(end)
+    before, after = files_of(snapshots.get(rollout.before)) if rollout.before else {}, files_of(end)
     with end.open() as archive:
         entries = {f"/{entry.name}": entry for entry in archive if not entry.isdir()}
-    paths = [
-        path
-        for path in sorted(before.keys() | entries.keys())
-        if not any(map(is_litter, path.split("/"))) and (path not in after or before.get(path) != after[path])
-    ]
+    same = {path for path, file in before.items() & after.items() if file.content is not None}
+    paths = [path for path in sorted({*before, *entries} - same) if not is_cached(path)]
     changes, room = [], MAX_ALL_LINES
     for path in paths[:MAX_FILES]:
-        entry, how = (
-            entries.get(path),
-            "changed" if path in before else "added" if rollout.before else "written",
-        )
+        entry, old, new = entries.get(path), before.get(path, _NOTHING), after.get(path)
         if entry is None or is_removal(entry):
-            change = _compared(path, "removed", before.get(path, b""), b"", room)
-        elif entry.issym() or entry.islnk():
+            change = _compared(path, "removed", old, _NOTHING._replace(is_executable=old.is_executable), room)
+        elif new is None:
             change = Change(path, "linked", note=f"to {entry.linkname}")
-        elif path in after:
-            change = _compared(path, how, before.get(path, b""), after[path], room)
+        elif new.content is None:
+            change = Change(path, "written", note=f"{entry.size:,} bytes, not compared")
         else:
-            change = Change(path, "written", note=f"{entry.size:,} bytes, too large to compare")
+            how = "changed" if path in before else "added" if rollout.before else "written"
+            change = _compared(path, how, old, new, room)
         room -= len(change.lines)
         changes.append(change)
-    return changes, len(paths[MAX_FILES:])
+    return Diff(changes, len(paths[MAX_FILES:]), sorted(filter(is_cached, entries)))
 
 
-def _compared(path: str, how: str, old: bytes, new: bytes, room: int) -> Change:
+def _compared(path: str, how: str, old: File, new: File, room: int) -> Change:
+    if old.content is None or new.content is None:
+        return Change(path, how, note="what it held is too large to compare")
+    lines, note = _unified(old.content, new.content, max(min(MAX_LINES, room), 0))
+    mode = "now executable" if new.is_executable else "no longer executable"
+    notes = [mode * (old.is_executable != new.is_executable), note]
+    return Change(path, how, lines, "; ".join(filter(None, notes)))
+
+
+def _unified(old: bytes, new: bytes, limit: int) -> tuple[list[str], str]:
+    """And what those lines do not show."""
     if b"\0" in old or b"\0" in new:
-        return Change(path, how, note=f"binary, {len(new or old):,} bytes")
-    limit = max(min(MAX_LINES, room), 0)
-    lines = list(islice(_unified(old, new), limit + 1))
-    return Change(path, how, lines[:limit], "the rest is left out" * (len(lines) > limit))
-
-
-def _unified(old: bytes, new: bytes) -> Iterator[str]:
+        return [], f"binary, {len(new or old):,} bytes"
     texts = (each.decode(errors="replace").removesuffix("\n") for each in (old, new))
     before, after = (text.split("\n") if text else [] for text in texts)
-    return (line[:2000] for line in islice(difflib.unified_diff(before, after, lineterm=""), 2, None))
+    stretches = min(len({*pairwise(before)} - {*pairwise(after)}), len({*before} & {*after}))
+    if stretches * len(before) > MAX_WORK:
+        return [], "too many changes to show"
+    lines = list(islice(difflib.unified_diff(before, after, lineterm=""), 2, limit + 3))
+    if old != new and not lines:
+        return [], "only its last newline, or bytes that are not UTF-8"
+    shown = [line[:MAX_WIDTH] + "…" * bool(line[MAX_WIDTH:]) for line in lines[:limit]]
+    return shown, "the rest is left out" * (len(lines) > limit)

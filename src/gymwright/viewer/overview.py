@@ -57,8 +57,9 @@ class Course:
     seconds: dict[str, float]
 
 
-def scale_of(run: Run) -> Scale:
-    infos = [played.info for played in run.environments.values()]
+def scale_of(run: Run, environment: str | None = None) -> Scale:
+    """Of that environment, or else wide enough for all."""
+    infos = [played.info for name, played in run.environments.items() if environment in (name, None)]
     return Scale(
         min((info.floor for info in infos), default=0), max((info.maximum for info in infos), default=1)
     )

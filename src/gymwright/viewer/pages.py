@@ -14,7 +14,7 @@ from gymwright.runs.signal import advantages
 from gymwright.runs.store import NotStored, Store
 from gymwright.viewer import charts
 from gymwright.viewer.comparison import compare
-from gymwright.viewer.diff import changes_of
+from gymwright.viewer.diff import diff_of
 from gymwright.viewer.overview import course_of, histogram_of, results_of, scale_of, totals_of
 from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, splits_of, tasks_of
 from gymwright.viewer.tokens import stretches, tokenizer_of
@@ -90,12 +90,18 @@ def group(visit: Visit) -> Context:
         raise NotStored(f"run {run.id} has no group {number}")
     place, shown = rows[0].place, rows[:MAX_COLUMNS]
     rollouts = [store.read(row.id)[1] for row in shown]
+    transcripts = [Transcript(rollout) for rollout in rollouts]
+    prompts = [[part.text for turn in each.prompt for part in turn.parts] for each in transcripts]
+    usual = max(prompts, key=lambda prompt: prompts.count(prompt) * bool(prompt))
     gains = advantages([row.reward for row in rows])
     near = 'SELECT {}("group") FROM rollouts WHERE run = ? AND "group" {} ?'
     return _of_run(visit) | {
         "rows": rows,
+        "scale": scale_of(run, place.environment),
         "label": label_of(store, rows[0].id),
-        "columns": list(zip(shown, gains, rollouts, map(Transcript, rollouts), strict=False)),
+        "columns": list(zip(shown, gains, rollouts, transcripts, strict=False)),
+        "prompted": prompts.index(usual),
+        "unusual": [prompt != usual for prompt in prompts],
         "widest": max(map(abs, gains)) or 1,
         "others": list(groups_of(rows_of_task(store, run, place.environment, place.split, place.task)))[-40:],
         "neighbours": [
@@ -112,15 +118,11 @@ def rollout(visit: Visit) -> Context:
 def diff(visit: Visit) -> Context:
     context = _of_rollout(visit)
     if not context["rollout"].states:
-        return context | {
-            "changes": [],
-            "problem": "This rollout has no workspace, or its end state was not kept.",
-        }
+        return context | {"problem": "This rollout has no workspace, or its end state was not kept."}
     try:
-        changes, more = changes_of(context["rollout"], visit.store.snapshots)
+        return context | diff_of(context["rollout"], visit.store.snapshots)._asdict()
     except Breakage as breakage:
-        return context | {"changes": [], "problem": f"There is no diff: {breakage}."}
-    return context | {"changes": changes, "more": more, "problem": ""}
+        return context | {"problem": f"There is no diff: {breakage}."}
 
 
 def tokens(visit: Visit) -> Context:
@@ -163,7 +165,12 @@ def _of_run(visit: Visit) -> Context:
     regrades = visit.store.query(
         "SELECT id FROM runs WHERE json_extract(body, '$.parent') = ? ORDER BY created", run.id
     )
-    return {"run": run, "scale": scale_of(run), "regrades": [name for (name,) in regrades]}
+    return {
+        "run": run,
+        "scale": scale_of(run),
+        "scales": {name: scale_of(run, name) for name in run.environments},
+        "regrades": [name for (name,) in regrades],
+    }
 
 
 def _of_rollout(visit: Visit) -> Context:
@@ -178,7 +185,7 @@ def _of_rollout(visit: Visit) -> Context:
     at = order.index(row.id) if row.id in order else None
     return {
         "run": run,
-        "scale": scale_of(run),
+        "scale": scale_of(run, row.place.environment),
         "row": row,
         "task": task,
         "label": label_of(store, row.id),

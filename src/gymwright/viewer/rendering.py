@@ -1,6 +1,7 @@
 """The templates, and how they spell numbers. Everything that they are given is escaped."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from urllib.parse import urlencode
@@ -13,6 +14,8 @@ from gymwright.viewer import charts
 def number(value: float | None, digits: int = 3) -> str:
     if value is None:
         return "\N{EN DASH}"
+    if digits > 2 and 1e-9 < abs(value - round(value)) < 10**-digits:  # or it would pass for a whole number
+        digits = 1 - math.floor(math.log10(abs(value - round(value))))
     text = (
         f"{value:,.{digits}f}".rstrip("0").removesuffix(".")
         if digits and abs(value) < 1e9

@@ -26,6 +26,11 @@ _ORDERS = {
     "failed": "total(failed != '') DESC",
     "invalid": "total(reward IS NULL) DESC",
 }
+# Within a group: a task that fails at one step and passes at a later one has taught nothing.
+_BY_SIGNAL = f"""(environment, split, task) IN (SELECT environment, split, task FROM (
+    SELECT environment, split, task, {HAS_SIGNAL} AS signal FROM rollouts
+    WHERE run = ? AND +superseded = 0 GROUP BY "group" HAVING count(reward) > 1
+) GROUP BY 1, 2, 3 HAVING max(signal) = ?)"""
 _NAMES = ("name", "question", "prompt", "title", "id")
 
 
@@ -62,7 +67,7 @@ class Filter(Page):
         asked = {sql: value for sql, value in conditions.items() if value}
         return " AND ".join(asked), [value for sql, value in asked.items() if "?" in sql]
 
-    def of_tasks(self) -> tuple[str, list[object]]:
+    def of_tasks(self, run: Run) -> tuple[str, list[object]]:
         matching, values = self.of_rollouts()
         parts = [f"max({matching})"] if matching else ["1"]
         for sign, bound in ((">=", self.least), ("<=", self.most)):
@@ -73,7 +78,8 @@ class Filter(Page):
             parts.append("split = ?")
             values.append(self.split)
         if self.spread:
-            parts.append(HAS_SIGNAL if self.spread == "some" else f"NOT {HAS_SIGNAL}")
+            parts.append(_BY_SIGNAL)
+            values += [run.id, self.spread == "some"]
         return " AND ".join(parts), values
 
 
@@ -94,7 +100,7 @@ def tasks_of(store: Store, run: Run, asked: Filter) -> tuple[list[TaskRow], bool
     if asked.q:  # searched once, for both the tasks and their cells
         store.query("CREATE TEMP TABLE hits (id INTEGER PRIMARY KEY)")
         store.query("INSERT INTO hits SELECT rowid FROM words WHERE words MATCH ?", _phrase(asked.q))
-    having, values = asked.of_tasks()
+    having, values = asked.of_tasks(run)
     order = "" if asked.sort == "task" else f"{_ORDERS[asked.sort]}, "
     found = store.query(
         f"""SELECT environment, split, task FROM rollouts INDEXED BY by_task WHERE run = ? AND superseded = 0

@@ -14,6 +14,7 @@ from gymwright.core.blocks import (
     ToolCallBlock,
     ToolResultBlock,
 )
+from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout, Step
 
 _THOUGHT = re.compile(r"\A\s*(?:<think(?:ing)?>)?(.*?)</think(?:ing)?>", re.DOTALL)
@@ -58,6 +59,13 @@ class Transcript:
             if parts or place in restarts or is_own:
                 step = self._take(None, {"text": message.text}) if is_own else None
                 self.turns.append(Turn(message.role, parts, count, restarts.get(place, ""), step))
+        outcome = rollout.outcome
+        verdicts, notes = (
+            ((), [outcome.reason]) if isinstance(outcome, Invalid) else (outcome.verdicts, outcome.notes)
+        )
+        self.verdicts = [(verdict, self._part("text", verdict.evidence)) for verdict in verdicts]
+        self.notes = [self._part("text", note) for note in notes]
+        """The grader's, or why the rollout is invalid."""
 
     @property
     def prompt(self) -> list[Turn]:

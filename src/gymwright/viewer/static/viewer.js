@@ -42,6 +42,12 @@ function foldReasoning() {
   for (const fold of folds) fold.open = open;
 }
 
+function search() {
+  const [field, tasks] = [document.getElementById("q"), all("a[href$='/tasks']")[0]];
+  if (field) field.focus();
+  else if (tasks) location.href = `${tasks.href}#q`;
+}
+
 const tab = (number) => () => follow(all(".tabs a")[number]);
 const KEYS = {
   j: () => step(1),
@@ -56,7 +62,7 @@ const KEYS = {
   1: tab(0),
   2: tab(1),
   3: tab(2),
-  "/": () => (all("input[type=search]")[0] ? all("input[type=search]")[0].focus() : follow(all("a[href$='/tasks']")[0])),
+  "/": search,
   r: foldReasoning,
   t: switchTheme,
   "?": () => document.getElementById("keys").showModal(),
@@ -76,7 +82,11 @@ addEventListener("click", ({ target }) => {
   if (target.id === "keys") target.close();
 });
 
-addEventListener("change", ({ target }) => target.matches("select") && target.form.requestSubmit());
+// Arrows go through a list's choices one by one, so with keys the form waits to be applied.
+let isByKeys = false;
+addEventListener("keydown", () => (isByKeys = true));
+addEventListener("pointerdown", () => (isByKeys = false));
+addEventListener("change", ({ target }) => target.matches("select") && !isByKeys && target.form.requestSubmit());
 
 // So that a URL holds only what was asked for.
 addEventListener("formdata", ({ formData }) => {
