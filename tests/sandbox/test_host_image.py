@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -45,3 +46,16 @@ async def test_an_open_network_reaches_this_machine(serve):
     for mode, reached in {"open": True, "none": False}.items():
         async with await start_sandbox(SandboxSpec(network=Network(mode))) as sandbox:
             assert (await sandbox.run(fetch)).ok == reached
+
+
+def test_signals_that_the_parent_ignores_still_reach_a_command(sandboxed):
+    program = """import asyncio
+from gymwright.sandbox import start_sandbox
+
+async def main():
+    async with await start_sandbox() as sandbox:
+        print([(await sandbox.run(f"kill -{name} $$")).exit_code for name in ("HUP", "INT")])
+
+asyncio.run(main())"""
+    in_the_background = ["bash", "-c", 'trap "" HUP INT; exec "$@"', "-", sys.executable, "-c", program]
+    assert subprocess.check_output(in_the_background, text=True) == "[129, 130]\n"

@@ -49,6 +49,9 @@ def main() -> None:
     # The socket alone would not do: a child that the parent forked may hold its other end.
     parent_ended = os.pidfd_open(os.getppid())
     os.umask(0o022)
+    # nohup and `&` ignore these, and every command would inherit that.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
