@@ -91,5 +91,5 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
             assert not anchor or anchor in [
-                heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]

@@ -67,7 +67,7 @@ def test_none_is_for_breakage_only(place, make_spec, batch):
     assert math.isnan(crashed.reward) and quit_.reward == 0
     assert str(doubled(envs)) == "[2.0, 0.0, nan, 0.0]"
     assert spec.reward_funcs(environments=envs, log_metric=logged.__setitem__) == [1, 0, None, 0]
-    assert logged == {"environment/invalid_share": 0.25}
+    assert logged == {"environment/invalid_share": 0.25, "environment/flagged_share": 0}
     assert EVENTS.count("teardown") == 4
 
 
