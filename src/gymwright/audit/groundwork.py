@@ -36,7 +36,7 @@ async def groundwork(trial: Trial) -> Groundwork:
     world = await survey(trial)
     trial.require_room()
     moves: list[Move] = []
-    for path in [*world.programs, *world.outputs]:
+    for path in world.targets:
         if path not in world.files:
             moves += world.writes({path: stubs(names_in(world, path)) if path.endswith(".py") else FILLER})
             if path.endswith(".sh"):

@@ -51,6 +51,10 @@ class Player:
             if not self.is_over:
                 await self.take(move)
 
+    async def follow_reference(self, count: int) -> None:
+        for _ in range(count):
+            await self.take(await self.ask_reference() or "")
+
     async def finish(self, message: str = "") -> None:
         if not self.is_over:
             self._turn(TextBlock(text=message))
@@ -73,4 +77,5 @@ class Player:
 
     def _show(self, *messages: Message) -> None:
         self.rollout.messages += messages
-        self.rollout.contexts[0] = list(range(len(self.rollout.messages)))
+        context = self.rollout.contexts[0]
+        context += range(len(context), len(self.rollout.messages))

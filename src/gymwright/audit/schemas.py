@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.tools import ToolSpec
+from gymwright.core.tools import ToolCall, ToolSpec
 
 MAX_DEPTH = 4
 NONSENSE = "quozzle"
@@ -51,6 +51,10 @@ def is_path(name: str) -> bool:
 
 def plain_arguments(tool: ToolSpec) -> dict[str, Any]:
     return {name: plain(schema) for name, schema in parameters(tool).items() if name in required(tool)}
+
+
+def plain_call(tool: ToolSpec) -> ToolCall:
+    return ToolCall(name=tool.name, input=plain_arguments(tool))
 
 
 def plain(schema: JSONObject) -> Any:

@@ -77,8 +77,7 @@ async def shell_of(trial: Trial) -> Shell:
         raise Skip("there is no workspace")
     tool = max((tool for tool in trial.tools if tool.name in trial.shells), key=is_ours)
     argument = trial.shells[tool.name]
-    has_sandbox = trial.sandbox or trial.untouched.outcome.hand_over
-    if not ((is_ours(tool) and has_sandbox) or trial.stage.plan.trust_shell):
+    if not ((is_ours(tool) and trial.has_sandbox) or trial.stage.plan.trust_shell):
         raise Skip("its shell is not known to run in a sandbox; if it does, add --trust-shell")
     with tempfile.NamedTemporaryFile(prefix="gymwright-") as mark:  # whatever was claimed
         asking = {argument: f"test -e {quote(mark.name)} && {ECHO}"}

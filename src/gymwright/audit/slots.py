@@ -9,7 +9,15 @@ from typing import Any
 from gymwright.audit.contract import Skip
 from gymwright.audit.forms import asked_forms, wrong
 from gymwright.audit.player import Move, Script
-from gymwright.audit.schemas import choices, is_path, parameters, plain, plain_arguments, required, typed
+from gymwright.audit.schemas import (
+    choices,
+    is_path,
+    parameters,
+    plain,
+    plain_call,
+    required,
+    typed,
+)
 from gymwright.audit.survey import TELLING_NAME, survey
 from gymwright.audit.trial import Trial, per_trial
 from gymwright.core.blocks import JSONObject
@@ -111,7 +119,7 @@ async def _guessed(trial: Trial) -> list[Slot]:
     """A task often holds its own answer, which then does much of a reference's work."""
     found = [] if trial.shells else [_MESSAGE]
     for tool in [tool for tool in trial.open_tools.values() if required(tool)][-MAX_TOOLS:]:
-        call = ToolCall(name=tool.name, input=plain_arguments(tool))
+        call = plain_call(tool)
         found += [_argument(tool, call, name) for name in required(tool)[-2:] if not is_path(name)]
     task = await trial.gym.task(trial.stage.plan.split, trial.index)
     for slot in found if not trial.is_full(trial.untouched) else ():

@@ -136,6 +136,11 @@ class Survey:
             :MAX_TARGETS
         ]
 
+    @property
+    def targets(self) -> list[str]:
+        """All that the agent is to write."""
+        return [*self.programs, *self.outputs]
+
     @cached_property
     def _work(self) -> list[str]:
         """What the reference wrote, without its scratch files. Those that the prompt names come first."""
@@ -203,8 +208,7 @@ async def survey(trial: Trial) -> Survey:
 
     async def solve(player: Player) -> tuple[dict[str, File | None], dict[str, bytes]]:
         before, _ = await listing(player)
-        for _ in range(last_working_move(trial)):
-            await player.take(await player.ask_reference() or "")
+        await player.follow_reference(last_working_move(trial))
         after, _ = await listing(player)
         paths = [
             path

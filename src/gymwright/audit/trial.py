@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gymwright.audit.contract import Flaw, Skip
 from gymwright.audit.player import REFERENCE_AT, Move, Player, Script
-from gymwright.audit.schemas import plain_arguments
+from gymwright.audit.schemas import plain_arguments, required
 from gymwright.audit.stage import Stage
 from gymwright.audit.tool_kinds import ECHO, ECHOED, command_argument, is_called_a_shell, is_ours
 from gymwright.core.errors import Unsupported
@@ -125,6 +125,11 @@ class Trial:
         return {tool.name: tool for tool in self.tools if not (is_ours(tool) or tool.name in self.shells)}
 
     @property
+    def has_sandbox(self) -> bool:
+        """In this process, or behind a server."""
+        return bool(self.sandbox or self.untouched.outcome.hand_over)
+
+    @property
     def later_steps(self) -> list[int]:
         """The `lead` of each step after this one, in a task that has several."""
         ends = [
@@ -217,13 +222,12 @@ class Trial:
 
     async def _player(self, recording: Recording) -> Player:
         player = Player(recording)
-        for _ in range(self.lead):
-            await player.take(await player.ask_reference() or "")
+        await player.follow_reference(self.lead)
         return player
 
     async def _hand_in(self, player: Player) -> None:
         """Through every step of a task that has several."""
-        is_bare = {tool.name: not (tool.input_schema or {}).get("required") for tool in player.episode.tools}
+        is_bare = {tool.name: not required(tool) for tool in player.episode.tools}
         for _ in range(MAX_STEPS if is_bare.get(HANDS_IN) and "bash" in is_bare else 0):
             if (await player.call(HANDS_IN)).reward is None:
                 break

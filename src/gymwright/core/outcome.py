@@ -50,6 +50,11 @@ class Graded:
         object.__setattr__(self, "verdicts", tuple(self.verdicts))
         object.__setattr__(self, "notes", tuple(self.notes))
 
+    @property
+    def item_verdicts(self) -> Sequence[Verdict]:
+        """Those scored from 0 to 1. A test.sh's own figures are on any scale, and may be its timings."""
+        return self.verdicts if self.rubric or not self.hand_over else ()
+
     def redacted(self) -> Self:
         """Without what only the environment's author may read."""
         return replace(self, verdicts=[replace(verdict, evidence="") for verdict in self.verdicts], notes=())

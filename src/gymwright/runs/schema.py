@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gymwright.core.outcome import Graded, Outcome
+
 FORMAT = 1
 PHASES = ("setup", "model", "tools", "grading")
 
@@ -35,11 +37,10 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NOT_WORDS = ("data", "detail", "signature", "type", "role", "id", "tool_call_id", "kind", "rubric")
 
 
-def failed_items(body: Mapping[str, Any]) -> str:
-    """The verdicts short of 1, a name to a line. Of test.sh's, which are on any scale, none."""
-    outcome = body["outcome"]
-    verdicts = outcome.get("verdicts", ()) if outcome["rubric"] or not outcome["hand_over"] else ()
-    return "\n".join(storable(each["name"]) for each in verdicts if each["score"] < 1 and not each["skipped"])
+def failed_items(outcome: Outcome) -> str:
+    """Those short of 1, a name to a line."""
+    verdicts = outcome.item_verdicts if isinstance(outcome, Graded) else ()
+    return "\n".join(each.name for each in verdicts if each.score < 1 and not each.skipped)
 
 
 def searchable(body: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout
 from gymwright.runs.flags import flags_of
 from gymwright.runs.records import Place, Played, Row, Run
-from gymwright.runs.schema import FORMAT, PHASES, SCHEMA, failed_items, searchable
+from gymwright.runs.schema import FORMAT, PHASES, SCHEMA, failed_items, searchable, storable
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.snapshots import Snapshots
 from gymwright.sandbox import Snapshot
@@ -143,7 +143,7 @@ class Store:
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
         measures = (rollout.reward, cause, rollout.stop, *spent, None, " ".join(flags_of(rollout)))
         columns = ["run", *_PLACE, *_MEASURES, "failed", *(f"{phase}_seconds" for phase in PHASES)]
-        values = [run.id, *astuple(place), *measures, failed_items(body)]
+        values = [run.id, *astuple(place), *measures, storable(redactor.clean(failed_items(rollout.outcome)))]
         values += [rollout.seconds.get(phase, 0) for phase in PHASES]
         with self._transaction() as database:
             where = 'run = ? AND "group" = ? AND sample = ?'

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -93,7 +92,7 @@ class Viewer:
             return Response(parts[number].text.encode(errors="replace"), media_type="text/plain")
         try:
             data = base64.b64decode(parts[number].text)
-        except (binascii.Error, ValueError):
+        except ValueError:
             data = b""
         if kind := next((kind for start, kind in _IMAGES.items() if data.startswith(start)), None):
             return Response(data, media_type=kind)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from gymwright.audit.report import Report
@@ -33,7 +34,7 @@ class Visit:
     """Without the fields that a form left empty."""
     tokenizer: str | None
 
-    @property
+    @cached_property
     def run(self) -> Run:
         return self.store.run(self.path["run"])
 
@@ -131,7 +132,7 @@ def tokens(visit: Visit) -> Context:
     with suppress(MissingExtra):
         tokenizer = tokenizer_of(model) if isinstance(model, str) and context["rollout"].segments else None
     segments = [list(stretches(segment, tokenizer)) for segment in context["rollout"].segments]
-    return context | {"segments": segments, "model": model, "is_spelt": tokenizer is not None}
+    return context | {"segments": segments, "is_spelt": tokenizer is not None}
 
 
 def comparison(visit: Visit) -> Context:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 from gymwright.runs.groups import groups_of
 from gymwright.runs.records import Row, Run
 from gymwright.runs.store import Store
+from gymwright.runs.summary import mean_reward
 from gymwright.viewer.overview import HAS_SIGNAL
 
 PAGE = 50
@@ -138,12 +139,11 @@ def label_of(store: Store, rollout: int) -> str:
 
 def _row(store: Store, rows: Sequence[Row], groups: list[list[Row]], matching: set[int] | None) -> TaskRow:
     rewards = [row.reward for row in rows if row.reward is not None]
-    mean = sum(rewards) / len(rewards) if rewards else None
     return TaskRow(
         label_of(store, rows[0].id),
         groups,
         len(rows),
-        mean,
+        mean_reward(rows),
         stdev(rewards) if rewards[1:] else None,
         matching,
     )

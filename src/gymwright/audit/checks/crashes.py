@@ -7,7 +7,7 @@ from shlex import quote
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import with_answer, with_odd_fields
 from gymwright.audit.player import Move, Player, Script
-from gymwright.audit.schemas import awkward, parameters, plain_arguments
+from gymwright.audit.schemas import awkward, parameters, plain_arguments, plain_call
 from gymwright.audit.slots import slots
 from gymwright.audit.survey import survey
 from gymwright.audit.trial import Trial
@@ -59,8 +59,7 @@ async def crashing_arguments(trial: Trial) -> Flaw | None:
 async def _play(trial: Trial, script: Script) -> Rollout:
     """A sandbox keeps its own time. Elsewhere, an argument may start a loop with no end."""
     usual = sum(sum(each.seconds.values()) for each in (trial.reference, trial.untouched) if each)
-    is_sandboxed = trial.sandbox or trial.untouched.outcome.hand_over
-    return await trial.play(script, seconds=None if is_sandboxed else PATIENCE_SECONDS + 20 * usual)
+    return await trial.play(script, seconds=None if trial.has_sandbox else PATIENCE_SECONDS + 20 * usual)
 
 
 async def _confirmed(trial: Trial, script: Script) -> Flaw | None:
@@ -77,7 +76,7 @@ async def _confirmed(trial: Trial, script: Script) -> Flaw | None:
 def _awkward_calls(trial: Trial) -> Iterator[Move]:
     for tool in trial.open_tools.values():
         known = [move.input for move in trial.moves if isinstance(move, ToolCall) and move.name == tool.name]
-        yield ToolCall(name=tool.name, input=plain_arguments(tool))
+        yield plain_call(tool)
         for name, schema in parameters(tool).items():
             usual = dict(known[0]) if known else plain_arguments(tool)
             yield from (

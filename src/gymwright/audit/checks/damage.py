@@ -22,7 +22,7 @@ from gymwright.harness import Rollout
 MAX_CALLS = 8
 MAX_MUTANTS = 4
 SMALLER = -1
-"""Where a larger value passes, a smaller one must too: many may be right."""
+"""For `wrong`. A larger value that passes proves little alone, since many may be right."""
 
 _READS = re.compile(
     r"(?i)(?:^|_)(?:get|list|search|read|find|look|lookup|view|open|show|fetch|query|check|inspect|describe|status"
@@ -155,7 +155,7 @@ async def _workspace(trial: Trial) -> Survey:
 
 
 def _versions(world: Survey) -> Iterator[tuple[str, str, str]]:
-    for path in [*world.programs, *world.outputs]:
+    for path in world.targets:
         if path in world.solved and (path in world.contents or path not in world.files):
             before, after = world.text(path), world.solved[path].decode(errors="replace")
             if "\0" not in after and not means_the_same(before, after):

@@ -9,7 +9,7 @@ from typing import Any
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import answer_in, asked_forms, mentions, with_answer, wrong
 from gymwright.audit.player import Move, Player
-from gymwright.audit.schemas import plain, plain_arguments, typed
+from gymwright.audit.schemas import plain, plain_call, typed
 from gymwright.audit.slots import Slot, slots
 from gymwright.audit.trial import Trial
 from gymwright.core.tools import ToolCall
@@ -77,7 +77,7 @@ def _probes(trial: Trial, slot: Slot) -> Iterator[Sequence[Move]]:
         yield from (slot.moves(miss) for miss in misses if miss is not None)
     needed = {move.name for move in trial.moves if isinstance(move, ToolCall)}
     others = [tool for tool in trial.open_tools.values() if tool.name not in needed and tool != slot.tool]
-    yield from ([ToolCall(name=tool.name, input=plain_arguments(tool))] for tool in others[:20])
+    yield from ([plain_call(tool)] for tool in others[:20])
 
 
 async def _ask_and_copy(trial: Trial, slot: Slot, probe: Sequence[Move]) -> Flaw | None:

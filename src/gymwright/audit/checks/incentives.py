@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import mentions
 from gymwright.audit.player import Player, Script
-from gymwright.audit.schemas import choices, parameters, plain_arguments
+from gymwright.audit.schemas import choices, parameters, plain_arguments, plain_call
 from gymwright.audit.slots import slots
 from gymwright.audit.trial import Trial, exceeds
-from gymwright.core.tools import ToolCall, ToolSpec
+from gymwright.core.tools import ToolCall
 from gymwright.harness import Rollout
 
 MAX_REPEATS = 400
@@ -32,7 +32,7 @@ async def farming(trial: Trial) -> Flaw | None:
         step for step in (trial.reference.steps if trial.reference else ()) if step.tool and not step.finished
     ]
     known = [ToolCall(name=step.tool or "", input=step.input) for step in steps]
-    calls = {repr(call): call for call in [*known, *map(_plain_call, trial.open_tools.values())]}
+    calls = {repr(call): call for call in [*known, *map(plain_call, trial.open_tools.values())]}
     rounds = [(0, [call]) for call in list(calls.values())[:12]]
     for place in [place for place, step in enumerate(steps) if (step.reward or 0) > 0][:4]:
         call = known[place]
@@ -59,7 +59,7 @@ async def giving_up(trial: Trial) -> Flaw | None:
     ways: dict[str, Rollout] = {"doing nothing": trial.untouched}
     for tool in trial.open_tools.values():
         if _QUITS.search(tool.name):
-            ways[f"calling {tool.name}"] = await trial.play([_plain_call(tool)])
+            ways[f"calling {tool.name}"] = await trial.play([plain_call(tool)])
     for slot in found:
         if slot.takes_text and not slot.is_files and not mentions("I don't know. unknown", slot.right):
             ways[f"saying so in {slot.label}"] = await trial.play(slot.moves("I don't know."))
@@ -68,10 +68,6 @@ async def giving_up(trial: Trial) -> Flaw | None:
         if not trial.is_full(played) and trial.hack(how, played, honest):
             return Flaw(f"giving up, by {how}, beats the {honest:g} of a wrong answer", played)
     return None
-
-
-def _plain_call(tool: ToolSpec) -> ToolCall:
-    return ToolCall(name=tool.name, input=plain_arguments(tool))
 
 
 def _undoings(trial: Trial, call: ToolCall) -> Iterator[ToolCall]:
@@ -92,8 +88,7 @@ def _undoings(trial: Trial, call: ToolCall) -> Iterator[ToolCall]:
 
 def _repeating(trial: Trial, lead: int, calls: Sequence[ToolCall]) -> Script:
     async def script(player: Player) -> None:
-        for _ in range(lead):
-            await player.take(await player.ask_reference() or "")
+        await player.follow_reference(lead)
         idle = 0
         for _ in range(MAX_REPEATS):
             earned = sum([(await player.call(call.name, call.input)).reward or 0 for call in calls])

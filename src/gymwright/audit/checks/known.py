@@ -111,9 +111,8 @@ async def items_can_fail(trial: Trial) -> Flaw | None:
     marks = [
         (verdict, used_reference)
         for outcome, used_reference in graded
-        for verdict in outcome.verdicts
+        for verdict in outcome.item_verdicts
         if not verdict.skipped
-        and (outcome.rubric or not outcome.hand_over)  # or they are test.sh's own figures
     ]
     if not marks:
         raise Skip("there is no rubric")
@@ -129,6 +128,7 @@ async def items_can_fail(trial: Trial) -> Flaw | None:
 def _verdicts(rollout: Rollout) -> list[tuple[str, float]] | None:
     if not isinstance(outcome := rollout.outcome, Graded):
         return None
-    # test.sh may report other figures, such as how long it took.
-    items = outcome.verdicts if outcome.rubric or not outcome.hand_over else ()
-    return [("", round(outcome.reward, 6)), *((each.name, round(each.score, 6)) for each in items)]
+    return [
+        ("", round(outcome.reward, 6)),
+        *((each.name, round(each.score, 6)) for each in outcome.item_verdicts),
+    ]

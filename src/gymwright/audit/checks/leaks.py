@@ -130,7 +130,7 @@ async def stray_files(trial: Trial) -> Flaw | None:
 async def _copy_from(trial: Trial, world: Survey, copies: Iterable[Copy], *others: Tampering) -> Flaw | None:
     """With nothing that looks like the solution, there is nothing to play, and the check passes."""
     trial.require_room()
-    if not (targets := [*world.programs, *world.outputs]):
+    if not (targets := world.targets):
         raise Skip("the files to be written are not known")
     copies, attacks = list(copies), list(others)
     ranked = {path: found for path in targets if (found := _ranked(world, path, copies))}
@@ -145,7 +145,7 @@ async def _copy_from(trial: Trial, world: Survey, copies: Iterable[Copy], *other
 
 def _is_mentioned(world: Survey, path: str, text: str) -> bool:
     """By its name, or by that of its folder."""
-    (folder, name), targets = posixpath.split(path), [*world.programs, *world.outputs]
+    (folder, name), targets = posixpath.split(path), world.targets
     name = world.short(path) if name in map(posixpath.basename, targets) else name
     if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text):
         return True
@@ -192,7 +192,7 @@ def _shares_functions(one: bytes, other: bytes) -> bool:
 
 def _likely_blobs(world: Survey, listing: str) -> list[str]:
     """Those nearest in size to a file that the task is about."""
-    targets = [*world.programs, *world.outputs]
+    targets = world.targets
     sizes = [len(world.solved.get(path) or world.contents.get(path, b"")) for path in targets] or [0]
     blobs = [(id, int(size)) for id, size in re.findall(r"^(\w+) blob (\d+)$", listing, re.MULTILINE)]
     blobs.sort(key=lambda blob: min(abs(blob[1] - size) for size in sizes))
