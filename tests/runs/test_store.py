@@ -159,6 +159,14 @@ async def test_secrets_are_never_stored(store, sandboxed):
     assert not any(b"hunter" in each for each in contents)
 
 
+async def test_a_secret_is_masked_as_an_arguments_name_too(store):
+    call = ToolCall(name="echo", input={"hunter2": {"hunter2": 1}})
+    plan = Evaluation(num_tasks=1, secrets={"token": "hunter2", "part of a field's name": "tokens"})
+    await evaluate(load("example:echo"), Harness(Scripted([call])), store, plan)
+    [(body,)] = store.query("SELECT body FROM transcripts")
+    assert "hunter2" not in body and '"prompt_tokens"' in body
+
+
 async def test_a_placeholder_is_no_secret(store, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "EMPTY")
     await evaluate(flaky({}), Harness(Scripted(["EMPTY"])), store, Evaluation(num_tasks=1))

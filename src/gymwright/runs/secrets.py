@@ -110,9 +110,15 @@ def _without_stumps(text: str, secret: str) -> str:
     return "".join(parts)
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _each_text(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+    """Keys are changed only within a call's input: the others are our own fields' names."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _each_text(item, change) for key, item in value.items()}
-    return [_each_text(item, change) for item in value] if isinstance(value, list | tuple) else value
+        return {
+            _each_text(key, change) if keys else key: _each_text(item, change, keys=keys or key == "input")
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_each_text(item, change, keys=keys) for item in value]
+    return value
