@@ -1,5 +1,6 @@
 """A real GRPOTrainer, playing through the harness."""
 
+import asyncio
 import random
 from collections import Counter
 
@@ -96,6 +97,21 @@ def test_advantages_masks_and_per_task_tools_are_the_trainers(tmp_path):
         assert (ids[:end].tolist(), mask[:end].tolist()) == (segment.ids[start:], segment.mask[start:])
         assert [each.name for each in rollout.tools] == [["left", "right"][row.place.task % 2]]
     assert any(rollout.steps for _, rollout in rows)
+
+
+def test_one_seed_gives_the_same_draws_whichever_rollout_is_ready_first(tmp_path):
+    def drawn(order):
+        delays = iter(order)
+
+        class Uneven(Lottery):
+            async def setup(self):
+                await asyncio.sleep(next(delays) / 20)
+
+        with OpenRewardSpec(Uneven) as spec:
+            [batch], _ = trained(tmp_path, Harnessed(spec, max_turns=1), list("àéîõü"), tasks=1)
+        return batch["completion_ids"].tolist()
+
+    assert drawn([0, 1, 2, 3]) == drawn([3, 2, 1, 0])
 
 
 def test_text_turns_and_the_length_limit(tmp_path):

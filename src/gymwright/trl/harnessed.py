@@ -14,7 +14,7 @@ from gymwright.core.world import TaskRef
 from gymwright.harness import HarnessSettings, Rollout, Segment, agent_for
 from gymwright.trl.background import background
 from gymwright.trl.dataset import Row, dataset_of
-from gymwright.trl.lockstep import Lockstep, TrainersPolicy, generate
+from gymwright.trl.lockstep import Lockstep, Seat, TrainersPolicy, generate
 from gymwright.trl.mix import Mix
 from gymwright.trl.rewards import Rewards, report_flags, report_invalid
 from gymwright.trl.source import Source
@@ -126,8 +126,8 @@ class Harnessed:
     async def _play(
         self, asked: Sequence[_Asked], lockstep: Lockstep, trainer: Any, size: int
     ) -> tuple[list[Rollout], list[_Scored]]:
-        async def play(source: Source, task: TaskRef) -> Rollout:
-            agent = agent_for(TrainersPolicy(lockstep, trainer), self._settings, *self._agent)
+        async def play(number: int, source: Source, task: TaskRef) -> Rollout:
+            agent = agent_for(TrainersPolicy(Seat(lockstep, number), trainer), self._settings, *self._agent)
             episode = await source.episode(task)
             try:
                 rollout = await agent.play(episode, keep_state=source.settings.log is not None)
@@ -140,7 +140,7 @@ class Harnessed:
                 )
             return rollout
 
-        rollouts = await all_of(lockstep.counting(play(*each)) for each in asked)
+        rollouts = await all_of(lockstep.counting(play(number, *each)) for number, each in enumerate(asked))
         rewards: list[_Scored] = []
         for each, run in groupby(zip(asked, rollouts, strict=True), key=lambda pair: pair[0]):
             members = [rollout for _, rollout in run]

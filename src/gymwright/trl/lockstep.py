@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 class Asked(NamedTuple):
+    rollout: int
     prompt: Sequence[int]
     max_tokens: int
     answer: asyncio.Future[Tokens]
@@ -22,8 +23,9 @@ class Lockstep:
     def __init__(self, rollouts: int) -> None:
         self._going, self._waiting, self._changed = rollouts, list[Asked](), asyncio.Event()
 
-    async def sample(self, prompt: Sequence[int], max_tokens: int) -> Tokens:
-        self._waiting.append(asked := Asked(prompt, max_tokens, asyncio.get_running_loop().create_future()))
+    async def sample(self, rollout: int, prompt: Sequence[int], max_tokens: int) -> Tokens:
+        asked = Asked(rollout, prompt, max_tokens, asyncio.get_running_loop().create_future())
+        self._waiting.append(asked)
         self._changed.set()
         return await asked.answer
 
@@ -42,14 +44,25 @@ class Lockstep:
         while self._going and len(self._waiting) < self._going:
             self._changed.clear()
             await self._changed.wait()
-        batch, self._waiting = self._waiting, []
+        # A draw goes by its place in the batch, so the order of arrival would undo the trainer's seed.
+        batch, self._waiting = sorted(self._waiting, key=lambda asked: asked.rollout), []
         return batch if self._going else []
+
+
+class Seat(NamedTuple):
+    """One rollout's sampler."""
+
+    lockstep: Lockstep
+    rollout: int
+
+    async def sample(self, prompt: Sequence[int], max_tokens: int) -> Tokens:
+        return await self.lockstep.sample(self.rollout, prompt, max_tokens)
 
 
 class TrainersPolicy(Templated):
     """One rollout's. All its turns, with what lies between them, must fit in `max_completion_length`."""
 
-    def __init__(self, lockstep: Lockstep, trainer: Any) -> None:
+    def __init__(self, seat: Seat, trainer: Any) -> None:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         args, self._opening = trainer.args, 0
         settings = {
@@ -57,7 +70,7 @@ class TrainersPolicy(Templated):
             "temperature": args.temperature,
             "max_tokens": args.max_completion_length,
         }
-        super().__init__(lockstep, tokenizer, trainer.eos_token_ids, settings, **trainer.chat_template_kwargs)
+        super().__init__(seat, tokenizer, trainer.eos_token_ids, settings, **trainer.chat_template_kwargs)
 
     def room(self, prompt: Sequence[int], request: Request) -> int:
         self._opening = self._opening or len(prompt)
