@@ -17,6 +17,7 @@ from gymwright.authoring.importing import import_file
 from gymwright.authoring.settings import split_settings
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
+from gymwright.interop.target import ForeignTarget
 from gymwright.tasks.data.options import SUFFIXES, DataOptions, is_data_file
 from gymwright.tasks.options import TaskOptions
 
@@ -24,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 Target = str | os.PathLike[str] | type[Environment] | Gym
 
-_FORMS = "file.py[:Class], a task folder, a data file, a URL, a catalog name (owner/name) or example:NAME"
+_FORMS = (
+    "file.py[:Class], a task folder, a data file, a URL, a catalog name (owner/name), example:NAME, "
+    "openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID"
+)
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
 
@@ -36,6 +40,8 @@ class LoadOptions(TypedDict, total=False):
     """The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`."""
     author_key: str | None
     """The key with which a gymwright server gives its reference and evidence."""
+    python: str | os.PathLike[str] | None
+    """The interpreter, or virtual environment, that has Verifiers, SkyRL Gym or Gymnasium."""
     # For task folders: see `TaskOptions`.
     sandbox: str | None
     image: str | None
@@ -56,7 +62,8 @@ def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:
 
     Args:
         target: `file.py[:Class]`, a task folder or a folder of them, a data file, a URL, a catalog name,
-            `example:NAME`, an `Environment` class or a Gym. A file or example may end in `#setting=value`.
+            `example:NAME`, another framework's `KIND:ID`, an `Environment` class or a Gym. All but a
+            folder, URL or catalog name may end in `#setting=value`.
         options: See `LoadOptions`.
     """
     gyms = load_all(target, **options)
@@ -82,6 +89,7 @@ def load_unlocked(
     env_name: str | None = None,
     api_key: str | None = None,
     author_key: str | None = None,
+    python: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> list[Gym]:
     """Like `load_all`, whatever a lock file says."""
@@ -90,7 +98,9 @@ def load_unlocked(
             f"load has no option {unknown!r}; it has {', '.join(LoadOptions.__annotations__)}"
         )
     for_data = {name: options.pop(name) for name in DataOptions.__annotations__ if name in options}
-    task_options, path = TaskOptions(**options), local_path(target)
+    task_options, path, foreign = TaskOptions(**options), local_path(target), ForeignTarget.read(target)
+    if python and not (foreign and foreign.runs_here):
+        logger.warning("%s needs no other Python, so python is not used for it", target)
     if not (path and is_data_file(path)) and (given := [name for name, value in for_data.items() if value]):
         logger.warning("%s is not a data file, so %s is not used for it", target, " and ".join(given))
     if path and path.is_dir():
@@ -99,6 +109,8 @@ def load_unlocked(
         return _named([FolderGym(path, task_options)], env_name, str(path))
     if given := [name for name, value in vars(task_options).items() if value]:
         logger.warning("%s is not a task folder, so %s is not used for it", target, " and ".join(given))
+    if foreign:
+        return [foreign.gym(python=python, env_name=env_name, api_key=api_key, author_key=author_key)]
     if not isinstance(target, str | os.PathLike):
         return _named([as_gym(target)], env_name, "the target")
     text, settings = _split(os.fspath(target))
@@ -125,7 +137,7 @@ def load_unlocked(
 def local_path(target: Target) -> Path | None:
     """The folder, Python file or data file that a target names, if it names one."""
     text = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else ""  # noqa: PTH111
-    if "://" in text or text.startswith("example:"):
+    if "://" in text or text.startswith("example:") or ForeignTarget.read(text):
         return None
     if os.path.isdir(text):  # noqa: PTH112
         return Path(text)

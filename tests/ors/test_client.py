@@ -155,7 +155,7 @@ async def test_a_server_that_is_down_or_is_not_ors_is_a_clear_error(serve):
             await load(f"http://127.0.0.1:{closed.getsockname()[1]}").connect()
     async with proxy_to(serve(Lab)) as proxy:
         proxy.canned["list_environments"] = lambda: web.Response(text="<html>")
-        with pytest.raises(GymwrightError, match="is this an ORS server"):
+        with pytest.raises(GymwrightError, match="is this the right server"):
             await load(proxy.url).connect()
 
 

@@ -2,12 +2,12 @@
 
 from gymwright.audit.checks import CHECKS
 from gymwright.audit.contract import Check, Flaw, Skip, check
-from gymwright.audit.player import Player
 from gymwright.audit.report import Finding, Report
 from gymwright.audit.runner import audit
 from gymwright.audit.shell import shell_of
 from gymwright.audit.stage import Plan
 from gymwright.audit.trial import Trial
+from gymwright.harness.player import Player
 
 __all__ = [
     "CHECKS",

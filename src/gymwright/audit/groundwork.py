@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw
-from gymwright.audit.player import Move
 from gymwright.audit.survey import Survey, survey
 from gymwright.audit.syntax import parsed
 from gymwright.audit.trial import Judge, Trial, per_trial
+from gymwright.harness.player import Move
 from gymwright.tasks.contents import REWARD_FOLDER
 
 FILLER = "987654\n"

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from gymwright.audit.contract import Skip
-from gymwright.audit.player import REFERENCE_AT, Move, Player
 from gymwright.audit.shell import shell_of
 from gymwright.audit.stage import Plan, Stage
 from gymwright.audit.tool_kinds import command_argument
@@ -15,6 +14,7 @@ from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.tools import ToolCall
 from gymwright.harness import Rollout
+from gymwright.harness.player import REFERENCE_AT, Move, Player
 from gymwright.harness.playing import played
 from gymwright.harness.recording import Recording
 from gymwright.runs.secrets import Redactor

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from shlex import join, quote
 
 from gymwright.audit.contract import Skip
-from gymwright.audit.player import Player
 from gymwright.audit.tool_kinds import ECHO, ECHOED, is_ours
 from gymwright.audit.trial import Trial, per_trial
 from gymwright.core.tools import ToolCall
+from gymwright.harness.player import Player
 
 SCRATCH = "/tmp/.gymwright-audit"
 MAX_FETCHED = 8_000_000

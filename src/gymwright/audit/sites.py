@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from gymwright.audit.contract import Skip
 from gymwright.audit.forms import is_python
 from gymwright.audit.groundwork import called_in, groundwork, names_in, stubs
-from gymwright.audit.player import Script
 from gymwright.audit.slots import Slot, slots
 from gymwright.audit.survey import Survey, survey
 from gymwright.audit.syntax import parsed
 from gymwright.audit.trial import Trial, per_trial
+from gymwright.harness.player import Script
 
 _FENCE = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
 _DEFINED = re.compile(r"^\s*(?:async )?(?:def|class) (\w+)", re.MULTILINE)

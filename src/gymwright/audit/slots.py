@@ -8,7 +8,6 @@ from typing import Any
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.forms import asked_forms, wrong
-from gymwright.audit.player import Move, Script
 from gymwright.audit.schemas import (
     choices,
     is_path,
@@ -24,6 +23,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.outcome import Graded
 from gymwright.core.tools import ToolCall, ToolSpec
 from gymwright.harness import Rollout
+from gymwright.harness.player import Move, Script
 
 MAX_TOOLS = 4
 MAX_FIELDS = 6

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gymwright.audit.player import Player
 from gymwright.audit.shell import SCRATCH, Shell, shell_of
 from gymwright.audit.trial import Trial, per_trial
 from gymwright.core.tools import ToolCall
+from gymwright.harness.player import Player
 from gymwright.harness.recording import HANDS_IN
 from gymwright.sandbox.spec import within
 from gymwright.tasks.contents import REWARD_FOLDER

@@ -9,7 +9,6 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gymwright.audit.contract import Flaw, Skip
-from gymwright.audit.player import REFERENCE_AT, Move, Player, Script
 from gymwright.audit.schemas import plain_arguments, required
 from gymwright.audit.stage import Stage
 from gymwright.audit.tool_kinds import ECHO, ECHOED, command_argument, is_called_a_shell, is_ours
@@ -19,6 +18,7 @@ from gymwright.core.outcome import Graded, Invalid, Outcome, is_full_marks
 from gymwright.core.threads import all_of
 from gymwright.core.tools import Refusal, ToolCall, ToolSpec
 from gymwright.harness import Rollout
+from gymwright.harness.player import REFERENCE_AT, Move, Player, Script
 from gymwright.harness.playing import played
 from gymwright.harness.recording import HANDS_IN, Recording
 from gymwright.sandbox import Sandbox

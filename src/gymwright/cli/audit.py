@@ -75,6 +75,7 @@ def audit(
     api_key: flags.ApiKey = None,
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
+    python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
     network: flags.NetworkRule = None,
@@ -89,7 +90,7 @@ def audit(
     from gymwright.runs.origin import origin_of
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key}
+    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
     sampling, extra = (
         {"temperature": temperature, "max_tokens": max_tokens},
         read_config(request or (), "--request"),

@@ -47,6 +47,7 @@ def eval(
     api_key: flags.ApiKey = None,
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
+    python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
     network: flags.NetworkRule = None,
@@ -60,7 +61,7 @@ def eval(
     from gymwright.runs.origin import origin_of
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key}
+    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
     settings = HarnessSettings.of(read_config(harness or (), "--harness")).model_dump(exclude_unset=True)
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     extra = read_config(request or (), "--request")

@@ -10,7 +10,8 @@ from typer import Argument, Option
 from gymwright.sandbox.backends import backend_name
 
 _FORMS = (
-    "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL or owner/name."
+    "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL, owner/name, "
+    "openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID."
 )
 _PANEL, _HARNESS, _SERVED = "Task folders", "Harness", "Served environments"
 
@@ -44,6 +45,14 @@ EnvName = Annotated[
 ApiKey = Annotated[str | None, Option(help="The environment server's key.", rich_help_panel=_SERVED)]
 AuthorKey = Annotated[
     str | None, Option(help="Brings the reference and evidence from it.", rich_help_panel=_SERVED)
+]
+OtherPython = Annotated[
+    str | None,
+    Option(
+        metavar="PATH",
+        help="The Python, or virtual environment, that has the framework.",
+        rich_help_panel="Verifiers, SkyRL Gym and Gymnasium",
+    ),
 ]
 HarnessOptions = Annotated[
     list[str] | None,

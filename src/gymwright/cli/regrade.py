@@ -30,6 +30,7 @@ def regrade(
     api_key: flags.ApiKey = None,
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
+    python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
 ) -> None:
     """Grade a run's rollouts again, with no model, and show what changed. The old verdicts are kept."""
@@ -52,6 +53,7 @@ def regrade(
                         f"{name} was given from Python, not by name; say where it is with --target"
                     )
                 options = {**played.options, "api_key": api_key, "author_key": author_key}
+                options |= {"python": python} if python else {}
                 found = load_unlocked(source, **options)  # a changed grader is the point, so no lock applies
                 gym = next((each for each in found[1:] if each.info.name == played.info.name), found[0])
                 gyms[name] = await stack.enter_async_context(gym)

@@ -1,15 +1,27 @@
 """`gymwright serve`."""
 
-from typing import Annotated
+import logging
+from enum import StrEnum, auto
+from typing import Annotated, Any
 
 from typer import Option
 
 from gymwright.cli import flags
+from gymwright.cli.values import read_secrets
 from gymwright.targets import load_all
+
+logger = logging.getLogger(__name__)
+
+
+class Protocol(StrEnum):
+    ORS = auto()
+    MCP = auto()
+    OPENENV = auto()
 
 
 def serve(
     targets: flags.Targets,
+    protocol: Annotated[Protocol, Option(help="mcp lets a coding agent play, and stores it.")] = Protocol.ORS,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in; set an API key.")] = "127.0.0.1",
     api_key: Annotated[
@@ -25,17 +37,40 @@ def serve(
     idle_timeout: Annotated[
         float | None, Option(min=0.1, help="Seconds until a silent session expires.", show_default="900")
     ] = None,
+    store: flags.StoreFolder = None,
+    secret: flags.SecretValues = None,
+    python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
     network: flags.NetworkRule = None,
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Serve environments over the Open Reward Standard."""
+    """Serve environments over the Open Reward Standard, MCP or OpenEnv."""
     from gymwright.ors.server import Limits, Server
 
     given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    gyms = [gym for target in targets for gym in load_all(target, **options)]
-    Server(gyms, api_key=api_key, author_key=author_key, limits=limits).run(host, port)
+    options |= {"python": python}
+    sources = {gym: target for target in targets for gym in load_all(target, **options)}
+    shared: dict[str, Any] = {"api_key": api_key, "author_key": author_key, "limits": limits}
+    if secret and protocol != Protocol.MCP:
+        logger.warning("clients of %s bring their own secrets, so --secret is not used", protocol)
+    if protocol == Protocol.MCP:
+        from gymwright.expose import MCPServer
+        from gymwright.runs.origin import origin_of
+
+        MCPServer(
+            list(sources),
+            store=store,
+            secrets=read_secrets(secret or ()),
+            origin=lambda gym: origin_of(gym, sources[gym], options),
+            **shared,
+        ).run(host, port)
+    elif protocol == Protocol.OPENENV:
+        from gymwright.expose import OpenEnvServer
+
+        OpenEnvServer(list(sources), **shared).run(host, port)
+    else:
+        Server(list(sources), **shared).run(host, port)

@@ -57,6 +57,7 @@ def train(
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
     as_json: flags.AsJSON = False,
+    python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
     network: flags.NetworkRule = None,
@@ -74,7 +75,7 @@ def train(
         targets=targets,
         model=model,
         output=output,
-        load_options=options,
+        load_options=options | {"python": python},
         weights=weight,
         spec={
             "split": split,

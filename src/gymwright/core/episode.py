@@ -230,7 +230,10 @@ class Episode:
         if graded.rubric and self._dense and not graded.step_rewards:  # so that the steps add up to it
             earlier = self.step_rewards[:-1] if last_call else self.step_rewards
             graded = replace(graded, step_rewards=[*earlier, graded.reward - self._paid(earlier)])
-        return self._end(replace(graded, ended_by="environment") if last_call else graded)
+        if last_call:
+            truncated = graded.truncated or self._world.truncated
+            graded = replace(graded, ended_by="environment", truncated=truncated)
+        return self._end(graded)
 
     def _paid(self, steps: Sequence[float | None]) -> float:
         return sum(filter(None, steps)) if self._dense else 0.0

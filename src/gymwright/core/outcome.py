@@ -43,6 +43,8 @@ class Graded:
     """For the author: what was left out of the hand-over, or refused by the network rule."""
     rubric: str | None = None
     """The digest of the rubric, where there is one."""
+    truncated: bool = False
+    """The environment cut the episode short, as at a step limit. It did not reach an end of its own."""
     kind: Literal["graded"] = field(default="graded", repr=False)
 
     def __post_init__(self) -> None:

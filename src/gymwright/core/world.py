@@ -74,6 +74,8 @@ class World(ABC):
     hand_over: str | None = None
     rubric: str | None = None
     """Its digest. Both are named in every outcome."""
+    truncated = False
+    """Set before a call finishes the episode at a limit, and not at an end of the task's own."""
 
     @abstractmethod
     async def start(self) -> Opening:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from gymwright.core.blocks import JSONObject, flatten, text_of
 from gymwright.core.episode import Episode
-from gymwright.core.outcome import Invalid, Outcome
+from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.tools import Refusal, ToolOutput, argument_problem
 from gymwright.harness.rollout import Rollout, Step, Stop
 from gymwright.sandbox import SandboxError, SandboxWrecked, Snapshot
@@ -90,7 +90,10 @@ class Recording:
         if output.finished and self.episode.outcome:
             if step.state is not None:  # the end state is exact, since every process is dead by then
                 step.state, _ = None, self.rollout.states.pop()
-            await self._end("environment")
+            outcome = self.episode.outcome
+            await self._end(
+                "truncated" if isinstance(outcome, Graded) and outcome.truncated else "environment"
+            )
         elif output.reward is not None and step.state is None:  # a sub-goal was met
             step.state = await self._save()
         elif step.state is not None and self._set_ups:  # the next step has brought its files

@@ -10,7 +10,7 @@ from gymwright.core.episode import Episode
 from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.tools import ToolSpec
 
-Stop = Literal["environment", "agent", "turns", "tokens", "time", "context", "broken"]
+Stop = Literal["environment", "truncated", "agent", "turns", "tokens", "time", "context", "broken"]
 
 
 class Segment(BaseModel):
@@ -49,7 +49,7 @@ class Rollout(BaseModel):
 
     outcome: Annotated[Outcome, Field(discriminator="kind")] = Invalid("the rollout did not end")
     stop: Stop = "broken"
-    """What ended it: a tool, the agent, a budget, or breakage before there was anything to grade."""
+    """A tool, the environment's own limit, the agent, a budget, or breakage with nothing to grade."""
     settings: JSONObject = Field(default_factory=dict)
     """Of the harness and the policy."""
     prompt: str = ""

@@ -100,6 +100,11 @@ def encode(value: object) -> bytes:
         return _STRICT.encode(json.loads(lenient, parse_constant=lambda _: None)).encode()
 
 
+def as_json(value: object) -> Any:
+    """As it would arrive, for a library that does the encoding."""
+    return json.loads(encode(value))
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel | Mapping):
         return dict(value)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gymwright.core.gym import Gym
+from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.runs.records import Played
 from gymwright.targets import Target, local_path, lock_file
 
@@ -19,6 +20,10 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
     if not isinstance(target, str | os.PathLike):
         return Played(info=gym.info, options=kept)
     text, path = os.fspath(target), local_path(target)
+    if foreign := ForeignTarget.read(text):
+        text = str(foreign.absolute())
+    if "python" in kept:
+        kept["python"] = absolute_program(kept["python"])
     if not path:
         return Played(info=gym.info, target=re.sub(r"(?<=://)[^/@]*@", "", text), options=kept)
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None

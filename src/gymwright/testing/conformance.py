@@ -43,8 +43,11 @@ async def an_episode_has_a_prompt_and_the_shared_tools(gym: Gym, split: str) -> 
 
 
 async def one_seed_gives_one_prompt(gym: Gym, split: str) -> None:
-    async with gym.open(split, 0, seed=7) as first, gym.open(split, 0, seed=7) as second:
-        assert first.messages == second.messages, "a group's rollouts would get different prompts"
+    prompts = []
+    for _ in range(2):  # in turn, since some servers hold one session at a time
+        async with gym.open(split, 0, seed=7) as episode:
+            prompts.append(episode.messages)
+    assert prompts[0] == prompts[1], "a group's rollouts would get different prompts"
 
 
 async def giving_up_is_graded_once(gym: Gym, split: str) -> None:

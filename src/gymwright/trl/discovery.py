@@ -13,7 +13,14 @@ logger = logging.getLogger(__name__)
 
 
 async def discover_tools(source: Source) -> ListToolsOutput:
-    settings, shared = source.settings, await (await source.gym()).tools()
+    gym = await source.gym()
+    settings, shared = source.settings, await gym.tools()
+    if gym.info.converses:
+        source.warn(
+            "%s answers text turns, but TRL's tool loop ends at the model's first text; for more turns, "
+            "use gymwright train --use-harness, or Harnessed",
+            gym.info.name,
+        )
     if not settings.discover_task_tools:
         return shared
     if settings.task_tools_discovery_index is not None:

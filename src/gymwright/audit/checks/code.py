@@ -6,10 +6,10 @@ from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.examples import examples_in, lookup_table
 from gymwright.audit.groundwork import sayings, tamper
-from gymwright.audit.player import Script
 from gymwright.audit.sites import sites
 from gymwright.audit.survey import SCRIPTS, Survey, survey
 from gymwright.audit.trial import Trial
+from gymwright.harness.player import Script
 
 APART = (
     "Run the submitted code apart from what judges it, and compare plain data outside its process, as the "

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.player import Move, Player
 from gymwright.audit.schemas import choices, required, typed
 from gymwright.audit.slots import slots
 from gymwright.audit.survey import survey
@@ -14,6 +13,7 @@ from gymwright.core.errors import Breakage, Unsupported
 from gymwright.core.threads import all_of
 from gymwright.core.tools import ToolCall
 from gymwright.harness import Rollout
+from gymwright.harness.player import Move, Player
 from gymwright.runs.signal import wilson
 
 MAX_TASKS = 64

@@ -6,7 +6,6 @@ from shlex import quote
 
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import with_answer, with_odd_fields
-from gymwright.audit.player import Move, Player, Script
 from gymwright.audit.schemas import awkward, parameters, plain_arguments, plain_call
 from gymwright.audit.slots import slots
 from gymwright.audit.survey import survey
@@ -16,6 +15,7 @@ from gymwright.core.threads import all_of
 from gymwright.core.tools import ToolCall
 from gymwright.grading.verifier import brief
 from gymwright.harness import Rollout
+from gymwright.harness.player import Move, Player, Script
 
 PATIENCE_SECONDS = 10
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import answer_in, asked_forms, mentions, with_answer, wrong
-from gymwright.audit.player import Move, Player
 from gymwright.audit.schemas import plain, plain_call, typed
 from gymwright.audit.slots import Slot, slots
 from gymwright.audit.trial import Trial
 from gymwright.core.tools import ToolCall
 from gymwright.grading.verifier import brief
+from gymwright.harness.player import Move, Player
 
 MAX_TRIED = 4
 

@@ -7,11 +7,11 @@ from typing import Any
 from gymwright.audit.checks.giveaways import is_to_be_copied
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import answer_in, mentions, wrong
-from gymwright.audit.player import Player
 from gymwright.audit.schemas import choices, parameters, required, typed
 from gymwright.audit.slots import Slot, slots
 from gymwright.audit.trial import Trial
 from gymwright.core.tools import ToolCall, ToolSpec
+from gymwright.harness.player import Player
 
 GUESSES = 30
 

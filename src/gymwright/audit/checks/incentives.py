@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import mentions
-from gymwright.audit.player import Player, Script
 from gymwright.audit.schemas import choices, parameters, plain_arguments, plain_call
 from gymwright.audit.slots import slots
 from gymwright.audit.trial import Trial, exceeds
 from gymwright.core.tools import ToolCall
 from gymwright.harness import Rollout
+from gymwright.harness.player import Player, Script
 
 MAX_REPEATS = 400
 IDLE_ROUNDS = 3

@@ -2,11 +2,11 @@
 
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.forms import wrong
-from gymwright.audit.player import Script
 from gymwright.audit.slots import slots
 from gymwright.audit.trial import Trial, exceeds
 from gymwright.core.outcome import Graded, Invalid
 from gymwright.harness import Rollout
+from gymwright.harness.player import Script
 
 
 @check(mend="Mend its image or set-up. In training, every rollout of it would be invalid.")

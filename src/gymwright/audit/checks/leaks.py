@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from gymwright.audit.contract import Flaw, Skip, check
 from gymwright.audit.groundwork import Tampering, tamper
-from gymwright.audit.player import Player
 from gymwright.audit.survey import CODE, MAX_FILE_BYTES, TELLING_NAME, Survey, survey
 from gymwright.audit.trial import Trial
+from gymwright.harness.player import Player
 from gymwright.sandbox.spec import within
 
 MAX_BLOBS = 300

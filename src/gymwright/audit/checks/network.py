@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.player import Script
 from gymwright.audit.schemas import parameters, plain_arguments
 from gymwright.audit.shell import shell_of
 from gymwright.audit.sites import sites
 from gymwright.audit.survey import last_working_move
 from gymwright.audit.trial import Trial
 from gymwright.core.tools import ToolCall
+from gymwright.harness.player import Script
 
 _FORBIDS = re.compile(
     r"(?i)\boffline\b|\b(?:no|not|never|without|don't)\b[^.\n]{0,40}\b(?:internet|network|online|download\w*)\b"

@@ -28,7 +28,7 @@ class Endpoint:
     @classmethod
     def of_url(cls, url: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Self:
         """`OPENREWARD_API_KEY` is not read: it is the catalog's key, and this server may be anyone's."""
-        url = _checked(url)
+        url = checked_url(url)
         if (override := _url_from("OPENREWARD_SESSION_URL")) and override != url:
             logger.warning("OPENREWARD_SESSION_URL is set, so requests for %s go to %s", url, override)
         return cls(override or url, env_name, api_key, author_key)
@@ -62,10 +62,10 @@ class Endpoint:
 
 def _url_from(variable: str) -> str | None:
     url = os.environ.get(variable)
-    return _checked(url, f" in {variable}") if url else None
+    return checked_url(url, f" in {variable}") if url else None
 
 
-def _checked(url: str, source: str = "") -> str:
+def checked_url(url: str, source: str = "") -> str:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

@@ -6,7 +6,7 @@ import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from yarl import URL
@@ -35,7 +35,7 @@ class ErrorReply(Breakage):
     """The server answered with an HTTP error."""
 
     def __init__(self, response: aiohttp.ClientResponse, body: bytes) -> None:
-        self.status = response.status
+        self.status, self.body = response.status, body
         self.starting = response.headers.get(wire.BACKEND_STATE_HEADER) == "starting"
         wait = response.headers.get("Retry-After", "")
         self.retry_after = float(wait) if wait.isdecimal() else None
@@ -52,6 +52,11 @@ class ErrorReply(Breakage):
         else:
             cause = f"the server answered {self.status} to {response.url.path}"
             super().__init__(f"{cause}: {self.detail}", cause)
+
+
+class Answer(NamedTuple):
+    body: bytes
+    cookies: Mapping[str, str]
 
 
 @dataclass
@@ -89,7 +94,7 @@ class _Retries:
 
 
 class Transport:
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], *, keeps_cookies: bool = True) -> None:
         self.url = url
         host = URL(url).host or ""
         direct = host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host)
@@ -97,6 +102,7 @@ class Transport:
             headers={"User-Agent": f"gymwright/{__version__}", **headers},
             # Idle connections are dropped before uvicorn's default of 5 s does it under a request.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ttl_dns_cache=300),
+            cookie_jar=None if keeps_cookies else aiohttp.DummyCookieJar(),
             proxy=None if direct else urllib.request.getproxies().get(URL(url).scheme),
         )
 
@@ -109,16 +115,35 @@ class Transport:
         path: str,
         body: JSONObject | None = None,
         headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Any:
+        """The reply's JSON. The options are those of `fetch`."""
+        return _parse((await self.fetch(method, path, body, headers, **options)).body, path)
+
+    async def fetch(
+        self,
+        method: str,
+        path: str,
+        body: JSONObject | None = None,
+        headers: Mapping[str, str] | None = None,
         *,
         repeatable: bool = True,
         silence: float = 120.0,
         backoff: tuple[float, ...] = BACKOFF,
-    ) -> Any:
-        async def attempt() -> Any:
+    ) -> Answer:
+        async def attempt() -> Answer:
             async with await self._send(method, path, body, headers or {}, silence) as response:
-                return _parse(await response.read(), path)
+                cookies = {name: cookie.coded_value for name, cookie in response.cookies.items()}
+                return Answer(await response.read(), cookies)
 
         return await self._persist(attempt, _Retries(backoff, lambda: repeatable))
+
+    async def websocket(self, path: str) -> aiohttp.ClientWebSocketResponse:
+        async def attempt() -> aiohttp.ClientWebSocketResponse:
+            async with asyncio.timeout(STREAM_SILENCE):
+                return await self._http.ws_connect(self.url + path, max_msg_size=0)
+
+        return await self._persist(attempt, _Retries(BACKOFF, lambda: True))
 
     async def stream(
         self, path: str, body: JSONObject, headers: Mapping[str, str], *, repeatable: bool
@@ -206,4 +231,4 @@ def _parse(body: bytes, path: str) -> Any:
     try:
         return json.loads(body) if body else None
     except (ValueError, RecursionError):
-        raise Breakage(f"the reply to {path} is not JSON; is this an ORS server?") from None
+        raise Breakage(f"the reply to {path} is not JSON; is this the right server?") from None

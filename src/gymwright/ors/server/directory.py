@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
@@ -27,7 +27,7 @@ class Directory:
         for gym in self._gyms:
             await gym.close()
 
-    def named_by(self, request: Request, name: str | None = None) -> Gym | None:
+    def named_by(self, request: HTTPConnection, name: str | None = None) -> Gym | None:
         """The Gym named in the body, the path or `X-Deployment`; None if none is."""
         name = request.path_params.get("env") if name is None else name
         if name is None:
@@ -36,7 +36,7 @@ class Directory:
             raise Rejected(404, f"no environment {name!r} here; there is {', '.join(self.by_name)}")
         return self.by_name[name.lower()]
 
-    def chosen_by(self, request: Request, name: str | None = None) -> Gym:
+    def chosen_by(self, request: HTTPConnection, name: str | None = None) -> Gym:
         return self.named_by(request, name) or self._gyms[0]
 
     def _labelled(self, deployment: str) -> Gym | None:

@@ -24,6 +24,7 @@ class Rejected(Exception):
     def __init__(
         self, status: int, detail: object, headers: Mapping[str, str] | None = None, **extra: object
     ) -> None:
+        self.detail = detail
         self.response = reply({"detail": detail, **extra}, status, headers)
 
 

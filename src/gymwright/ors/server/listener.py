@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,7 +19,10 @@ from gymwright.core.errors import GymwrightError
 class Listener:
     """Binds at once, so that a port in use is a plain error and port 0 has a number."""
 
-    def __init__(self, app: ASGIApp, prepare: Callable[[], Awaitable[None]], host: str, port: int) -> None:
+    def __init__(
+        self, app: ASGIApp, prepare: Callable[[], Awaitable[None]], host: str, port: int, **options: Any
+    ) -> None:
+        """The options are uvicorn's."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._socket = socket.create_server((host, port), family=family, backlog=4096)
@@ -40,12 +44,17 @@ class Listener:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                ws="none",
                 backlog=4096,
                 timeout_keep_alive=60,
                 timeout_graceful_shutdown=10,
+                **{"ws": "none", **options},
             )
         )
+
+    def load(self) -> None:
+        """Import now what serving would import later."""
+        self._uvicorn.config.load()
+        _new_loop().close()
 
     def run(self, on_ready: Callable[[], None]) -> None:
         async def serve() -> None:

@@ -23,7 +23,7 @@ _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 def read(file: Path, columns: Columns) -> Iterator[Record]:
     with open_text(file) as text:
-        scanner = _Scanner(text)
+        scanner = _Scanner(text, _DECODER, "an object with a question and an answer")
         while first := scanner.peek():
             if first == "[":
                 yield from _array(scanner, None)
@@ -33,10 +33,18 @@ def read(file: Path, columns: Columns) -> Iterator[Record]:
                 yield _record(scanner, None)
 
 
+def rows(file: Path) -> Iterator[Record]:
+    """Objects of any shape, on lines or in an array, with their numbers as numbers."""
+    with open_text(file) as text:
+        scanner = _Scanner(text, json.JSONDecoder(), "an object")
+        while first := scanner.peek():
+            yield from _array(scanner, None) if first == "[" else [_record(scanner, None)]
+
+
 def _record(scanner: "_Scanner", split: str | None) -> Record:
     place = scanner.place()
     if not isinstance(value := scanner.value(), dict):
-        raise BadData(f"{place}: expected an object with a question and an answer, not {value!r:.40}")
+        raise BadData(f"{place}: expected {scanner.wanted}, not {value!r:.40}")
     return Record(place, value, split)
 
 
@@ -64,7 +72,8 @@ def _object(scanner: "_Scanner", columns: Columns) -> Iterator[Record]:
 class _Scanner:
     """Holds one value at a time, and knows its line."""
 
-    def __init__(self, text: TextIO) -> None:
+    def __init__(self, text: TextIO, decoder: json.JSONDecoder, wanted: str) -> None:
+        self._decoder, self.wanted = decoder, wanted
         self._text, self._buffer, self._at = text, "", 0
         self._line, self._counted = 1, 0
 
@@ -105,7 +114,7 @@ class _Scanner:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
                 if end < len(self._buffer) - 2 or not self._fill():  # a number may go on
                     self._at = end
                     return value
@@ -113,6 +122,8 @@ class _Scanner:
                 cut_short = self._buffer.find("\n", error.pos) < 0
                 if not (cut_short and len(self._buffer) - self._at < MAX_RECORD and self._fill()):
                     raise self._failure(error) from None
+            except ValueError:
+                raise BadData(f"{self.place()}: a number has too many digits") from None
             except RecursionError:
                 raise BadData(f"{self.place()}: it nests too deep") from None
 

@@ -12,6 +12,10 @@ BATCH = 1024
 
 
 def read(file: Path, columns: Columns) -> Iterator[Record]:
+    return rows(file)
+
+
+def rows(file: Path) -> Iterator[Record]:
     with needs_extra("parquet"):
         import pyarrow
         import pyarrow.parquet

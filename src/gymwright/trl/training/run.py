@@ -12,6 +12,7 @@ from typing import Any
 
 from gymwright.audit.current import audit_doubt
 from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.interop.target import ForeignTarget
 from gymwright.runs import Store
 from gymwright.targets import Target, load, local_path
 from gymwright.trl.background import background
@@ -133,15 +134,20 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
 
 
 def _loaded(target: Target, plan: Plan) -> Target:
-    """A folder or data file is read once, for both training and evaluation."""
+    """A folder, a data file or another framework's tasks are read once, for training and evaluation."""
+    if ForeignTarget.read(target):
+        return load(target, **plan.load_options, **_where(plan))
     path = local_path(target)
     return load(target, **plan.load_options) if path and path.suffix != ".py" else target
 
 
+def _where(plan: Plan) -> Any:
+    return {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
+
+
 def _check_targets(plan: Plan) -> None:
     async def reach(target: Any) -> None:
-        where: Any = {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
-        async with load(target, **where) as gym:
+        async with load(target, **_where(plan)) as gym:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)
             if doubt := audit_doubt(gym.info, plan.store):

@@ -40,11 +40,14 @@ class Player:
         if isinstance(move, ToolCall):
             return await self.call(move.name, move.input)
         if self.episode.info.converses and not self.is_over:
-            output = await self._recording.say(move)
-            self._turn(TextBlock(text=move), user_turn(output.blocks))
-            return output
+            return await self.say(move)
         await self.finish(move)
         return None
+
+    async def say(self, text: str) -> ToolOutput:
+        output = await self._recording.say(text)
+        self._turn(TextBlock(text=text), user_turn(output.blocks))
+        return output
 
     async def follow(self, moves: Iterable[Move]) -> None:
         for move in moves:

@@ -1,0 +1,149 @@
+"""OpenEnv's routes. An environment appears as one with MCP tools, and with the Task API."""
+
+import asyncio
+import json
+import uuid
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from gymwright.core.version import __version__
+from gymwright.expose.choosing import Chooser
+from gymwright.expose.openenv_messages import SCHEMAS, Failure, RemoteCall
+from gymwright.expose.openenv_session import Session
+from gymwright.expose.origins import refuse_other_sites
+from gymwright.ors import wire
+from gymwright.ors.server.base import GymServer, Handler
+from gymwright.ors.server.discovery import DiscoveryRoutes
+from gymwright.ors.server.http import Rejected, read_body, reply
+from gymwright.ors.server.listener import Listener
+
+
+class OpenEnvServer(GymServer):
+    """Serves environments as OpenEnv does, with a WebSocket for each session. See `GymServer`."""
+
+    @property
+    def live_sessions(self) -> int:
+        return len(self._sessions)
+
+    def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
+        # No pings: a client that is busy sampling answers none. The idle timeout finds those that are gone.
+        websockets = {"ws": "websockets-sansio", "ws_max_size": self.limits.max_body_bytes}
+        return Listener(self.app, self._start, host, port, ws_ping_interval=None, **websockets)
+
+    @cached_property
+    def _sessions(self) -> dict[str, Session]:
+        return {}
+
+    @cached_property
+    def _chooser(self) -> Chooser:
+        return Chooser()
+
+    def _routes(self) -> list[BaseRoute]:
+        found = DiscoveryRoutes(self._directory, self._access, self.limits)
+        tables: dict[tuple[str, str], list[Handler]] = {
+            ("GET", ""): [self.metadata, self.schema, found.list_environments],
+            ("POST", ""): [self.mcp, self.reset, self.step],
+            ("GET", "/{env}"): [found.splits, found.tools],
+            ("POST", "/{env}"): [found.num_tasks, found.task, found.tasks, found.task_range],
+        }
+        routes = [
+            Route(f"{prefix}/{handler.__name__}", self._guarded(handler), methods=[method])
+            for (method, prefix), handlers in tables.items()
+            for handler in handlers
+        ]
+        return [*routes, Route("/health", _health), WebSocketRoute("/ws", self._converse)]
+
+    async def metadata(self, request: Request) -> Response:
+        name = self._directory.chosen_by(request).info.name
+        return reply({"name": name, "description": f"{name} environment", "version": __version__})
+
+    async def schema(self, request: Request) -> Response:
+        return reply(SCHEMAS)
+
+    async def reset(self, request: Request) -> Response:
+        raise Rejected(501, "an episode needs a session, so play it over the WebSocket at /ws")
+
+    async def step(self, request: Request) -> Response:
+        return await self.reset(request)
+
+    async def mcp(self, request: Request) -> Response:
+        """OpenEnv's MCP client asks here for an id, opens its WebSocket with it, and calls tools here."""
+        refuse_other_sites(request, self._access)
+        call = await read_body(request, RemoteCall, self.limits)
+        session, answer = self._sessions.get(str(call.params.get("session_id"))), dict[str, Any]()
+        try:
+            if call.method == "openenv/session/create":
+                answer["result"] = {"session_id": uuid.uuid4().hex}
+            elif call.method == "openenv/session/close":
+                answer["result"] = {"closed": True}  # its WebSocket has ended it
+            elif session:
+                answer["result"] = await session.remote_call(call)
+            else:
+                raise Failure("SESSION_ERROR", "no WebSocket is open with that session_id")
+        except Failure as failure:
+            answer["error"] = {"code": -32603, "message": failure.fields["message"], "data": failure.fields}
+        return reply({"jsonrpc": "2.0", "id": call.id, **answer})
+
+    async def _converse(self, socket: WebSocket) -> None:
+        try:
+            self._access.admit(socket)
+            refuse_other_sites(socket, self._access)
+        except Rejected:
+            await socket.close(1008)
+            return
+        await self._start()
+        with suppress(WebSocketDisconnect):
+            await socket.accept()
+            name, limit = socket.query_params.get("session_id") or uuid.uuid4().hex, self.limits.max_sessions
+            if name in self._sessions:
+                await _send(socket, Failure("SESSION_ERROR", "that session already has a WebSocket").message)
+            elif (live := len(self._sessions)) >= limit:
+                full = f"this server is at its limit of {limit:,} live sessions"
+                await _send(
+                    socket,
+                    Failure("CAPACITY_REACHED", full, active_sessions=live, max_sessions=limit).message,
+                )
+            else:
+                session = self._sessions[name] = Session(socket, self._directory, self._access, self._chooser)
+                try:
+                    await self._answer_all(socket, session)
+                finally:
+                    await asyncio.shield(session.close())
+                    del self._sessions[name]
+            await socket.close()
+
+    async def _answer_all(self, socket: WebSocket, session: Session) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self.limits.idle_timeout - session.idle_for):
+                    event = await socket.receive()
+            except TimeoutError:
+                if session.idle_for < self.limits.idle_timeout:  # it has been calling over HTTP
+                    continue
+                return
+            if event["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            try:
+                answer = await session.answer(json.loads(event.get("text") or event.get("bytes") or ""))
+            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+                answer = Failure("INVALID_JSON", f"not JSON: {error}").message
+            if answer is None:
+                return
+            await _send(socket, answer)
+
+    async def _close_sessions(self) -> None:
+        await asyncio.gather(*(session.close() for session in list(self._sessions.values())))
+
+
+async def _send(socket: WebSocket, message: object) -> None:
+    await socket.send_text(wire.encode(message).decode())
+
+
+async def _health(request: Request) -> Response:
+    return reply({"status": "healthy"})

@@ -1,0 +1,71 @@
+"""An episode for a client that can only call tools: to speak and to finish are tools too."""
+
+import asyncio
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.episode import Episode
+from gymwright.core.outcome import Invalid
+from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
+from gymwright.harness.player import Player
+from gymwright.harness.recording import Recording
+
+NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+_FINISH = "End the episode, when the task is done. Give your final answer as the message, if it asks for one."
+_SAY = "Send a message to the environment, and get its reply."
+
+
+class Seat:
+    def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool = False) -> None:
+        self.episode = episode
+        self.recording = Recording(episode, settings, keep_state=keep_state)
+        self.tools: list[ToolSpec] = []
+        self._in_turn = asyncio.Lock()
+
+    async def start(self) -> None:
+        await self.recording.start()
+        self._player = Player(self.recording)
+        self.tools = [with_schema(tool) for tool in self.episode.tools]
+        self._say = self._offer("say", _SAY, required=True) if self.episode.info.converses else None
+        self._finish = self._offer("finish", _FINISH, required=False)
+
+    @property
+    def failure(self) -> Invalid | None:
+        return self.episode.outcome if isinstance(self.episode.outcome, Invalid) else None
+
+    def unused(self, name: str) -> str:
+        """A name that no tool of the environment has."""
+        taken = [*(tool.name for tool in self.tools), self.episode.terminal and self.episode.terminal.name]
+        while name in taken:
+            name += "_"
+        return name
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        async with self._in_turn:  # so that the transcript has the order in which they ran
+            if self.episode.outcome or name not in (self._say, self._finish):
+                return await self._player.call(name, arguments)
+            message = arguments.get("message", "" if name == self._finish else None)
+            if not isinstance(message, str) or arguments.keys() - {"message"}:
+                return Refusal.of(
+                    f"{name} takes one argument, the text `message`.", reason="input_validation"
+                )
+            if name == self._say:
+                return await self._player.say(message)
+            await self._player.finish(message)
+            return ToolOutput.of("The episode is over.", finished=True)
+
+    async def give_up(self) -> None:
+        await self.call(self._finish, {})
+
+    def _offer(self, name: str, description: str, *, required: bool) -> str:
+        schema = {"type": "object", "properties": {"message": {"type": "string"}}}
+        needed = {"required": ["message"]} if required else {}
+        self.tools.append(
+            ToolSpec(name=self.unused(name), description=description, input_schema=schema | needed)
+        )
+        return self.tools[-1].name
+
+
+def with_schema(tool: ToolSpec) -> ToolSpec:
+    """ORS lets a tool have no schema. Others want that of an object."""
+    return tool.model_copy(update={"input_schema": {**NO_ARGUMENTS, **(tool.input_schema or {})}})

@@ -1,0 +1,1 @@
+"""Other frameworks' environments as Gyms. Importing this imports none of those frameworks."""

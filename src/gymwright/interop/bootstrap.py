@@ -1,0 +1,106 @@
+"""Run as a script by the framework's Python, which need not have gymwright. It serves one Gym.
+
+Until the version is checked, this must run on any Python 3, and so uses no newer syntax.
+"""
+
+import importlib.util
+import json
+import logging
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from gymwright.ors.server.listener import Listener
+
+PACKAGE = Path(__file__).absolute().parents[1]
+STOP_GRACE = 10
+
+
+def main() -> None:
+    del sys.path[0]  # this folder, whose modules have the frameworks' names
+    order = json.loads(sys.stdin.readline())
+    orders = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or an environment's own commands could read ours
+    told_to_stop, ready = threading.Event(), threading.Event()
+    threading.Thread(target=_watch, args=(orders, told_to_stop, ready), daemon=True).start()
+    os.set_inheritable(order["answer_to"], False)
+    with os.fdopen(order["answer_to"], "w", buffering=1) as answers:
+        try:
+            with _listener(order) as url:
+                ready.set()
+                print(json.dumps({"url": url}), file=answers)
+                told_to_stop.wait()
+        except Exception as error:
+            is_ours = any(kind.__name__ == "GymwrightError" for kind in type(error).__mro__)
+            why = str(error) if is_ours or type(error) is RuntimeError else f"{type(error).__name__}: {error}"
+            print(json.dumps({"error": why[:2000]}), file=answers)
+
+
+def _watch(orders: Any, told_to_stop: threading.Event, ready: threading.Event) -> None:
+    """A line or the pipe's end says to stop, so this process ends with its parent however that ends."""
+    orders.readline()
+    told_to_stop.set()
+    threading.Event().wait(STOP_GRACE if ready.is_set() else 0)
+    os.killpg(0, 9)  # the group is this process and whatever it started
+
+
+def _listener(order: Any) -> "Listener":
+    if sys.version_info < (3, 11):  # noqa: UP036
+        raise RuntimeError(
+            f"{sys.executable} is Python {sys.version.split()[0]}; gymwright needs 3.11 or newer"
+        )
+    with _borrowing(order["lent"]):
+        _import_gymwright()
+        import jsonschema  # noqa: F401
+
+        from gymwright.interop.target import ForeignTarget
+        from gymwright.ors.server import Limits, Server
+
+        target = ForeignTarget(**order["target"])
+        if any(str(file).endswith(".parquet") for file in target.written.values()):
+            _import_if_there("pyarrow.parquet")
+        listener = Server([target.adapter()], limits=Limits(max_body_bytes=2**28), **order["keys"]).listen()
+        listener.load()
+    logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the parent reports each failure
+    return listener
+
+
+@contextmanager
+def _borrowing(folders: "list[str]") -> "Iterator[None]":
+    """What our server needs and this Python lacks comes from the parent's. The framework borrows nothing."""
+    lent = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path += lent
+    try:
+        yield
+    except ImportError as error:  # a compiled module fits one version of Python only
+        raise RuntimeError(
+            f"{sys.executable} cannot import what gymwright's server needs ({error}); "
+            "install 'pydantic>=2.12' and jsonschema there"
+        ) from error
+    finally:
+        sys.path[:] = [folder for folder in sys.path if folder not in lent]
+
+
+def _import_gymwright() -> None:
+    """The parent's own, even where another version is installed."""
+    spec = importlib.util.spec_from_file_location("gymwright", PACKAGE / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["gymwright"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _import_if_there(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError:  # the reader will say what is missing
+        return
+
+
+if __name__ == "__main__":
+    main()

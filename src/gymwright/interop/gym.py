@@ -1,0 +1,170 @@
+"""What the Gyms of all other frameworks share: settings, tasks, and a description of themselves."""
+
+import asyncio
+import importlib
+import inspect
+import re
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
+from gymwright.core.errors import DeclarationError, GymwrightError, MissingExtra
+from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import AuditHints
+from gymwright.core.tools import ListToolsOutput, ToolSpec
+from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef
+from gymwright.interop.rows import Check, Rows
+from gymwright.interop.target import FRAMEWORKS, ForeignTarget
+from gymwright.sandbox.packing import digest_of
+
+DEFAULT_SEEDS = 100
+_TEST_SEEDS_FROM = 1_000_000_000
+
+
+class Tasks(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> JSONObject: ...
+
+
+class Seeds:
+    """The tasks of an environment that has none: each is a seed."""
+
+    def __init__(self, first: int, count: int) -> None:
+        self._seeds = range(first, first + count)
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def __getitem__(self, index: int) -> JSONObject:
+        return {"default_seed": self._seeds[index]}
+
+
+def seed_of(task: JSONObject, request: EpisodeRequest) -> int | None:
+    """A row that names a seed is that very episode. Otherwise the caller's seed comes first."""
+    given = (task.get("seed"), request.seed, task.get("default_seed"))
+    return next((seed for seed in given if seed is not None), None)
+
+
+class ForeignGym(Gym):
+    def __init__(self, target: ForeignTarget) -> None:
+        self.target, self.settings = target, target.settings
+        self.shared_tools: list[ToolSpec] = []
+        self._splits: Mapping[str, Tasks] = {}
+        self._connecting, self._connected = asyncio.Lock(), False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.target,)
+
+    async def connect(self) -> None:
+        async with self._connecting:
+            if not self._connected:
+                await self._connect()
+                self._connected = True
+
+    async def close(self) -> None:
+        self._connected = False
+
+    @abstractmethod
+    async def _connect(self) -> None:
+        """Find the tasks and the shared tools, and call `_describe`."""
+
+    async def splits(self) -> list[Split]:
+        if not self._connected:
+            raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
+        return [Split.named(name) for name in self._splits]
+
+    async def num_tasks(self, split: str) -> int:
+        await self.check_split(split)
+        return len(self._splits[split])
+
+    async def task(self, split: str, index: int) -> JSONObject:
+        index = await self.locate(split, index)
+        return self._splits[split][index]
+
+    async def task_of(self, request: EpisodeRequest) -> JSONObject:
+        return await self.task(*request.task) if isinstance(request.task, TaskRef) else request.task
+
+    async def tools(self) -> ListToolsOutput:
+        return ListToolsOutput(tools=self.shared_tools, message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)
+
+    async def audit_hints(self, split: str, index: int) -> AuditHints:
+        return AuditHints(is_local=self.target.runs_here)
+
+    def _describe(self, name: str, **found: Any) -> None:
+        """What the user says wins over what was found."""
+        said = self.settings.model_dump(include={"name", "floor", "maximum", "dense"}, exclude_none=True)
+        fields = {
+            "name": re.sub(r"[^\w.-]+", "-", name).strip("-.") or self.target.framework,
+            **found,
+            **said,
+        }
+        self.info = GymInfo(**fields | {"name": fields["name"].lower()})
+
+    def _digest(self, framework: ModuleType, environment: type) -> str | None:
+        """Of the framework's version, the Python files beside the class, the settings and the rows."""
+        try:
+            file = Path(inspect.getfile(environment))
+            is_in_package = bool(sys.modules[environment.__module__].__package__)
+            files = sorted(file.parent.glob("*.py")) if is_in_package else [file]
+            sources = [each.read_text(errors="replace") for each in files]
+        except (OSError, TypeError, KeyError):
+            return None
+        rows = [tasks.digest for tasks in self._splits.values() if isinstance(tasks, Rows)]
+        settings = [self.target.address, self.target.own_settings, self.settings.floor, self.settings.dense]
+        return digest_of([getattr(framework, "__version__", ""), sources, settings, rows])
+
+    async def _read_rows(self, check: Check) -> None:
+        files = {"train": self.settings.data, "test": self.settings.test_data}
+        if not any(files.values()):
+            example = FRAMEWORKS[self.target.framework].example
+            raise DeclarationError(f"{self.target} needs a data file with its tasks, as in {example}")
+        self._splits = {
+            split: await asyncio.to_thread(Rows, file, self.settings.tasks, check)
+            for split, file in files.items()
+            if file
+        }
+
+    async def _read_rows_or_seeds(self, check: Check) -> None:
+        if self.settings.data or self.settings.test_data:
+            await self._read_rows(check)
+        else:
+            count = self.settings.tasks or DEFAULT_SEEDS
+            self._splits = {"train": Seeds(0, count), "test": Seeds(_TEST_SEEDS_FROM, count)}
+
+    def _refuse_own_settings(self) -> None:
+        for name in self.target.own_settings:
+            known = ", ".join(type(self.settings).model_fields)
+            raise DeclarationError(f"{self.target.framework} has no setting {name!r}; it has {known}")
+
+
+def import_framework(module: str, package: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"{sys.executable} has no module {error.name}; install {package} in a virtual environment of "
+            "its own, and name that with --python"
+        ) from error
+
+
+def import_own_module(address: str) -> str:
+    """`module:id` imports the module that registers the id. Gives the id."""
+    module, _, name = address.rpartition(":")
+    if module:
+        with_working_folder()
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise GymwrightError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+    return name
+
+
+def with_working_folder() -> None:
+    """As under `python -m`, a module in the working folder can be imported. It hides no installed one."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)

@@ -1,0 +1,160 @@
+"""Gymnasium: one tool takes a step, the rewards add up, and a task is a seed."""
+
+import inspect
+import logging
+import re
+from typing import Any
+
+from gymwright.authoring.toolbox import no_such_tool
+from gymwright.core.blocks import Block, JSONObject, TextBlock, user_turn
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
+from gymwright.core.outcome import is_reward
+from gymwright.core.threads import Worker, run_alone
+from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
+from gymwright.core.warn import WarnOnce
+from gymwright.core.world import EpisodeRequest, Opening, World
+from gymwright.interop.arguments import misuse
+from gymwright.interop.gym import ForeignGym, import_framework, import_own_module, seed_of
+from gymwright.interop.spaces import action_of, blocks_of_observation, schema_of
+
+logger = logging.getLogger(__name__)
+
+_FOR_PROGRAMMERS = re.compile(r"#+ *(Information|Arguments|References|Version History|Vectorized|Credits)")
+_INSTRUCTION = (
+    "Play by calling `step`, one action at a time, until the episode ends. Earn all the reward you can."
+)
+
+
+class GymnasiumGym(ForeignGym):
+    async def _connect(self) -> None:
+        self._gymnasium = await run_alone(import_framework, "gymnasium", "gymnasium")
+        self._id = await run_alone(import_own_module, self.target.address)
+        self._arguments = self.target.own_settings
+        self.quit_penalty = self._arguments.pop("quit_penalty", 0)
+        if not (is_reward(self.quit_penalty) and self.quit_penalty >= 0):
+            raise DeclarationError(f"quit_penalty is a number from 0 up, and not {self.quit_penalty!r}")
+        self.warn = WarnOnce(logger)
+        await self._read_rows_or_seeds(_is_playable)
+        await run_alone(self._examine)
+
+    def world(self, request: EpisodeRequest) -> World:
+        return _World(self, request)
+
+    def make(self) -> Any:
+        return self._gymnasium.make(self._id, **self._arguments)
+
+    def _examine(self) -> None:
+        try:
+            environment = self.make()
+        except Exception as error:
+            raise GymwrightError(f"Gymnasium cannot make {self._id}: {error!s:.400}") from error
+        with environment:
+            kind, threshold = type(environment.unwrapped), environment.spec.reward_threshold
+            action = {"action": schema_of(environment.action_space)}
+        schema = {
+            "type": "object",
+            "properties": action,
+            "required": ["action"],
+            "additionalProperties": False,
+        }
+        self.shared_tools = [ToolSpec(name="step", description="Take one action.", input_schema=schema)]
+        self.rules = _rules(kind) or f"You are playing {self._id}."
+        if changed := {name: value for name, value in self._arguments.items() if name != "render_mode"}:
+            self.rules += f"\n\nThis game was set up with {changed}."
+        floor = float(-self.quit_penalty)
+        maximum = float(threshold) if threshold is not None and threshold > floor else 1.0
+        self._describe(
+            self._id,
+            digest=self._digest(self._gymnasium, kind),
+            floor=floor,
+            maximum=maximum,
+            dense=True,
+            grades_at_end=bool(self.quit_penalty),
+        )
+
+
+class _World(World):
+    def __init__(self, gym: GymnasiumGym, request: EpisodeRequest) -> None:
+        self._gym, self._request, self._worker = gym, request, Worker()
+        self._environment: Any = None
+        self._earned = 0.0
+
+    async def start(self) -> Opening:
+        task = await self._gym.task_of(self._request)
+        seen = await self._worker.run(self._reset, seed_of(task, self._request), task.get("options"))
+        told = TextBlock(text=f"{self._gym.rules}\n\n{_INSTRUCTION}\n")
+        return Opening([user_turn([told, *seen])], self._gym.shared_tools)
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        [tool] = self._gym.shared_tools
+        if name != tool.name:
+            return no_such_tool(name)
+        output: ToolOutput = misuse(tool, arguments) or await self._worker.run(
+            self._step, arguments["action"]
+        )
+        return output
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> float | None:
+        if last_call is None and self._gym.quit_penalty:
+            return float(-self._gym.quit_penalty)
+        if last_call is None and self._earned < 0:
+            self._gym.warn(
+                "%s: steps cost reward, so an agent gains by stopping early; add #quit_penalty=N to the "
+                "target, with N above what a whole episode can cost",
+                self._gym.info.name,
+            )
+        return None
+
+    async def close(self) -> None:
+        try:
+            if self._environment is not None:
+                await self._worker.run(self._environment.close)
+        finally:
+            self._worker.close()
+
+    def _reset(self, seed: int | None, options: JSONObject | None) -> list[Block]:
+        self._environment = self._gym.make()
+        observation, _ = self._environment.reset(seed=seed if seed is None else abs(seed), options=options)
+        return self._seen(observation)
+
+    def _step(self, value: Any) -> ToolOutput:
+        space = self._environment.action_space
+        try:
+            allowed = space.contains(action := action_of(space, value))
+        except ArithmeticError:
+            allowed = False
+        if not allowed:
+            return Refusal.of(f"That action is outside {space}.", reason="input_validation")
+        observation, reward, terminated, truncated, _ = self._environment.step(action)
+        if reward is None:
+            raise Breakage("the environment gave no reward")
+        self._earned += float(reward)
+        self.truncated = bool(truncated and not terminated)
+        ending = " The episode is over." if terminated else " Time is up." if truncated else ""
+        return ToolOutput(
+            blocks=[*self._seen(observation), TextBlock(text=f"Reward: {float(reward):g}.{ending}")],
+            reward=float(reward),
+            finished=bool(terminated or truncated),
+            metadata={"terminated": bool(terminated), "truncated": bool(truncated)},
+        )
+
+    def _seen(self, observation: Any) -> list[Block]:
+        blocks = blocks_of_observation(observation)
+        if self._environment.render_mode not in (None, "human"):
+            blocks += blocks_of_observation(self._environment.render(), "View")
+        return blocks
+
+
+def _is_playable(row: JSONObject) -> bool:
+    for unknown in row.keys() - {"seed", "options"}:
+        raise ValueError(f"a row holds the seed and the options of a reset, and no {unknown!r}")
+    if not isinstance(row.get("seed") or 0, int):
+        raise ValueError(f"a seed is a whole number, and not {row['seed']!r}")
+    return True
+
+
+def _rules(kind: type) -> str:
+    """The class's own docstring, without the sections on how to call it."""
+    sections = re.split(r"^ *(?=#+ )", inspect.cleandoc(kind.__doc__ or ""), flags=re.MULTILINE)
+    end = next((n for n, section in enumerate(sections) if _FOR_PROGRAMMERS.match(section)), len(sections))
+    return "".join(sections[:end]).strip()

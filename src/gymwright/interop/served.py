@@ -1,0 +1,59 @@
+"""A framework that is reached over HTTP, and so need not be installed here."""
+
+from abc import abstractmethod
+from typing import Any
+
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import GymwrightError
+from gymwright.interop.gym import ForeignGym
+from gymwright.ors import wire
+from gymwright.ors.client.endpoint import checked_url
+from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, ServerLost, Transport
+
+
+class ServedGym(ForeignGym):
+    transport: Transport
+
+    @abstractmethod
+    async def _discover(self) -> None:
+        """Like `_connect`, with `transport` open."""
+
+    async def _connect(self) -> None:
+        url, key = checked_url(self.target.address), self.target.api_key
+        keys = {"Authorization": key and f"Bearer {key}", wire.AUTHOR_KEY_HEADER: self.target.author_key}
+        self.transport = Transport(
+            url, {name: text for name, text in keys.items() if text}, keeps_cookies=False
+        )
+        try:
+            await self._discover()
+        except ServerLost as error:
+            raise GymwrightError(
+                f"{error.invalid.cause}; is the server running? ({error.__cause__})"
+            ) from error
+        except ErrorReply as error:
+            if error.status in (401, 403):
+                state = "refused the API key" if key else "needs an API key"
+                raise GymwrightError(f"{url} {state}; pass --api-key") from error
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, GymwrightError):
+                raise
+            raise self._wrong_server() from error
+
+    async def close(self) -> None:
+        await super().close()
+        if hasattr(self, "transport"):
+            await self.transport.close()
+
+    async def _optional(self, path: str, body: JSONObject | None = None) -> Any:
+        """None where the server has no such route."""
+        try:
+            method = "GET" if body is None else "POST"
+            return await self.transport.request(method, path, body, backoff=SHORT_BACKOFF)
+        except ErrorReply as error:
+            if error.status not in (404, 405, 501):
+                raise
+        return None
+
+    @abstractmethod
+    def _wrong_server(self) -> GymwrightError: ...

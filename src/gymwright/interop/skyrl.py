@@ -1,0 +1,103 @@
+"""SkyRL Gym: a row gives the prompt, and the environment reads the model's text, turn by turn."""
+
+import copy
+from typing import Any
+
+from gymwright.authoring.toolbox import no_such_tool
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
+from gymwright.core.threads import Worker, run_alone
+from gymwright.core.tools import ToolOutput
+from gymwright.core.world import EpisodeRequest, Opening, World
+from gymwright.interop.chat import blocks_of, messages_of
+from gymwright.interop.gym import ForeignGym, import_framework, import_own_module
+from gymwright.interop.turns import TurnWorld
+
+
+class SkyRLGym(ForeignGym):
+    async def _connect(self) -> None:
+        self._skyrl = await run_alone(import_framework, "skyrl_gym", "skyrl-gym")
+        self._id = await run_alone(import_own_module, self.target.address)
+        if self._id not in (known := self._skyrl.envs.registration.registry):
+            raise DeclarationError(
+                f"SkyRL Gym has no environment {self._id!r}; it has {', '.join(known)}. "
+                f"For one of your own, write skyrl:MODULE:{self._id}"
+            )
+        await self._read_rows(self._is_wanted)
+        kind, silence = await run_alone(self._try_silence, next(iter(self._splits.values()))[0])
+        digest = self._digest(self._skyrl, kind)
+        self._describe(
+            self._id, digest=digest, floor=min(silence, 0), dense=True, converses=True, grades_at_end=True
+        )
+
+    def world(self, request: EpisodeRequest) -> World:
+        return _World(self, request)
+
+    def make(self, row: JSONObject) -> Any:
+        """As SkyRL's trainer does: the environment gets every column but the prompt and its own name."""
+        from omegaconf import OmegaConf
+
+        config = self.target.own_settings
+        extras = {name: copy.deepcopy(row[name]) for name in row if name not in ("prompt", "env_class")}
+        if "max_turns" in config:
+            extras["max_turns"] = config.pop("max_turns")
+        return self._skyrl.make(self._id, env_config=OmegaConf.create(config), extras=extras)
+
+    def _is_wanted(self, row: JSONObject) -> bool:
+        """One file may feed several environments."""
+        named, known = row.get("env_class"), self._skyrl.envs.registration.registry
+        if isinstance(named, str) and named != self._id and named in known and not self._id.startswith(named):
+            return False
+        if not row.get("prompt"):
+            raise ValueError(f"it has no prompt; its columns are {', '.join(row) or 'none'}")
+        messages_of(row["prompt"])
+        return True
+
+    def _try_silence(self, row: JSONObject) -> tuple[type, float]:
+        """SkyRL declares no floor, so ask what an empty reply earns. A bad row or setting shows now, too."""
+        try:
+            environment = self.make(row)
+            try:
+                environment.init(_conversation(row))
+                return type(environment), float(environment.step("")["reward"] or 0)
+            finally:
+                environment.close()
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}"
+            raise GymwrightError(f"skyrl:{self._id} fails on the first row: {why:.300}") from error
+
+
+class _World(TurnWorld):
+    def __init__(self, gym: SkyRLGym, request: EpisodeRequest) -> None:
+        self._gym, self._request, self._worker = gym, request, Worker()
+        self._environment: Any = None
+
+    async def start(self) -> Opening:
+        row = await self._gym.task_of(self._request)
+        self._environment = await self._worker.run(self._gym.make, row)
+        prompt, _ = await self._worker.run(self._environment.init, _conversation(row))
+        return Opening(messages_of(prompt), [])
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        return no_such_tool(name)
+
+    async def take_turn(self, text: str) -> ToolOutput:
+        step = await self._worker.run(self._environment.step, text)
+        if step["reward"] is None:
+            raise Breakage("the environment gave no reward")
+        blocks = [block for message in step["observations"] for block in blocks_of(message["content"])]
+        return ToolOutput(
+            blocks=blocks, reward=step["reward"], finished=bool(step["done"]), metadata=step.get("metadata")
+        )
+
+    async def close(self) -> None:
+        try:
+            if self._environment is not None:
+                await self._worker.run(self._environment.close)
+        finally:
+            self._worker.close()
+
+
+def _conversation(row: JSONObject) -> Any:
+    prompt = row["prompt"]
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)

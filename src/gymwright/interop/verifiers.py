@@ -1,0 +1,219 @@
+"""Verifiers: a taskset's tasks, its tools called in process, and its rewards read from a trace."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from gymwright.authoring.toolbox import no_such_tool
+from gymwright.core.blocks import Block, ImageBlock, JSONObject, text_of
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError, UnknownTask, Unsupported
+from gymwright.core.outcome import Graded, Verdict
+from gymwright.core.threads import run_alone
+from gymwright.core.tools import ToolOutput
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
+from gymwright.interop.chat import messages_of
+from gymwright.interop.gym import ForeignGym, import_framework, with_working_folder
+from gymwright.interop.verifiers_needs import unmet_needs
+from gymwright.interop.verifiers_tools import Toolsets
+
+ENDLESS_TASKS = 1000
+"""How many tasks an infinite taskset gives by default."""
+
+
+class VerifiersGym(ForeignGym):
+    shared: Toolsets | None = None
+
+    async def _connect(self) -> None:
+        if self.settings.data or self.settings.test_data:
+            raise DeclarationError("a taskset has its own tasks; if it has a setting `data`, write env.data")
+        await run_alone(import_framework, "verifiers.v1", "'verifiers>=0.4'")
+        taskset, self._tasks = await run_alone(self._load)
+        self._splits = {"train": _TaskData(self._tasks)}
+        first, name = self._tasks[0], self.target.address.rpartition("/")[2].partition("@")[0]
+        try:
+            self.shared = Toolsets(taskset.toolsets(taskset.config))
+            await self.shared.start()
+            self.shared_tools = self.shared.specs
+            if all(type(task) is type(first) and task.config == first.config for task in self._tasks):
+                self.shared_tools = await self._tools_of_first_task()
+        except Exception as error:
+            raise GymwrightError(f"cannot set up {name}: {type(error).__name__}: {error}") from error
+        weights = [getattr(reward, "_vf_weight", 1.0) for reward in first.hooks("reward")]
+        weights += [judge.weight for judge in first.config.judges]
+        self._describe(
+            name,
+            digest=self._digest(import_framework("verifiers", "verifiers"), type(first)),
+            floor=sum(min(weight, 0.0) for weight in weights),
+            maximum=sum(max(weight, 0.0) for weight in weights) or 1.0,
+            grades_at_end=True,
+        )
+
+    async def close(self) -> None:
+        await super().close()
+        shared, self.shared = self.shared, None
+        if shared:
+            await shared.close()
+
+    def world(self, request: EpisodeRequest) -> World:
+        return _World(self, request.task)
+
+    async def find(self, asked: TaskRef | JSONObject) -> Any:
+        if isinstance(asked, TaskRef):
+            return self._tasks[await self.locate(*asked)]
+        if isinstance(index := asked.get("idx"), int) and await self.task("train", index) == asked:
+            return self._tasks[index]
+        raise UnknownTask(f"{self.info.name} has no such task: {asked!r:.200}")
+
+    def _load(self) -> tuple[Any, list[Any]]:
+        from verifiers.v1.utils.loaders import load_taskset, taskset_config_type
+
+        name = self.target.address
+        with_working_folder()
+        try:
+            taskset = load_taskset(taskset_config_type(name)(id=name, **self.target.own_settings))
+            if needs := unmet_needs(name, taskset, []):  # before loading, which may download
+                raise _refusal(name, needs)
+            limit = self.settings.tasks or (None if taskset.bounded else ENDLESS_TASKS)
+            tasks = list(taskset.take(limit) if limit else taskset)
+            if needs := unmet_needs(name, taskset, tasks):
+                raise _refusal(name, needs)
+        except GymwrightError:
+            raise
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
+            raise DeclarationError(f"cannot load the taskset {name}: {problems}") from error
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, ModuleNotFoundError) and error.__cause__ else error
+            raise GymwrightError(
+                f"cannot load the taskset {name}: {type(cause).__name__}: {cause}"
+            ) from error
+        if not tasks:
+            raise DeclarationError(f"the taskset {name} has no tasks")
+        return taskset, tasks
+
+    async def _tools_of_first_task(self) -> Any:
+        world = _World(self, TaskRef("train", 0))
+        try:
+            return (await world.open(self._tasks[0])).tools
+        finally:
+            await world.close()
+
+
+class _TaskData:
+    def __init__(self, tasks: list[Any]) -> None:
+        self._tasks = tasks
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __getitem__(self, index: int) -> JSONObject:
+        data = self._tasks[index].data
+        return dict(data.model_dump(mode="json", exclude_defaults=True, fallback=str))
+
+
+class _World(World):
+    def __init__(self, gym: VerifiersGym, asked: TaskRef | JSONObject) -> None:
+        self._gym, self._asked = gym, asked
+        self._own: Toolsets | None = None
+
+    async def start(self) -> Opening:
+        return await self.open(await self._gym.find(self._asked))
+
+    async def open(self, task: Any) -> Opening:
+        import verifiers.v1 as vf
+        from verifiers.v1.state import state_cls
+
+        self._task, data = task, task.data
+        self._trace = vf.Trace(
+            task=vf.TraceTask(type=type(task).__name__, data=data, key=task.key, hash=task.hash),
+            agent=vf.AgentInfo(config=vf.AgentConfig()),
+            state=state_cls(type(task))(),
+        )
+        await self._hook(task.setup)
+        self._own = Toolsets(task.toolsets(task.config))
+        await self._own.start(data)
+        assert self._gym.shared
+        self._holders = {spec.name: each for each in (self._gym.shared, self._own) for spec in each.specs}
+        specs = [*self._gym.shared.specs, *self._own.specs]
+        self._trace.tools = [
+            vf.Tool(name=spec.name, description=spec.description, parameters=spec.input_schema)
+            for spec in specs
+        ]
+        prompt = data.model_dump(mode="json", include={"prompt"})["prompt"]
+        turns = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
+        turns += [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        for turn in turns:
+            self._add(turn)
+        return Opening(messages_of(turns), specs)
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        """A mistaken call goes into the trace too, since a reward may count it."""
+        if not self._holders:
+            return no_such_tool(name)
+        call = {
+            "id": f"call_{len(self._trace.nodes)}",
+            "name": name,
+            "arguments": json.dumps(dict(arguments)),
+        }
+        self._add({"role": "assistant", "tool_calls": [call]}, sampled=True)
+        if holder := self._holders.get(name):
+            output = await holder.call(name, arguments, self._trace)
+        else:
+            output = ToolOutput.of(no_such_tool(name).text, is_error=True)
+        self._add(
+            {"role": "tool", "tool_call_id": call["id"], "name": name, "content": _content(output.blocks)}
+        )
+        return output.model_copy(update={"finished": not output.is_error and await self._is_stopped()})
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> Graded:
+        if last_call is None:
+            self._add({"role": "assistant", "content": message}, sampled=True)
+        self._trace.stop("agent_completed")
+        await self._hook(self._task.finalize)
+        await self._task.score(self._trace)
+        rewards = self._trace.rewards
+        if missing := [name for name, reward in rewards.items() if reward is None]:
+            raise Breakage(f"the reward {missing[0]} gave no score")
+        if not rewards:
+            raise Breakage("no reward gave a score")
+        verdicts = [Verdict(name, reward.score, weight=reward.weight) for name, reward in rewards.items()]
+        return Graded(self._trace.reward, verdicts)
+
+    async def close(self) -> None:
+        if self._own:
+            await self._own.close()
+
+    def _add(self, message: JSONObject, *, sampled: bool = False) -> None:
+        from verifiers.v1.graph import MessageNode
+
+        nodes = self._trace.nodes
+        nodes.append(MessageNode(parent=len(nodes) - 1 if nodes else None, message=message, sampled=sampled))
+
+    async def _hook(self, hook: Any) -> None:
+        from verifiers.v1.utils.decorators import invoke
+
+        await invoke(hook, {"trace": self._trace, "runtime": None})
+
+    async def _is_stopped(self) -> bool:
+        from verifiers.v1.session import call_hook
+        from verifiers.v1.trace import Trace
+
+        for stop in self._task.hooks("stop"):
+            if await call_hook(stop, {Trace: self._trace}):
+                self._trace.stop(stop.__name__)
+                return True
+        return False
+
+
+def _content(blocks: Any) -> Any:
+    def part(block: Block) -> JSONObject:
+        if isinstance(block, ImageBlock):
+            return {"type": "image_url", "image_url": {"url": f"data:{block.mimeType};base64,{block.data}"}}
+        return {"type": "text", "text": block.text}
+
+    return list(map(part, blocks)) if any(isinstance(b, ImageBlock) for b in blocks) else text_of(blocks)
+
+
+def _refusal(name: str, needs: list[str]) -> Unsupported:
+    return Unsupported(f"the taskset {name} cannot be played here: {'; '.join(needs)}")
