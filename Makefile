@@ -5,9 +5,10 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
+FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test test-audit lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
+.PHONY: run test test-audit test-interop lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -21,11 +22,14 @@ run: .venv/.core
 
 test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
 	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough'
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not interop'
 
 test-audit: .venv/.installed
 	@scripts/system-programs test
 	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit
+
+test-interop: .venv/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -89,4 +93,18 @@ bench-viewer: .venv/.installed
 	@echo "Installing mini-swe-agent into .tools/agents"
 	@rm -rf $(@D) && mkdir -p $(@D)
 	@$(BIN)/python $(PIP) --no-deps --ignore-requires-python --target $(@D) -r constraints/agents.txt
+	@touch $@
+
+# The frameworks conflict with one another, so each has a virtual environment. uv makes one in seconds.
+.tools/interop/%/.installed: constraints/interop/%.txt | .venv/.installed
+	@echo "Installing $* into $(@D)"
+	@python=$$(scripts/python-for $*) && $(BIN)/uv venv --quiet --clear --python "$$python" $(@D)
+	@$(BIN)/uv pip install --quiet --no-deps --python $(@D) -r $<
+	@touch $@
+
+# Verifiers' own tasksets are in its source package, and not in its wheel.
+.tools/interop/tasksets/.installed: constraints/interop/verifiers.txt | .venv/.installed
+	@rm -rf $(@D) && mkdir -p $(@D)
+	@$(BIN)/python -m pip download --quiet --no-deps --no-binary verifiers --dest $(@D) "$$(grep '^verifiers==' $<)"
+	@tar -xf $(@D)/verifiers-*.tar.gz -C $(@D) --strip-components=4 --wildcards '*/tests/v1/fixtures/*'
 	@touch $@

@@ -11,22 +11,31 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 SCRIPTS = ROOT / "tests" / "peers"
+QUIET = {  # no peer is to call home
+    "OPENREWARD_DISABLE_UPDATE_CHECK": "1",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "WANDB_MODE": "disabled",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "1",
+}
 
 
-def _command(script, *arguments):
-    assert PYTHON.exists(), "the peers are not installed; run `make test`"
-    return [str(PYTHON), str(SCRIPTS / script), *arguments]
+def _command(script, *arguments, python=PYTHON):
+    assert python.exists(), f"{python} is not installed; run `make test` or `make test-interop`"
+    return [str(python), str(SCRIPTS / script), *map(str, arguments)]
 
 
 def _variables(extra=None):
-    return {**os.environ, "OPENREWARD_DISABLE_UPDATE_CHECK": "1", **(extra or {})}
+    return {**os.environ, **QUIET, **(extra or {})}
 
 
-async def run_peer(script, *arguments, given=None, variables=None):
+async def run_peer(script, *arguments, given=None, variables=None, python=PYTHON):
     """Scripts read JSON from standard input, and end their output with a line of it."""
     done = await asyncio.to_thread(
         subprocess.run,
-        _command(script, *arguments),
+        _command(script, *arguments, python=python),
         input=json.dumps(given),
         env=_variables(variables),
         capture_output=True,
@@ -38,13 +47,18 @@ async def run_peer(script, *arguments, given=None, variables=None):
 
 
 @contextmanager
-def peer_server(library, events):
-    command = _command("server.py", library, str(events))
+def peer_process(script, *arguments, python=PYTHON):
+    """Gives the first line that it prints."""
+    command = _command(script, *arguments, python=python)
     with subprocess.Popen(command, env=_variables(), stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()
         finally:
             server.kill()
+
+
+def peer_server(library, events):
+    return peer_process("server.py", library, events)
 
 
 def long_texts():

@@ -37,7 +37,7 @@ class OpenEnvGym(ServedGym):
         self._about = (
             "" if about.get("description") == f"{name} environment" else about.get("description", "")
         )
-        self._describe(name or self._name or "")
+        self._describe(name.removesuffix("Environment") or self._name or "")
 
     def world(self, request: EpisodeRequest) -> World:
         async def reset() -> JSONObject:
