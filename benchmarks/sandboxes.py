@@ -2,32 +2,22 @@
 
 import argparse
 import asyncio
-import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from gymwright import Graded, Gym, load
+from benchmarks.harbor import rollout, task_and_engine, trial_spans
+from gymwright import load
 from gymwright.sandbox import Image, SandboxSpec, get_backend, start_sandbox
 from tests.support import engine
 
 Work = Callable[[], Awaitable[object]]
 
-TASK = {
-    "instruction.md": "Write 42 to /srv/answer.",
-    "task.toml": f'[environment]\ndocker_image = "{engine.IMAGE}"\nworkdir = "/srv"\n',
-    "environment/docker-compose.yaml": "services:\n  main:\n    stop_grace_period: 0s\n",
-    "solution/solve.sh": "#!/bin/bash\necho 42 > /srv/answer\n",
-    "tests/test.sh": '#!/bin/bash\n[ "$(< /srv/answer)" = 42 ]; echo $((! $?)) > /logs/verifier/reward.txt\n',
-}
 BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /dev true".split()
 
 
@@ -47,29 +37,9 @@ async def plainly(*commands: list[str]) -> None:
         subprocess.run(command, check=True)  # noqa: ASYNC221 (an event loop would only add to the baseline)
 
 
-async def rollout(gym: Gym) -> None:
-    async with gym.open("train", 0) as episode:
-        outcome = await episode.play_reference()
-    assert isinstance(outcome, Graded) and outcome.reward == 1, outcome
-
-
 async def start(spec: SandboxSpec) -> None:
     async with await start_sandbox(spec) as sandbox:
         assert (await sandbox.run("true")).ok
-
-
-def harbor_milliseconds(program: str, task: Path, trials: int) -> float:
-    """By its own clock, so without its start-up."""
-    jobs = task.parent / "jobs"
-    flags = ["-p", str(task), "-o", str(jobs), *f"-a oracle -e docker -n 1 -k {trials} -y".split()]
-    engine.run(program, "run", *flags, env={**os.environ, "HARBOR_TELEMETRY": "off"})
-    results = [json.loads(file.read_text()) for file in jobs.glob("*/*/result.json")]
-    rewards = [(result["verifier_result"] or {}).get("rewards") for result in results]
-    assert rewards == [{"reward": 1}] * trials, [result["exception_info"] for result in results]
-    spans = [
-        [datetime.fromisoformat(result[key]) for key in ("started_at", "finished_at")] for result in results
-    ]
-    return median((end - began).total_seconds() for began, end in spans) * 1000
 
 
 def report(work: str, ours: float, against: str, theirs: float, goal: float) -> bool:
@@ -84,11 +54,8 @@ def report(work: str, ours: float, against: str, theirs: float, goal: float) -> 
     return met
 
 
-async def measure(folder: Path, harbor: str, rounds: int) -> bool:
-    for name, text in TASK.items():
-        (file := folder / "task" / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
-        file.chmod(0o755)
+async def measure(task: Path, harbor: str, rounds: int) -> bool:
+    folder = task.parent
     for number in range(20_000):
         (file := folder / "large" / str(number % 200) / str(number)).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(os.urandom(10_000))
@@ -98,7 +65,6 @@ async def measure(folder: Path, harbor: str, rounds: int) -> bool:
     await get_backend().prepare(large.image)
     os.sync()
 
-    task = folder / "task"
     async with load(task) as gym, load(task, image="host") as on_host, await start_sandbox(small) as sandbox:
         ours, hosted, bare = await milliseconds(
             rounds, partial(rollout, gym), partial(rollout, on_host), partial(plainly, BARE, BARE)
@@ -109,7 +75,7 @@ async def measure(folder: Path, harbor: str, rounds: int) -> bool:
     with_large, with_small = await milliseconds(rounds, partial(start, large), partial(start, small))
     async with load(task, sandbox=engine.NAME) as gym:
         [contained] = await milliseconds(5, partial(rollout, gym))
-    theirs = harbor_milliseconds(harbor, task, 5)
+    theirs = median((end - began).total_seconds() for began, end in trial_spans(harbor, task, 5, 1)) * 1000
 
     print("| Work | Ours, ms | Against | Theirs, ms | Ratio | Goal | Met |\n" + "|---" * 7 + "|")
     met = [
@@ -128,14 +94,8 @@ def main() -> None:
     parser.add_argument("--harbor", default="harbor", help="Harbor's command")
     parser.add_argument("--rounds", type=int, default=200)
     options = parser.parse_args()
-    if engine.NAME != "docker" or not shutil.which(options.harbor):
-        sys.exit("This needs Harbor, and root to start a Docker daemon of its own.")
-    engine.run("docker", "compose", "version")
-    with tempfile.TemporaryDirectory() as folder, engine.engine() as variables:
-        os.environ.update(
-            variables, XDG_CACHE_HOME=folder, GYMWRIGHT_SANDBOX="bubblewrap", GYMWRIGHT_IMAGE_TOOL="docker"
-        )
-        sys.exit(0 if asyncio.run(measure(Path(folder), options.harbor, options.rounds)) else 1)
+    with task_and_engine(options.harbor) as task:
+        sys.exit(0 if asyncio.run(measure(task, options.harbor, options.rounds)) else 1)
 
 
 if __name__ == "__main__":

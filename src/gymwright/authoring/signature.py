@@ -115,6 +115,9 @@ def _has_validators(core_schema: object) -> bool:
 
 
 def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, str | int | float):  # the usual case, and the checks below are slow
+        yield value
+        return
     if isinstance(value, BaseModel) or is_dataclass(value):
         value = getattr(value, "__dict__", ())
     if isinstance(value, Mapping | list | tuple | set | frozenset):

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Self, TypeVar
 
+from gymwright.core.admission import SET_UP, SetUp
 from gymwright.core.blocks import JSONObject, Message
 from gymwright.core.errors import ToolError, UnknownTask, Unsupported
 from gymwright.core.guard import Guard
+from gymwright.core.logs import SECRETS
 from gymwright.core.ordering import Access, StepQueue
 from gymwright.core.outcome import (
     Graded,
@@ -52,7 +56,9 @@ class Episode:
         self._world = world
         self._dense = info.dense if request.dense is None else request.dense
         self._last_by_default = request.dense is None and not info.dense
-        self._guard = Guard(info.name, request.timeout, warn)
+        self._secrets = tuple(s if isinstance(s, str) else s[0] for s in request.secrets.values())
+        self._guard = Guard(info.name, request.timeout, warn, self._secrets)
+        self._set_up, self._created = SetUp(info.name), time.monotonic()
         self._warn = warn
         self._steps = StepQueue()
         self._started: asyncio.Task[None] | None = None
@@ -85,9 +91,32 @@ class Episode:
         """See `World.workplace`. It is there from a good start until `close`."""
         return self._world.workplace if self.messages and not self._closed else None
 
+    @property
+    def is_queued(self) -> bool:
+        """Its set-up waits for a sandbox."""
+        return self._set_up.is_queued
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._created
+
+    @contextmanager
+    def masking_secrets(self) -> Iterator[None]:
+        """For logging about this episode from outside its steps."""
+        token = SECRETS.set(self._secrets)
+        try:
+            yield
+        finally:
+            SECRETS.reset(token)
+
     async def start(self) -> None:
         """Set the world up and fetch the prompt. Raises only `UnknownTask`."""
-        await asyncio.shield(self._begin())
+        await asyncio.shield(self.begin())
+
+    def begin(self) -> asyncio.Task[None]:
+        """Like `start`, without waiting. Do not cancel the task."""
+        self._started = self._started or self._steps.submit(Access.EXCLUSIVE, self._start)
+        return self._started
 
     async def call(self, name: str, input: JSONObject | None = None) -> ToolOutput:
         """Call a tool. The output is always fit to show the model."""
@@ -128,8 +157,12 @@ class Episode:
 
     async def close(self, grace: float = CLOSE_GRACE) -> None:
         """Tear down, once the running call has ended. After `grace` seconds that call is cancelled."""
+        await asyncio.shield(self.begin_closing(grace))
+
+    def begin_closing(self, grace: float = CLOSE_GRACE) -> asyncio.Task[None]:
+        """Like `close`, without waiting. Do not cancel the task."""
         self._closed = self._closed or asyncio.create_task(self._close(grace))
-        await asyncio.shield(self._closed)
+        return self._closed
 
     @property
     def _over(self) -> bool:
@@ -139,18 +172,16 @@ class Episode:
         if not capable:
             raise Unsupported(f"{self.info.name} {otherwise}")
 
-    def _begin(self) -> asyncio.Task[None]:
-        self._started = self._started or self._steps.submit(Access.EXCLUSIVE, self._start)
-        return self._started
-
     def _in_turn(self, access: Access, step: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        self._begin()
+        self.begin()
         return asyncio.shield(self._steps.submit(access, step))
 
     async def _start(self) -> None:
         if self._over:
             return
+        SET_UP.set(self._set_up)
         opening = await self._guard("set-up", self._world.start, expected=UnknownTask)
+        self._set_up.needs_place = False
         if isinstance(opening, Invalid):
             self._end(opening)
             return
@@ -296,7 +327,10 @@ class Episode:
         return list(scores)
 
     async def _close(self, grace: float) -> None:
-        stopped = asyncio.create_task(self._stop_steps(grace))
+        if self._steps.is_idle and not self._guard.overdue:
+            await self._tear_down()
+            return
+        stopped = asyncio.create_task(self._stop_steps(0 if self.is_queued else grace))
         self._teardown = asyncio.create_task(self._tear_down(stopped))
         if (await asyncio.wait([stopped], timeout=grace + STUCK_AFTER))[0]:
             await self._teardown
@@ -308,8 +342,9 @@ class Episode:
         if self._guard.overdue:
             await asyncio.wait(self._guard.overdue)
 
-    async def _tear_down(self, stopped: Awaitable[None]) -> None:
-        await stopped
+    async def _tear_down(self, stopped: Awaitable[None] | None = None) -> None:
+        if stopped:
+            await stopped
         if self._started:
             await self._guard("teardown", self._world.close)
 

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from gymwright.core.errors import Breakage
+from gymwright.core.logs import SECRETS
 from gymwright.core.outcome import Invalid
+from gymwright.core.waiting import done_within
 from gymwright.core.warn import WarnOnce
 
 T = TypeVar("T")
@@ -15,21 +17,22 @@ logger = logging.getLogger(__name__)
 
 
 class Guard:
-    def __init__(self, name: str, limit: float | None, warn: WarnOnce) -> None:
+    def __init__(self, name: str, limit: float | None, warn: WarnOnce, secrets: tuple[str, ...] = ()) -> None:
         self.overdue: set[asyncio.Task[Any]] = set()
         """Acts that ran out of time and were cancelled, but have not stopped yet."""
-        self._name, self._limit, self._warn = name, limit, warn
+        self._name, self._limit, self._warn, self._secrets = name, limit, warn, secrets
 
     async def __call__(
         self, what: str, act: Callable[[], Awaitable[T]], expected: type[BaseException] = KeyboardInterrupt
     ) -> T | Invalid:
         """The act's result, or why there is none. Only an `expected` exception gets through."""
+        if self._secrets:
+            SECRETS.set(self._secrets)  # for this step's task alone
         if self._limit is None:
             return await self._attempt(what, act, expected)
         attempt = asyncio.create_task(self._attempt(what, act, expected))
         try:
-            done, _ = await asyncio.wait([attempt], timeout=self._limit)
-            if done:
+            if await done_within(attempt, self._limit):
                 return attempt.result()
             failure = Invalid(f"{what} took longer than {self._limit:g} s")
             logger.warning("%s: %s", self._name, failure.reason)

@@ -26,6 +26,10 @@ class StepQueue:
         self._pending: dict[asyncio.Task[Any], Access] = {}
         self._running: set[asyncio.Task[Any]] = set()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
     def submit(self, access: Access, step: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         earlier = [task for task, theirs in self._pending.items() if access.waits_for(theirs)]
 

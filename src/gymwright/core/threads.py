@@ -3,14 +3,22 @@
 import asyncio
 import contextvars
 import inspect
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
+_Jobs: TypeAlias = "SimpleQueue[Callable[[], None] | None]"
+
+MAX_IDLE_THREADS = 128
+
+_idle: list[_Jobs] = []
+"""Starting a thread costs more than the rest of a short episode, so they are handed on."""
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Worker:
@@ -21,7 +29,8 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
+        self._jobs: _Jobs | None = None
+        self._unfinished = 0
 
     async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if inspect.iscoroutinefunction(function):
@@ -30,14 +39,26 @@ class Worker:
         return await result if inspect.isawaitable(result) else result
 
     def close(self) -> None:
-        """Let the thread go. A later `run` starts another."""
-        if self._jobs is not None:
-            self._jobs.put(None)
-            self._jobs = None
+        """Let the thread go. A later `run` takes another."""
+        jobs, self._jobs = self._jobs, None
+        if jobs is not None and (self._unfinished or len(_idle) >= MAX_IDLE_THREADS):
+            jobs.put(None)
+        elif jobs is not None:
+            _idle.append(jobs)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+        stopped: asyncio.Future[None] | None = None
+        endings: list[object] = []
+
+        def deliver(ending: tuple[Any, BaseException | None]) -> None:
+            self._unfinished -= 1
+            if not done.done():
+                done.set_result(ending)
+            elif stopped and not stopped.done():
+                stopped.set_result(None)
+            endings.append(ending)
 
         def job() -> None:
             ending: tuple[Any, BaseException | None]
@@ -46,13 +67,15 @@ class Worker:
             except BaseException as error:  # as a value: a future cannot hold every exception
                 ending = None, error
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(done.set_result, ending)
+                loop.call_soon_threadsafe(deliver, ending)
 
         self._queue().put(job)
+        self._unfinished += 1
         try:
-            result, error = await asyncio.shield(done)
+            result, error = await done
         except asyncio.CancelledError:
-            await asyncio.shield(done)  # a thread cannot be stopped, and teardown must not overlap it
+            if not endings:
+                await (stopped := loop.create_future())  # a thread cannot be stopped, and teardown must wait
             raise
         if isinstance(error, KeyboardInterrupt):  # no signal reaches this thread, so the code raised it
             raise RuntimeError("KeyboardInterrupt") from error
@@ -60,18 +83,22 @@ class Worker:
             raise error
         return result
 
-    def _queue(self) -> "SimpleQueue[Callable[[], None] | None]":
+    def _queue(self) -> _Jobs:
         if self._jobs is None:
-            jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-            # A daemon, so that code that hangs cannot keep the process from exiting.
-            threading.Thread(target=_work, args=(jobs,), name="gymwright-episode", daemon=True).start()
-            self._jobs = jobs
+            try:
+                self._jobs = _idle.pop()
+            except IndexError:
+                jobs: _Jobs = SimpleQueue()
+                # A daemon, so that code that hangs cannot keep the process from exiting.
+                threading.Thread(target=_work, args=(jobs,), name="gymwright-episode", daemon=True).start()
+                self._jobs = jobs
         return self._jobs
 
 
-def _work(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
+def _work(jobs: _Jobs) -> None:
     for job in iter(jobs.get, None):
         job()
+        del job  # or an idle thread would keep its last episode alive
 
 
 async def run_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,8 @@ from gymwright.core.blocks import Blocks, JSONObject, TextBlock, text_of
 
 MAX_ARGUMENT_DEPTH = 32
 
+_STRICT = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
+
 RefusalReason = Literal["not_found", "input_validation", "episode_finished"]
 
 
@@ -72,7 +74,7 @@ def argument_problem(arguments: object) -> str | None:
     if nests_deeper(arguments, MAX_ARGUMENT_DEPTH):
         return f"Arguments may nest at most {MAX_ARGUMENT_DEPTH} levels deep."
     try:
-        json.dumps(dict(arguments), allow_nan=False, ensure_ascii=False).encode()
+        _STRICT.encode(dict(arguments)).encode()
     except (TypeError, ValueError) as error:
         return f"Arguments must be valid JSON: {error}"
     return None

@@ -17,7 +17,6 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from gymwright.authoring.environment import Environment
@@ -30,6 +29,7 @@ from gymwright.expose.mcp_session import Session
 from gymwright.expose.origins import refuse_other_sites
 from gymwright.ors.server.base import GymServer
 from gymwright.ors.server.http import Rejected, reply
+from gymwright.ors.server.routing import Routes
 from gymwright.runs.origin import origin_of
 from gymwright.runs.records import Played
 
@@ -76,8 +76,8 @@ class MCPServer(GymServer):
     def live_sessions(self) -> int:
         return len(self._running)
 
-    def _routes(self) -> list[Route]:
-        return [Route(self.path, self._guarded(self._route), methods=["GET", "POST", "DELETE"])]
+    def _routes(self) -> Routes:
+        return {(method, self.path): self._route for method in ("GET", "POST", "DELETE")}
 
     def _on_start(self) -> None:
         self._archive, self._is_stopping = self._open_archive(), False
@@ -98,6 +98,8 @@ class MCPServer(GymServer):
             session = await self._session_for(request)
         except (Rejected, UnknownTask) as error:
             return _error(400, str(error.detail if isinstance(error, Rejected) else error))
+        if self._is_draining:
+            return _error(503, "this server is shutting down")
         if self.live_sessions >= self.limits.max_sessions:
             return _error(503, f"this server is at its limit of {self.limits.max_sessions:,} live sessions")
         return _Handled(await self._open(session), self.limits.max_body_bytes, is_first=True)
@@ -135,7 +137,8 @@ class MCPServer(GymServer):
                 ready.set()
                 del self._transports[name]
                 await transport.terminate()
-                await session.end(server_stops=self._is_stopping)
+                if episode := await session.end(server_stops=self._is_stopping):
+                    self._metrics.count_episode(episode, name)
 
         self._running.add(running := asyncio.create_task(run()))
         running.add_done_callback(self._running.discard)
@@ -159,11 +162,10 @@ class _Handled(Response):
         self._transport, self._max_bytes, self._is_first = transport, max_bytes, is_first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_accepted = False
+        self.status_code = 400
 
         async def watched(message: Message) -> None:
-            nonlocal is_accepted
-            is_accepted = is_accepted or message.get("status", 400) < 400
+            self.status_code = message.get("status", self.status_code)
             await send(message)
 
         try:
@@ -171,11 +173,12 @@ class _Handled(Response):
                 scope, receive, watched
             )
         finally:
-            if self._is_first and not is_accepted:  # it was no `initialize`, so no client knows this session
+            if (
+                self._is_first and self.status_code >= 400
+            ):  # it was no `initialize`, so no client knows this session
                 await self._transport.terminate()
 
 
 def _error(status: int, message: str, code: int = types.INVALID_REQUEST, data: object = None) -> Response:
-    return reply(
-        {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message, "data": data}}, status
-    )
+    body = {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message, "data": data}}
+    return reply(body, status, {"Retry-After": "1"} if status == 503 else None)

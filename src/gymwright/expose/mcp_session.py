@@ -9,7 +9,7 @@ from mcp import MCPError, types
 from mcp.server.lowlevel import Server
 
 from gymwright.core.blocks import Block, ImageBlock, flatten
-from gymwright.core.episode import BROKEN
+from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.outcome import Invalid, Outcome
@@ -58,13 +58,13 @@ class Session:
             on_get_prompt=self._get_prompt,
         )
 
-    async def end(self, *, server_stops: bool) -> None:
+    async def end(self, *, server_stops: bool) -> Episode | None:
         """An agent that leaves has given up, and is graded. A server that stops is not its fault."""
         if not self._starting:
-            return
+            return None
         await asyncio.wait([self._starting])
         if self._starting.exception():
-            return
+            return None
         seat = self._starting.result()
         try:
             if server_stops:
@@ -80,6 +80,7 @@ class Session:
             logger.error("an episode could not be stored: %s", error)
         finally:
             await seat.episode.close()
+        return seat.episode
 
     async def _list_tools(self, context: Any, params: Any) -> types.ListToolsResult:
         seat = await self._seat()

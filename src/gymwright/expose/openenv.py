@@ -4,12 +4,11 @@ import asyncio
 import json
 import uuid
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from gymwright.core.version import __version__
@@ -18,23 +17,31 @@ from gymwright.expose.openenv_messages import SCHEMAS, Failure, RemoteCall
 from gymwright.expose.openenv_session import Session
 from gymwright.expose.origins import refuse_other_sites
 from gymwright.ors import wire
-from gymwright.ors.server.base import GymServer, Handler
+from gymwright.ors.server.base import GymServer
 from gymwright.ors.server.discovery import DiscoveryRoutes
 from gymwright.ors.server.http import Rejected, read_body, reply
-from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.routing import ANY_ENVIRONMENT, Handler, Routes
 
 
 class OpenEnvServer(GymServer):
     """Serves environments as OpenEnv does, with a WebSocket for each session. See `GymServer`."""
 
+    healthy = "healthy"
+
     @property
     def live_sessions(self) -> int:
         return len(self._sessions)
 
-    def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
+    def _uvicorn_options(self) -> dict[str, Any]:
         # No pings: a client that is busy sampling answers none. The idle timeout finds those that are gone.
-        websockets = {"ws": "websockets-sansio", "ws_max_size": self.limits.max_body_bytes}
-        return Listener(self.app, self._start, host, port, ws_ping_interval=None, **websockets)
+        return {
+            "ws": "websockets-sansio",
+            "ws_max_size": self.limits.max_body_bytes,
+            "ws_ping_interval": None,
+        }
+
+    def _sockets(self) -> dict[str, Any]:
+        return {"/ws": self._converse}
 
     @cached_property
     def _sessions(self) -> dict[str, Session]:
@@ -44,20 +51,19 @@ class OpenEnvServer(GymServer):
     def _chooser(self) -> Chooser:
         return Chooser()
 
-    def _routes(self) -> list[BaseRoute]:
+    def _routes(self) -> Routes:
         found = DiscoveryRoutes(self._directory, self._access, self.limits)
         tables: dict[tuple[str, str], list[Handler]] = {
             ("GET", ""): [self.metadata, self.schema, found.list_environments],
             ("POST", ""): [self.mcp, self.reset, self.step],
-            ("GET", "/{env}"): [found.splits, found.tools],
-            ("POST", "/{env}"): [found.num_tasks, found.task, found.tasks, found.task_range],
+            ("GET", ANY_ENVIRONMENT): [found.splits, found.tools],
+            ("POST", ANY_ENVIRONMENT): [found.num_tasks, found.task, found.tasks, found.task_range],
         }
-        routes = [
-            Route(f"{prefix}/{handler.__name__}", self._guarded(handler), methods=[method])
+        return {
+            (method, f"{prefix}/{handler.__name__}"): handler
             for (method, prefix), handlers in tables.items()
             for handler in handlers
-        ]
-        return [*routes, Route("/health", _health), WebSocketRoute("/ws", self._converse)]
+        }
 
     async def metadata(self, request: Request) -> Response:
         name = self._directory.chosen_by(request).info.name
@@ -103,14 +109,16 @@ class OpenEnvServer(GymServer):
             name, limit = socket.query_params.get("session_id") or uuid.uuid4().hex, self.limits.max_sessions
             if name in self._sessions:
                 await _send(socket, Failure("SESSION_ERROR", "that session already has a WebSocket").message)
-            elif (live := len(self._sessions)) >= limit:
-                full = f"this server is at its limit of {limit:,} live sessions"
+            elif (live := len(self._sessions)) >= limit or self._is_draining:
+                full = f"this server is shutting down, or at its limit of {limit:,} live sessions"
                 await _send(
                     socket,
                     Failure("CAPACITY_REACHED", full, active_sessions=live, max_sessions=limit).message,
                 )
             else:
-                session = self._sessions[name] = Session(socket, self._directory, self._access, self._chooser)
+                count = partial(self._metrics.count_episode, session=name)
+                session = Session(socket, self._directory, self._access, self._chooser, count)
+                self._sessions[name] = session
                 try:
                     await self._answer_all(socket, session)
                 finally:
@@ -143,7 +151,3 @@ class OpenEnvServer(GymServer):
 
 async def _send(socket: WebSocket, message: object) -> None:
     await socket.send_text(wire.encode(message).decode())
-
-
-async def _health(request: Request) -> Response:
-    return reply({"status": "healthy"})

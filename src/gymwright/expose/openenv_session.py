@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from starlette.requests import HTTPConnection
 
 from gymwright.core.blocks import JSONObject, flatten, text_of
-from gymwright.core.episode import BROKEN
+from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import GymwrightError
 from gymwright.core.outcome import Graded
 from gymwright.core.tools import ListToolsOutput, Refusal, ToolOutput
@@ -30,8 +30,14 @@ logger = logging.getLogger(__name__)
 
 class Session:
     def __init__(
-        self, client: HTTPConnection, directory: Directory, access: AccessRules, chooser: Chooser
+        self,
+        client: HTTPConnection,
+        directory: Directory,
+        access: AccessRules,
+        chooser: Chooser,
+        on_close: Callable[[Episode], None],
     ) -> None:
+        self._on_close = on_close
         self._client, self._directory, self._access, self._chooser = client, directory, access, chooser
         self._seat: Seat | None = None
         self._asked, self._episode_id, self._paid, self._has_paid_in_full = Reset(), "", 0.0, False
@@ -82,8 +88,10 @@ class Session:
             return {**step["observation"]["result"], "reward": step["reward"], "done": step["done"]}
 
     async def close(self) -> None:
-        if self._seat:
-            await self._seat.episode.close()
+        seat, self._seat = self._seat, None
+        if seat:
+            await seat.episode.close()
+            self._on_close(seat.episode)
 
     @asynccontextmanager
     async def _working(self) -> AsyncIterator[None]:
@@ -120,7 +128,6 @@ class Session:
             await seat.start()
         except BaseException:
             await self.close()
-            self._seat = None
             raise
         episode = self._playing().episode
         prompt = text_of(flatten(episode.messages))

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message
 from gymwright.core.errors import Breakage
-from gymwright.core.outcome import GroupCandidate, Outcome
+from gymwright.core.outcome import Graded, GroupCandidate, Invalid, Outcome, Verdict
 from gymwright.core.tools import Refusal, RefusalReason, ToolOutput
 from gymwright.core.world import GymInfo
 
@@ -24,6 +24,9 @@ IDEMPOTENCY_HEADER = "Idempotency-Key"
 AUTHOR_KEY_HEADER = "X-Author-Key"
 SEED_HEADER = "X-Episode-Seed"
 REWARD_HEADER = "X-Episode-Reward"
+EAGER_HEADER = "X-Episode-Eager"
+RELEASE_HEADER = "X-Release"
+RECEIVED_HEADER = "X-Received"
 
 EXTENSION_KEY = "gymwright"
 
@@ -35,6 +38,8 @@ class Extension(BaseModel):
     info: GymInfo
     max_body_bytes: int
     idle_timeout: float
+    tools_tag: str = "none"
+    """Changes when the shared tools do, so that an episode which has just those need not list them."""
 
 
 class Body(BaseModel, extra="forbid"):
@@ -106,24 +111,30 @@ def as_json(value: object) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, BaseModel | Mapping):
+    if isinstance(value, BaseModel):
+        return {**vars(value), **extra} if (extra := value.__pydantic_extra__) else vars(value)
+    if isinstance(value, Mapping):
         return dict(value)
+    if type(value) in _OUTCOME_PARTS:
+        return vars(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars are common in metadata
         return value.tolist()
     return to_jsonable_python(value, fallback=str, bytes_mode="base64")
 
 
+_OUTCOME_PARTS = (Graded, Invalid, Verdict)
 _STRICT = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain)
 
 
 def result_of(output: ToolOutput) -> dict[str, Any]:
     if isinstance(output, Refusal):
         return {"ok": False, "error": output.text, "reason": output.reason}
-    fields = dict(output)
+    fields = dict(vars(output))
     if not output.is_error:
         del fields["is_error"]
     try:
-        encode(output.metadata)
+        if output.metadata:
+            encode(output.metadata)
     except (TypeError, ValueError, RecursionError) as error:  # side data must not cost the reward
         fields["metadata"] = {"not_sent": f"the metadata is not JSON ({type(error).__name__})"}
     return {"ok": True, "output": fields}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 from gymwright.core.errors import ToolError
 from gymwright.sandbox.command import Command, Result
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
+from gymwright.sandbox.places import take_place
 from gymwright.sandbox.proxy import Proxy
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import MIB, Image, SandboxSpec, check_user, check_variables
@@ -70,6 +71,7 @@ class Sandbox(ABC):
         self._running = True
         self._wreck: SandboxWrecked | None = None
         self._guest_files = guest_files.get()
+        self._free_place: Callable[[], None] | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -160,7 +162,11 @@ class Sandbox(ABC):
 
     async def close(self) -> None:
         self._running = False
-        await asyncio.shield(asyncio.gather(self._close(), self._proxy.close()))
+        closing = asyncio.gather(self._close(), self._proxy.close())
+        if free := self._free_place:
+            self._free_place = None
+            closing.add_done_callback(lambda _: free())
+        await asyncio.shield(closing)
 
     @property
     def _variables(self) -> dict[str, str]:
@@ -225,6 +231,7 @@ class Backend(ABC):
             spec = replace(spec, env={**spec.env, "AGENT_ROOT": AGENT_ROOT})
         sandbox = self._sandbox(spec, image or await self.prepare(spec.image))
         sandbox.backend = self
+        sandbox._free_place = await take_place()
         try:
             await sandbox._start(agent_tree)
             for snapshot in changes:

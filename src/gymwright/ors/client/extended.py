@@ -1,5 +1,6 @@
 """A session on a gymwright server, whose extensions carry outcomes and make every retry safe."""
 
+import os
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Unsupported
 from gymwright.core.outcome import Outcome
-from gymwright.core.tools import Refusal, ToolCall, ToolOutput
-from gymwright.core.world import EpisodeRequest
+from gymwright.core.tools import ListToolsOutput, Refusal, ToolCall, ToolOutput
+from gymwright.core.world import EpisodeRequest, Opening
 from gymwright.ors import wire
 from gymwright.ors.client.link import Link
 from gymwright.ors.client.transport import ErrorReply
 from gymwright.ors.client.world import PING_INTERVAL, RemoteWorld
 
 _RESUME_BYTES = 64  # room for the task id that a resumed request adds
+_RARE_PINGS = 60.0  # we know when a session expires, and 10,000 of them should not keep a server busy
+_RELEASED_AT_ONCE = 32
 
 
 class ExtendedWorld(RemoteWorld):
@@ -25,6 +28,10 @@ class ExtendedWorld(RemoteWorld):
         assert link.extension is not None
         self._extension = link.extension
         self._outcome: Outcome | None = None
+        self._created: JSONObject = {}
+        self._received = ""
+        """The key of the last call whose result came, which the server need keep no longer."""
+        self._is_closed_there = False
 
     async def reply(self, text: str) -> ToolOutput:
         return await self._act("/say", {"message": text})
@@ -38,7 +45,9 @@ class ExtendedWorld(RemoteWorld):
             if error.status != 413:
                 raise
             result = await self._stream("/finish", {})  # an oversize answer is graded as none
-        return wire.read_outcome(result["outcome"])
+        self._note_ending(result)
+        assert self._outcome
+        return self._outcome
 
     async def reference(self) -> AsyncIterator[ToolCall | str]:
         while (step := (reply := await self._stream("/reference", {}))["step"]) is not None:
@@ -48,7 +57,8 @@ class ExtendedWorld(RemoteWorld):
 
     @property
     def _ping_interval(self) -> float:
-        return min(PING_INTERVAL, self._extension.idle_timeout / 4)
+        usual = PING_INTERVAL if self._link.endpoint.deployment else _RARE_PINGS
+        return min(usual, self._extension.idle_timeout / 4)
 
     async def _create(self) -> None:
         headers = self._secret_headers()
@@ -58,9 +68,27 @@ class ExtendedWorld(RemoteWorld):
             headers[wire.SEED_HEADER] = str(self._request.seed)
         if self._request.dense is not None:
             headers[wire.REWARD_HEADER] = "sum" if self._request.dense else "last"
-        await self._link.transport.request("POST", "/create", self._create_body(), self._once() | headers)
+        headers[wire.EAGER_HEADER], ended = self._extension.tools_tag, self._link.ended
+        if ended:
+            headers[wire.RELEASE_HEADER] = " ".join(
+                ended.popleft() for _ in range(min(len(ended), _RELEASED_AT_ONCE))
+            )
+        body = self._create_body()
+        self._created = await self._link.transport.request("POST", "/create", body, self._once() | headers)
+
+    async def _opening(self) -> Opening:
+        if "messages" not in self._created:
+            return await super()._opening()
+        listing = self._created["tools"]
+        tools = ListToolsOutput.model_validate(listing, extra="ignore") if listing else self._link.listing
+        return Opening(
+            list(map(wire.read_message, self._created["messages"])), tools.tools, tools.terminal_tool
+        )
 
     async def _delete(self, sid: str) -> None:
+        if self._is_closed_there and not self._link.endpoint.deployment:
+            self._link.ended.append(sid)
+            return
         await self._link.release("/delete", sid)
         if self._link.endpoint.deployment:
             await self._link.release("/delete_session", sid)
@@ -74,16 +102,24 @@ class ExtendedWorld(RemoteWorld):
         return await super()._act(route, body)
 
     def _read(self, result: JSONObject) -> ToolOutput:
-        if "outcome" in result:
-            self._outcome = wire.read_outcome(result["outcome"])
+        self._note_ending(result)
         return super()._read(result)
 
+    def _note_ending(self, result: JSONObject) -> None:
+        if "outcome" in result:
+            self._outcome, self._is_closed_there = (
+                wire.read_outcome(result["outcome"]),
+                result.get("closed", False),
+            )
+
     async def _stream(self, route: str, body: JSONObject) -> Any:
-        path = self._link.path(route)
-        return (await self._link.transport.stream(path, body, self._once(), repeatable=True)).result
+        headers = self._once() | ({wire.RECEIVED_HEADER: self._received} if self._received else {})
+        stream = await self._link.transport.stream(self._link.path(route), body, headers, repeatable=True)
+        self._received = headers[wire.IDEMPOTENCY_HEADER]
+        return stream.result
 
     def _once(self) -> dict[str, str]:
-        return {**self._headers, wire.IDEMPOTENCY_HEADER: uuid.uuid4().hex}
+        return {**self._headers, wire.IDEMPOTENCY_HEADER: os.urandom(16).hex()}
 
     def _too_large(self, value: object) -> bool:
         return len(wire.encode(value)) + _RESUME_BYTES > self._extension.max_body_bytes

@@ -81,7 +81,8 @@ class RemoteGym(Gym):
         return self._link.listing
 
     def world(self, request: EpisodeRequest) -> World:
-        request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
+        if self._endpoint.platform_url:
+            request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
         return (ExtendedWorld if self._link.extension else RemoteWorld)(self._link, request)
 
     async def required_secrets(self) -> list[str]:

@@ -1,6 +1,7 @@
 """One environment on one server, and what is known of the ORS dialect spoken there."""
 
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -30,6 +31,8 @@ class Link:
         self.missing_routes: set[str] = set()
         self.worlds: set[World] = set()
         """Those with a session open."""
+        self.ended: deque[str] = deque(maxlen=10_000)
+        """Sessions that the server has closed, and keeps the last reply of until we say that it came."""
 
     async def connect(self) -> None:
         try:

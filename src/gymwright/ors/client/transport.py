@@ -6,6 +6,7 @@ import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -183,10 +184,10 @@ class Transport:
     async def _send(
         self, method: str, path: str, body: JSONObject | None, headers: Mapping[str, str], silence: float
     ) -> aiohttp.ClientResponse:
-        url = URL(self.url + path)
+        url = _url(self.url + path)
         data = None if body is None else wire.encode(body)
         typed = headers if data is None else {**headers, "Content-Type": "application/json"}
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=silence)
+        timeout = _timeout(silence)
         redirects = 0
         while True:
             response = await self._http.request(
@@ -203,6 +204,14 @@ class Transport:
             if moved.origin() != url.origin():
                 raise Breakage(f"{url.origin()} redirects to {moved.origin()}; if you trust it, use that URL")
             url = moved
+
+
+_url = lru_cache(maxsize=256)(URL)
+
+
+@lru_cache
+def _timeout(silence: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=silence)
 
 
 async def _read_events(response: aiohttp.ClientResponse, stream: Stream, retries: _Retries) -> bytes:

@@ -28,7 +28,7 @@ class RemoteWorld(World):
         self._request = request
         self._session_ids: list[str] = []
         """The last is ours. Any before it were given up, and may yet come alive on the server."""
-        self._pinging: asyncio.Task[None] | None = None
+        self._pinging: asyncio.Task[None] | asyncio.TimerHandle | None = None
 
     async def start(self) -> Opening:
         self._link.worlds.add(self)
@@ -41,7 +41,10 @@ class RemoteWorld(World):
             if about_the_task and isinstance(task := self._request.task, TaskRef):
                 raise UnknownTask(f"no task {task.position} in {task.split!r}: {error.detail}") from error
             raise
-        self._pinging = asyncio.create_task(self._keep_alive())
+        self._pinging = asyncio.get_running_loop().call_later(self._ping_interval, self._start_pinging)
+        return await self._opening()
+
+    async def _opening(self) -> Opening:
         messages = await self._messages()
         listing = await self._optional("/task_tools")
         tools = ListToolsOutput.model_validate(listing, extra="ignore") if listing else self._link.listing
@@ -124,11 +127,15 @@ class RemoteWorld(World):
         await self._link.release("/delete", sid)
         await self._link.release("/delete_session", sid)
 
+    def _start_pinging(self) -> None:
+        """Most episodes end before they need a task for it."""
+        self._pinging = asyncio.create_task(self._keep_alive())
+
     async def _keep_alive(self) -> None:
         while True:
-            await asyncio.sleep(self._ping_interval)
             with suppress(Breakage):  # a session that is really lost fails the next call
                 await self._link.transport.request("POST", "/ping", None, self._headers, silence=10)
+            await asyncio.sleep(self._ping_interval)
 
     async def _get(self, route: str) -> Any:
         path = self._link.path(route)

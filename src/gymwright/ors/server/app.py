@@ -3,14 +3,10 @@
 import asyncio
 from functools import cached_property
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
-from gymwright.ors.server.base import GymServer, Handler
+from gymwright.ors.server.base import GymServer
 from gymwright.ors.server.discovery import DiscoveryRoutes
 from gymwright.ors.server.episodes import EpisodeRoutes
-from gymwright.ors.server.http import reply
+from gymwright.ors.server.routing import ANY_ENVIRONMENT, Handler, Routes
 from gymwright.ors.server.sessions import Sessions
 
 
@@ -25,9 +21,9 @@ class Server(GymServer):
 
     @cached_property
     def _sessions(self) -> Sessions:
-        return Sessions(self.limits)
+        return Sessions(self.limits, self._metrics.count_episode, lambda: self._is_draining)
 
-    def _routes(self) -> list[Route]:
+    def _routes(self) -> Routes:
         discovery = DiscoveryRoutes(self._directory, self._access, self.limits)
         episodes = EpisodeRoutes(self._directory, self._sessions, self._access, self.limits)
         per_environment: dict[str, list[Handler]] = {
@@ -47,14 +43,13 @@ class Server(GymServer):
             "POST": [episodes.create, episodes.ping, episodes.delete, episodes.create_session],
             "GET": [discovery.version, discovery.list_environments],
         }
-        routes = [
-            Route(f"{prefix}/{handler.__name__}", self._guarded(handler), methods=[method])
-            for prefix, table in (("/{env}", per_environment), ("", at_root), ("", per_environment))
+        tables = ((ANY_ENVIRONMENT, per_environment), ("", per_environment), ("", at_root))
+        return {("POST", "/delete_session"): episodes.delete} | {
+            (method, f"{prefix}/{handler.__name__}"): handler
+            for prefix, table in tables
             for method, handlers in table.items()
             for handler in handlers
-        ]
-        delete_session = Route("/delete_session", self._guarded(episodes.delete), methods=["POST"])
-        return [*routes, delete_session, Route("/health", _health)]
+        }
 
     def _on_start(self) -> None:
         self._expiry = asyncio.create_task(self._sessions.expire_forever())
@@ -63,7 +58,3 @@ class Server(GymServer):
         if self._expiry:
             self._expiry.cancel()
         await self._sessions.close()
-
-
-async def _health(request: Request) -> Response:
-    return reply({"status": "ok"})

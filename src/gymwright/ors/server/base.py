@@ -2,16 +2,15 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Literal
+from typing import Any, Literal
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute
+from starlette.websockets import WebSocket
 
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import as_gym
@@ -23,10 +22,10 @@ from gymwright.ors.server.directory import Directory, index_by_name
 from gymwright.ors.server.http import Rejected, reply
 from gymwright.ors.server.limits import Limits
 from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.metrics import Metrics
+from gymwright.ors.server.routing import Application, Handler, Routes
 
 logger = logging.getLogger(__name__)
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 
 class GymServer(ABC):
@@ -41,6 +40,7 @@ class GymServer(ABC):
 
     path = ""
     """What follows the address in the URL that clients use."""
+    healthy = "ok"
 
     def __init__(
         self,
@@ -60,12 +60,18 @@ class GymServer(ABC):
         self._access = AccessRules(api_key, author_key, reveal_exceptions=return_errors != "none")
         self._starting: asyncio.Task[None] | None = None
         self._is_started = False
-        self.app = Starlette(
-            routes=self._routes(), lifespan=self._lifespan, exception_handlers={HTTPException: _routing_error}
-        )
+        self._is_draining = False
+        self._metrics = Metrics(lambda: self.live_sessions, lambda: self._is_draining)
+        routes = {place: self._guarded(handler) for place, handler in self._routes().items()}
+        routes |= {("GET", "/metrics"): self._guarded(self._show_metrics), ("GET", "/health"): self._health}
+        self.app = Application(routes, self._sockets(), self._lifespan, self._metrics.count_request)
+
+    @property
+    @abstractmethod
+    def live_sessions(self) -> int: ...
 
     def run(self, host: str = "127.0.0.1", port: int = 8080) -> None:
-        """Serve until interrupted, then tear every session down. Port 0 takes any free port."""
+        """Serve until Ctrl-C, or until SIGTERM has drained the sessions. Port 0 takes any free port."""
         listener = self.listen(host, port)
 
         def announce() -> None:
@@ -79,10 +85,30 @@ class GymServer(ABC):
 
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
         """Take a port. `with server.listen() as url:` serves from a thread for the length of the block."""
-        return Listener(self.app, self._start, host, port)
+        return Listener(self.app, self._start, host, port, self.drain, **self._uvicorn_options())
+
+    async def drain(self) -> None:
+        """Refuse new sessions and fail `/health`, until those that are open have ended or time is up."""
+        self._is_draining = True
+        logger.info("draining %d sessions, for at most %g s", self.live_sessions, self.limits.drain_timeout)
+        deadline = time.monotonic() + self.limits.drain_timeout
+        while self.live_sessions and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     @abstractmethod
-    def _routes(self) -> Sequence[BaseRoute]: ...
+    def _routes(self) -> Routes: ...
+
+    def _sockets(self) -> Mapping[str, Callable[[WebSocket], Awaitable[None]]]:
+        return {}
+
+    def _uvicorn_options(self) -> Mapping[str, Any]:
+        return {}
+
+    async def _health(self, request: Request) -> Response:
+        return reply({"status": "draining"}, 503) if self._is_draining else reply({"status": self.healthy})
+
+    async def _show_metrics(self, request: Request) -> Response:
+        return self._metrics.page()
 
     @abstractmethod
     async def _close_sessions(self) -> None: ...
@@ -94,7 +120,8 @@ class GymServer(ABC):
         async def endpoint(request: Request) -> Response:
             try:
                 self._access.admit(request)
-                await self._start()  # a mounted app gets no lifespan events
+                if not self._is_started:  # a mounted app gets no lifespan events
+                    await self._start()
                 return await handler(request)
             except Rejected as rejected:
                 return rejected.response
@@ -103,7 +130,7 @@ class GymServer(ABC):
             except ClientDisconnect:
                 return Response(status_code=400)
             except Exception as error:
-                logger.exception("%s failed", request.url.path)
+                logger.exception("%s failed", request.scope["path"])
                 cause = f"{handler.__name__} raised {type(error).__name__}"
                 failure = (
                     error.invalid if isinstance(error, Breakage) else Invalid(f"{cause}: {error}", cause)
@@ -131,19 +158,12 @@ class GymServer(ABC):
     async def _stop(self) -> None:
         await self._close_sessions()
         await self._directory.close()
-        self._starting, self._is_started = None, False
+        self._starting, self._is_started, self._is_draining = None, False, False
 
     @asynccontextmanager
-    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+    async def _lifespan(self, app: object) -> AsyncIterator[None]:
         await self._start()
         try:
             yield
         finally:
             await self._stop()
-
-
-async def _routing_error(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return reply(
-        {"detail": f"{error.detail}: {request.method} {request.url.path}"}, error.status_code, error.headers
-    )

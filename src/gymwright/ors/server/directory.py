@@ -1,27 +1,42 @@
 """The Gyms that a server holds, and which one a request means."""
 
 import logging
+import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from starlette.requests import HTTPConnection
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
+from gymwright.core.tools import ListToolsOutput
 from gymwright.core.warn import WarnOnce
 from gymwright.ors import wire
 from gymwright.ors.server.http import Rejected
+
+
+class Listing(NamedTuple):
+    shared: ListToolsOutput
+    tag: str
 
 
 class Directory:
     def __init__(self, gyms: Sequence[Gym]) -> None:
         self._gyms = list(gyms)
         self.by_name: dict[str, Gym] = {}
+        self._listings: dict[Gym, Listing] = {}
         self._warn = WarnOnce(logging.getLogger(__name__))
 
     async def connect(self) -> None:
         for gym in self._gyms:
             await gym.connect()
         self.by_name = index_by_name(self._gyms)
+
+    async def listing(self, gym: Gym) -> Listing:
+        if gym not in self._listings:
+            tools = await gym.tools()
+            self._listings[gym] = Listing(tools, f"{zlib.crc32(wire.encode(tools)):08x}")
+        return self._listings[gym]
 
     async def close(self) -> None:
         for gym in self._gyms:

@@ -27,12 +27,14 @@ class DiscoveryRoutes:
 
     async def tools(self, request: Request) -> Response:
         gym = self.directory.chosen_by(request)
+        listing = await self.directory.listing(gym)
         extension = wire.Extension(
             info=replace(gym.info, has_reference=gym.info.has_reference and self.access.is_author(request)),
             max_body_bytes=self.limits.max_body_bytes,
             idle_timeout=self.limits.idle_timeout,
+            tools_tag=listing.tag,
         )
-        return reply({**dict(await gym.tools()), wire.EXTENSION_KEY: extension})
+        return reply({**dict(listing.shared), wire.EXTENSION_KEY: extension})
 
     async def splits(self, request: Request) -> Response:
         return reply(await self.directory.chosen_by(request).splits())

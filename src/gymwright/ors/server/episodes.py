@@ -1,6 +1,7 @@
 """Routes that open, play and close an episode."""
 
 import logging
+import os
 import re
 import uuid
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,7 @@ from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import Unsupported
 from gymwright.core.outcome import Invalid
 from gymwright.core.tools import ListToolsOutput, ToolOutput
+from gymwright.core.waiting import done_within
 from gymwright.core.world import EpisodeRequest, TaskRef
 from gymwright.ors import sse, wire
 from gymwright.ors.secrets import decode_secrets
@@ -27,6 +29,8 @@ from gymwright.ors.server.streams import JobStream, events
 logger = logging.getLogger(__name__)
 
 _IDEMPOTENCY_KEY = re.compile(r"[\w-]{1,128}", re.ASCII)
+_AT_ONCE = 0.05
+"""Seconds. What is ready by then goes in one piece, which is much cheaper than a stream."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,26 @@ class EpisodeRoutes:
         task: TaskRef | JSONObject = body.task_spec or {}
         if body.split is not None and body.index is not None:
             task = TaskRef(body.split, await gym.locate(body.split, body.index))
-        self.sessions.create(
+        for ended in request.headers.get(wire.RELEASE_HEADER, "").split():
+            self.sessions.release(ended)
+        known_tools = request.headers.get(wire.EAGER_HEADER)
+        session = self.sessions.create(
             sid,
             gym.episode(_episode_request(request, task, body)),
             key=_idempotency_key(request),
             by_default=self.directory.named_by(request, body.env_name) is None,
+            eager=known_tools is not None,
         )
-        return reply({"sid": sid})
+        if not (session.eager and await session.is_set_up() and (episode := session.episode).messages):
+            return reply({"sid": sid})
+        shared, tag = await self.directory.listing(gym)
+        is_known = known_tools == tag and (episode.tools, episode.terminal) == (
+            shared.tools,
+            shared.terminal_tool,
+        )
+        return reply(
+            {"sid": sid, "messages": episode.messages, "tools": None if is_known else _tools(episode)}
+        )
 
     async def ping(self, request: Request) -> Response:
         self.sessions.get(_session_id(request))
@@ -76,23 +93,15 @@ class EpisodeRoutes:
         return reply((await self._started(request)).episode.messages)
 
     async def task_tools(self, request: Request) -> Response:
-        episode = (await self._started(request)).episode
-        return reply(
-            ListToolsOutput(
-                tools=episode.tools,
-                terminal_tool=episode.terminal,
-                supports_score_group=episode.info.scores_groups,
-                message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES,
-            )
-        )
+        return reply(_tools((await self._started(request)).episode))
 
     async def call(self, request: Request) -> Response:
         body, session = await read_body(request, wire.CallBody, self.limits), await self._started(request)
 
         async def work(episode: Episode) -> object:
-            return self._result(request, episode, await episode.call(body.name, body.input))
+            return await self._result(request, session, await episode.call(body.name, body.input))
 
-        return self._stream(request, session, body, work)
+        return await self._stream(request, session, body, work)
 
     async def score_group(self, request: Request) -> Response:
         body, session = (
@@ -105,7 +114,7 @@ class EpisodeRoutes:
             scores = await episode.score_group(body.candidates)
             return scores if isinstance(scores, Invalid) else {"scores": scores}
 
-        return self._stream(request, session, body, work)
+        return await self._stream(request, session, body, work)
 
     # Extensions
 
@@ -113,18 +122,19 @@ class EpisodeRoutes:
         body, session = await read_body(request, wire.MessageBody, self.limits), await self._waited(request)
 
         async def work(episode: Episode) -> object:
-            return {"outcome": self.access.visible(await episode.finish(body.message), request)}
+            await episode.finish(body.message)
+            return await self._ending(request, session)
 
-        return self._stream(request, session, body, work)
+        return await self._stream(request, session, body, work)
 
     async def say(self, request: Request) -> Response:
         body, session = await read_body(request, wire.MessageBody, self.limits), await self._started(request)
         _require(session.episode.info.converses, "text turns")
 
         async def work(episode: Episode) -> object:
-            return self._result(request, episode, await episode.say(body.message or ""))
+            return await self._result(request, session, await episode.say(body.message or ""))
 
-        return self._stream(request, session, body, work)
+        return await self._stream(request, session, body, work)
 
     async def reference(self, request: Request) -> Response:
         if not self.access.is_author(request):
@@ -139,7 +149,7 @@ class EpisodeRoutes:
                 return {"step": None, "unsupported": str(error)}
             return episode.outcome if isinstance(episode.outcome, Invalid) else {"step": step}
 
-        return self._stream(request, session, body, work)
+        return await self._stream(request, session, body, work)
 
     async def _waited(self, request: Request) -> Session:
         session = self.sessions.get(_session_id(request))
@@ -160,15 +170,22 @@ class EpisodeRoutes:
             raise Rejected(500, detail, outcome=self.access.visible(outcome, request))
         return session
 
-    def _result(self, request: Request, episode: Episode, output: ToolOutput) -> object:
-        if isinstance(episode.outcome, Invalid):
-            return episode.outcome
+    async def _result(self, request: Request, session: Session, output: ToolOutput) -> object:
+        if isinstance(outcome := session.episode.outcome, Invalid):
+            return outcome
         result = wire.result_of(output)
-        if output.finished and episode.outcome:
-            result["outcome"] = self.access.visible(episode.outcome, request)
-        return result
+        return result | await self._ending(request, session) if output.finished and outcome else result
 
-    def _stream(
+    async def _ending(self, request: Request, session: Session) -> dict[str, object]:
+        """`closed` saves an eager client its `/delete`. A slow teardown does not hold up the reward."""
+        episode = session.episode
+        assert episode.outcome
+        ending: dict[str, object] = {"outcome": self.access.visible(episode.outcome, request)}
+        if session.eager and not episode.info.scores_groups:
+            ending["closed"] = await done_within(self.sessions.end(session), _AT_ONCE)
+        return ending
+
+    async def _stream(
         self,
         request: Request,
         session: Session,
@@ -186,13 +203,25 @@ class EpisodeRoutes:
             shown = wire.encode(self.access.visible(result, request))
             return sse.event("outcome", shown) + sse.event("error", BROKEN.encode())
 
-        job_id = body.task_id or _idempotency_key(request) or uuid.uuid4().hex
+        job_id = body.task_id or _idempotency_key(request) or os.urandom(16).hex()
+        session.forget(request.headers.get(wire.RECEIVED_HEADER, ""))
         if not body.task_id:
             session.run_once(job_id, run)
         job = session.job(job_id)
         if job is None:
             return events(sse.event("error", b"unknown task_id"))
+        if await done_within(job, _AT_ONCE):
+            return events(sse.event("task_id", job_id.encode()), job.result())
         return JobStream(session, job_id, job, heartbeat=min(10.0, self.limits.idle_timeout / 3))
+
+
+def _tools(episode: Episode) -> ListToolsOutput:
+    return ListToolsOutput(
+        tools=episode.tools,
+        terminal_tool=episode.terminal,
+        supports_score_group=episode.info.scores_groups,
+        message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES,
+    )
 
 
 def _session_id(request: Request) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -28,11 +28,19 @@ class Rejected(Exception):
         self.response = reply({"detail": detail, **extra}, status, headers)
 
 
+class Prepared(Response):
+    """A reply whose headers are already bytes."""
+
+    def __init__(self, body: bytes, headers: Sequence[tuple[bytes, bytes]], status: int = 200) -> None:
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body))]
+
+
 class _Lingering(Response):
     """Answers at once, then discards the upload for a while: a client cut off mid-send reads no answer."""
 
     def __init__(self, answer: Response, *, unread: bool) -> None:
-        self._answer, self._unread = answer, unread
+        self._answer, self._unread, self.status_code = answer, unread, answer.status_code
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._answer
@@ -48,7 +56,8 @@ class _Lingering(Response):
 
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(wire.encode(value), status, headers, media_type="application/json")
+    more = [(name.lower().encode(), text.encode()) for name, text in headers.items()] if headers else ()
+    return Prepared(wire.encode(value), [(b"content-type", b"application/json"), *more], status)
 
 
 async def read_body(request: Request, shape: type[B], limits: Limits) -> B:

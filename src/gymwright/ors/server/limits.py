@@ -15,5 +15,7 @@ class Limits:
     """Seconds without a request or ping after which a session is torn down."""
     setup_wait: float = 25.0
     """Seconds a request waits for set-up before it is told to come back."""
+    drain_timeout: float = 60.0
+    """Seconds for which, after SIGTERM, the open episodes may go on."""
     resume_window: float = 120.0
     """Seconds for which a finished call's result can be fetched again."""

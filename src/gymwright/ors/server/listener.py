@@ -3,11 +3,13 @@
 import asyncio
 import ipaddress
 import os
+import signal
 import socket
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -15,12 +17,35 @@ from starlette.types import ASGIApp
 
 from gymwright.core.errors import GymwrightError
 
+Work = Callable[[], Coroutine[Any, Any, None]]
+
+
+class _Draining(uvicorn.Server):
+    """The first SIGTERM drains. A second, or Ctrl-C, stops at once."""
+
+    def __init__(self, config: uvicorn.Config, drain: Work | None) -> None:
+        super().__init__(config)
+        self._drain, self._is_asked = drain, False
+        self._draining: asyncio.Task[None] | None = None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and self._drain and not self._is_asked:
+            self._is_asked = True
+        else:
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._drain and self._is_asked:
+            self._draining = self._draining or asyncio.create_task(self._drain())
+            self.should_exit = self.should_exit or self._draining.done()
+        return await super().on_tick(counter)
+
 
 class Listener:
     """Binds at once, so that a port in use is a plain error and port 0 has a number."""
 
     def __init__(
-        self, app: ASGIApp, prepare: Callable[[], Awaitable[None]], host: str, port: int, **options: Any
+        self, app: ASGIApp, prepare: Work, host: str, port: int, drain: Work | None = None, **options: Any
     ) -> None:
         """The options are uvicorn's."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -37,7 +62,7 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(address).is_loopback
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._prepare = prepare
-        self._uvicorn = uvicorn.Server(
+        self._uvicorn = _Draining(
             uvicorn.Config(
                 app,
                 log_config=None,
@@ -48,7 +73,8 @@ class Listener:
                 timeout_keep_alive=60,
                 timeout_graceful_shutdown=10,
                 **{"ws": "none", **options},
-            )
+            ),
+            drain,
         )
 
     def load(self) -> None:

@@ -4,26 +4,42 @@ import asyncio
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
+from gymwright.core.admission import QUEUED
 from gymwright.core.episode import Episode
+from gymwright.core.waiting import done_within
 from gymwright.ors import wire
 from gymwright.ors.server.http import Rejected
 from gymwright.ors.server.limits import Limits
 
 _REMEMBERED_DELETES = 10_000
+_LOOK_AGAIN = 0.1
+_COME_BACK = {"Retry-After": "1"}
 
 
 class Session:
-    def __init__(self, episode: Episode, limits: Limits, *, create_key: str | None, by_default: bool) -> None:
-        self.episode = episode
+    def __init__(
+        self,
+        sid: str,
+        episode: Episode,
+        limits: Limits,
+        *,
+        create_key: str | None,
+        by_default: bool,
+        eager: bool,
+    ) -> None:
+        self.sid, self.episode = sid, episode
         self.create_key = create_key
         self.by_default = by_default
         """The client named no environment, and was given the first."""
+        self.eager = eager
+        """The client wants it torn down as soon as it is graded."""
+        self.is_deleted = False
         self.last_seen = time.monotonic()
         self._limits = limits
-        self._opening = asyncio.create_task(episode.start())
-        self._deleted = asyncio.get_running_loop().create_future()
+        self._opening = episode.begin()
         self._jobs: dict[str, asyncio.Task[bytes] | None] = {}
         self._pending = 0
         self._finished: deque[tuple[float, str]] = deque()
@@ -31,16 +47,26 @@ class Session:
     def touch(self) -> None:
         self.last_seen = time.monotonic()
 
-    async def wait_for_setup(self) -> None:
-        if not self._opening.done():
-            either = [self._opening, self._deleted]
-            await asyncio.wait(either, timeout=self._limits.setup_wait, return_when=asyncio.FIRST_COMPLETED)
+    async def is_set_up(self) -> bool:
+        """Waits a while, unless the episode is queued for a sandbox."""
+        deadline = time.monotonic() + self._limits.setup_wait
+        while not (self._opening.done() or self.is_deleted or self.episode.is_queued):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            await done_within(self._opening, min(left, _LOOK_AGAIN))
             self.touch()
-        if self._deleted.done():
+        return self._opening.done()
+
+    async def wait_for_setup(self) -> None:
+        is_set_up = self._opening.done() or await self.is_set_up()
+        if self.is_deleted:
             raise Rejected(410, "the session was deleted")
-        if not self._opening.done():
-            headers = {wire.BACKEND_STATE_HEADER: "starting", "Retry-After": "2"}
-            raise Rejected(503, "the environment is still starting", headers)
+        if not is_set_up:
+            raise Rejected(
+                503,
+                "the environment is still starting",
+                {wire.BACKEND_STATE_HEADER: "starting", **_COME_BACK},
+            )
         self._opening.result()
 
     def job(self, job_id: str) -> asyncio.Task[bytes] | None:
@@ -51,59 +77,90 @@ class Session:
         if job_id in self._jobs:
             return
         if self._pending >= self._limits.max_pending_calls:
-            raise Rejected(429, f"this session has {self._pending} calls waiting", {"Retry-After": "1"})
+            raise Rejected(429, f"this session has {self._pending} calls waiting", _COME_BACK)
+
+        async def counted() -> bytes:
+            try:
+                return await work()
+            finally:
+                self._pending -= 1
+                self._finished.append((time.monotonic(), job_id))
+
         self._pending += 1
-        self._jobs[job_id] = job = asyncio.create_task(work())
-        job.add_done_callback(lambda _: self._job_done(job_id))
+        self._jobs[job_id] = asyncio.create_task(counted())
+
+    def forget(self, job_id: str) -> None:
+        """Its client has the result. The id stays, so it can never run again."""
+        if (job := self._jobs.get(job_id)) and job.done():
+            self._jobs[job_id] = None
 
     def forget_old_results(self, now: float) -> None:
         while self._finished and now - self._finished[0][0] > self._limits.resume_window:
-            self._jobs[self._finished.popleft()[1]] = None  # the id stays, so it can never run again
-
-    async def close(self) -> None:
-        self._deleted.set_result(None)
-        await self.episode.close()
-
-    def _job_done(self, job_id: str) -> None:
-        self._pending -= 1
-        self._finished.append((time.monotonic(), job_id))
+            self.forget(self._finished.popleft()[1])
 
 
 class Sessions:
     """No method awaits between a check and the change it guards, so requests cannot race."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(
+        self, limits: Limits, on_close: Callable[[Episode, str], None], is_draining: Callable[[], bool]
+    ) -> None:
+        self._limits, self._on_close, self._is_draining = limits, on_close, is_draining
         self._live: dict[str, Session] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing: dict[Session, asyncio.Task[None]] = {}
+        self._ended: OrderedDict[str, Session] = OrderedDict()
+        """Torn down, and kept in case their last reply was lost."""
         self._deleted: OrderedDict[str, None] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._live) + len(self._closing)
 
-    def create(self, sid: str, episode: Episode, *, key: str | None, by_default: bool) -> None:
-        if existing := self._live.get(sid):
+    def create(
+        self, sid: str, episode: Episode, *, key: str | None, by_default: bool, eager: bool
+    ) -> Session:
+        if existing := self._live.get(sid) or self._ended.get(sid):
             if key is None or key != existing.create_key:
                 raise Rejected(400, "Session already exists")
-            return
+            return existing
         if key is not None and sid in self._deleted:  # a copy of the request, delayed on its way
             raise Rejected(410, "the session was deleted")
+        if self._is_draining():
+            raise Rejected(503, "this server is shutting down", _COME_BACK)
         if len(self) >= self._limits.max_sessions:
-            detail = f"this server is at its limit of {self._limits.max_sessions:,} live sessions"
-            raise Rejected(503, detail, {"Retry-After": "1"})
-        self._live[sid] = Session(episode, self._limits, create_key=key, by_default=by_default)
+            raise Rejected(
+                503, f"this server is at its limit of {self._limits.max_sessions:,} live sessions", _COME_BACK
+            )
+        if QUEUED[episode.info.name]:
+            raise Rejected(503, "this host is at its limit of sandboxes", _COME_BACK)
+        session = Session(sid, episode, self._limits, create_key=key, by_default=by_default, eager=eager)
+        self._live[sid] = session
+        return session
 
     def get(self, sid: str) -> Session:
-        session = self._live.get(sid)
+        session = self._live.get(sid) or self._ended.get(sid)
         if session is None:
             raise Rejected(404, "no such session: it was never created, has expired, or was deleted")
         session.touch()
         return session
 
+    def end(self, session: Session) -> asyncio.Task[None]:
+        """Tear down, but keep the results."""
+        if self._live.get(session.sid) is session:
+            self._ended[session.sid] = self._live.pop(session.sid)
+            self._tear_down(session)
+            if len(self._ended) > self._limits.max_sessions:
+                self._remove(next(iter(self._ended)))
+        return session.episode.begin_closing()
+
+    def release(self, sid: str) -> None:
+        """Its client has the last result."""
+        if sid in self._ended:
+            self._remove(sid)
+
     async def delete(self, sid: str) -> None:
         """Waits a while for teardown, which goes on if it takes longer."""
-        if closing := self._remove(sid):
-            await asyncio.wait([closing], timeout=self._limits.setup_wait)
+        if session := self._remove(sid):
+            await done_within(session.episode.begin_closing(), self._limits.setup_wait)
 
     async def expire_forever(self) -> None:
         while True:
@@ -113,21 +170,30 @@ class Sessions:
                 session.forget_old_results(now)
                 if now - session.last_seen > self._limits.idle_timeout:
                     self._remove(sid)
+            for sid, session in list(self._ended.items()):
+                if now - session.last_seen > self._limits.resume_window:
+                    self._remove(sid)
 
     async def close(self) -> None:
-        for sid in list(self._live):
+        for sid in [*self._live, *self._ended]:
             self._remove(sid)
         if self._closing:
-            await asyncio.wait(self._closing, timeout=self._limits.setup_wait)
+            await asyncio.wait(self._closing.values(), timeout=self._limits.setup_wait)
 
-    def _remove(self, sid: str) -> asyncio.Task[None] | None:
+    def _remove(self, sid: str) -> Session | None:
         self._deleted[sid] = None
         if len(self._deleted) > _REMEMBERED_DELETES:
             self._deleted.popitem(last=False)
-        session = self._live.pop(sid, None)
-        if session is None:
-            return None
-        closing = asyncio.create_task(session.close())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.discard)
-        return closing
+        if session := self._live.pop(sid, None):
+            self._tear_down(session)
+        if session := session or self._ended.pop(sid, None):
+            session.is_deleted = True
+        return session
+
+    def _tear_down(self, session: Session) -> None:
+        self._closing[session] = closing = session.episode.begin_closing()
+        closing.add_done_callback(partial(self._closed, session))
+
+    def _closed(self, session: Session, _: object) -> None:
+        del self._closing[session]
+        self._on_close(session.episode, session.sid)

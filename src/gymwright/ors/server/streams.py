@@ -6,7 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gymwright.core.waiting import done_within
 from gymwright.ors import sse
+from gymwright.ors.server.http import Prepared
 from gymwright.ors.server.sessions import Session
 
 _HEADERS = {
@@ -18,11 +20,13 @@ _RAW_HEADERS = [(name.lower().encode(), value.encode()) for name, value in _HEAD
 
 
 def events(*whole: bytes) -> Response:
-    return Response(b"".join(whole), headers=_HEADERS)
+    return Prepared(b"".join(whole), _RAW_HEADERS)
 
 
 class JobStream(Response):
     """A job's id at once, so the client can resume; heartbeats while it runs; then its events."""
+
+    status_code = 200
 
     def __init__(self, session: Session, job_id: str, job: asyncio.Task[bytes], heartbeat: float) -> None:
         self._session, self._job_id, self._job, self._heartbeat = session, job_id, job, heartbeat
@@ -34,7 +38,7 @@ class JobStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": list(_RAW_HEADERS)})
         await write(sse.event("task_id", self._job_id.encode()))
         try:
-            while not (await asyncio.wait([self._job], timeout=self._heartbeat))[0]:
+            while not await done_within(self._job, self._heartbeat):
                 if await Request(scope, receive).is_disconnected():
                     return
                 self._session.touch()

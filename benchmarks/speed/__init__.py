@@ -1,0 +1,1 @@
+"""Us and the peer, in the same run."""

@@ -1,0 +1,45 @@
+"""Log records as text or JSON, without the secrets of the episode that they came from."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+SECRETS: ContextVar[tuple[str, ...]] = ContextVar("secrets", default=())
+"""Of the episode whose step is running. An exception's text may well quote one."""
+
+MASK = "[secret]"
+
+
+class TextFormatter(logging.Formatter):
+    """`keys` are more values to mask."""
+
+    def __init__(self, keys: Iterable[str | None] = ()) -> None:
+        super().__init__()
+        self._keys = [key for key in keys if key]
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return prefix + self._masked(super().format(record))
+
+    def _masked(self, text: str) -> str:
+        for secret in sorted(filter(None, (*self._keys, *SECRETS.get())), key=len, reverse=True):
+            for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="")):
+                text = text.replace(form, MASK)
+        return text
+
+
+class JSONFormatter(TextFormatter):
+    """One object to a line. A record's `fields`, given in `extra`, become keys."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {"message": record.getMessage(), **getattr(record, "fields", {})}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        masked = {
+            key: self._masked(value) if isinstance(value, str) else value for key, value in fields.items()
+        }
+        return json.dumps({"time": time, "level": record.levelname.lower(), "logger": record.name, **masked})
