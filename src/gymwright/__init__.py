@@ -1,89 +1,37 @@
 """Build, serve and train on reinforcement-learning environments for language-model agents."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
 
-from gymwright.authoring.decorators import terminal, tool
-from gymwright.authoring.environment import Environment
-from gymwright.authoring.sandbox_tools import SandboxTools
-from gymwright.authoring.toolset import Toolset
-from gymwright.core.blocks import (
-    SUPPORTED_MESSAGE_BLOCK_TYPES,
-    Blocks,
-    ImageBlock,
-    JSONObject,
-    JSONValue,
-    Message,
-    MessageBlocks,
-    ReasoningBlock,
-    Role,
-    TextBlock,
-    ToolCallBlock,
-    ToolResultBlock,
-)
-from gymwright.core.episode import Episode
-from gymwright.core.errors import GymwrightError, ToolError, UnknownTask, Unsupported
-from gymwright.core.gym import Gym, Split
-from gymwright.core.hints import Candidate
-from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
-from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
-from gymwright.core.version import __version__
-from gymwright.grading import Gate, Item, Rubric, Submission
-from gymwright.targets import load
+# A name is imported when it is first used: a command or a worker needs few of them. Types are in the stub.
+_NAMES = {
+    "authoring.decorators": "terminal tool",
+    "authoring.environment": "Environment",
+    "authoring.sandbox_tools": "SandboxTools",
+    "authoring.toolset": "Toolset",
+    "core.episode": "Episode",
+    "core.errors": "GymwrightError ToolError UnknownTask Unsupported",
+    "core.gym": "Gym Split",
+    "core.hints": "Candidate",
+    "core.outcome": "Graded GroupCandidate GroupScore Invalid Outcome Verdict",
+    "core.tools": "ListToolsOutput TerminalToolSpec ToolCall ToolOutput ToolSpec",
+    "core.version": "__version__",
+    "grading": "Gate Item Rubric Submission",
+    "targets": "load",
+    "ors.server": "Limits Server",
+    "core.blocks": "SUPPORTED_MESSAGE_BLOCK_TYPES Blocks ImageBlock JSONObject JSONValue Message "
+    "MessageBlocks ReasoningBlock Role TextBlock ToolCallBlock ToolResultBlock",
+}
+_HOMES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names.split()}
 
-if TYPE_CHECKING:
-    from gymwright.ors.server import Limits, Server
-
-__all__ = [
-    "SUPPORTED_MESSAGE_BLOCK_TYPES",
-    "Blocks",
-    "Candidate",
-    "Environment",
-    "Episode",
-    "Gate",
-    "Graded",
-    "GroupCandidate",
-    "GroupScore",
-    "Gym",
-    "GymwrightError",
-    "ImageBlock",
-    "Invalid",
-    "Item",
-    "JSONObject",
-    "JSONValue",
-    "Limits",
-    "ListToolsOutput",
-    "Message",
-    "MessageBlocks",
-    "Outcome",
-    "ReasoningBlock",
-    "Role",
-    "Rubric",
-    "SandboxTools",
-    "Server",
-    "Split",
-    "Submission",
-    "TerminalToolSpec",
-    "TextBlock",
-    "ToolCall",
-    "ToolCallBlock",
-    "ToolError",
-    "ToolOutput",
-    "ToolResultBlock",
-    "ToolSpec",
-    "Toolset",
-    "UnknownTask",
-    "Unsupported",
-    "Verdict",
-    "__version__",
-    "load",
-    "terminal",
-    "tool",
-]
+__all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in ("Limits", "Server"):
-        raise AttributeError(f"module 'gymwright' has no attribute {name!r}")
-    from gymwright.ors import server  # most programs never serve, and need not wait for uvicorn
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
 
-    return getattr(server, name)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

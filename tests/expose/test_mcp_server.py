@@ -74,10 +74,11 @@ async def test_leaving_is_giving_up_and_only_looking_is_not_stored():
     with server.listen() as url:
         async with Client(f"{url}/mcp") as client:
             await client.list_tools()
+        await lab.until(lambda: not server.live_sessions)
         async with Client(f"{url}/mcp") as client:
             await client.call_tool("pay", {"reward": 0.5})
         await lab.until(lambda: not server.live_sessions)
-    assert [(row.reward, row.stop) for row, _ in stored()] == [(0.5, "agent")]
+    assert [(row.place.task, row.reward, row.stop) for row, _ in stored()] == [(0, 0.5, "agent")]
     assert lab.EVENTS.count("teardown") == 2
 
 
@@ -119,6 +120,7 @@ async def test_what_is_refused_opens_no_session():
         for query, complaint in [
             ("index=8", "no task 8"),
             ("env=x", "no environment"),
+            (f"seed={2**63}", "less than"),
             ("task=1", "it takes env"),
         ]:
             status, text, _ = await post(f"{url}/mcp?{query}", "initialize", HELLO)

@@ -55,19 +55,20 @@ async def test_it_conforms_and_pays_what_gymnasium_pays(name, arguments, act, en
 
 
 async def test_a_task_is_a_seed_and_no_seed_is_in_both_splits():
-    async with game("CartPole-v1#tasks=3") as gym:
+    async with game("CartPole-v1#tasks=3,max_episode_steps=777,note=Mind the gap.") as gym:
         prompts = [(await play(gym, n, [], split)).prompt for split in ("train", "test") for n in range(3)]
         assert len(set(prompts)) == 6
         assert (await play(gym, 1, [])).prompt == prompts[1]
     assert "Push cart to the left" in prompts[0]
-    assert "Version History" not in prompts[0]
+    assert "Mind the gap." in prompts[0]
+    assert "Version History" not in prompts[0] and "777" not in prompts[0]
 
 
 async def test_quitting_can_be_made_to_cost():
     async with game("Taxi-v4#quit_penalty=300") as gym:
         assert gym.info.floor == -300
         assert (await play(gym, 0, [])).reward == -300
-        assert (await play(gym, 0, steps(0, 0))).reward == -302
+        assert (await play(gym, 0, steps(0, 0))).reward == -300
         assert (await play(gym, 0, steps(*[0] * 200))).reward == -200
 
 
@@ -82,10 +83,12 @@ async def test_nested_actions_and_pictures(tmp_path):
         assert await episode.finish() == Graded(5, step_rewards=(5,))
 
 
-async def test_no_reward_and_a_dead_process_are_invalid():
+async def test_no_reward_and_a_dead_process_are_invalid_and_it_is_started_again(caplog):
     async with game("games:Nested-v0") as gym:
         for word in ("null", "nan", "exit"):
             assert isinstance((await play(gym, 0, steps(ACTION, ACTION | {"word": word}))).outcome, Invalid)
+        assert (await play(gym, 0, steps(ACTION))).reward == 5
+    assert "ended with status 1" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,17 @@ async def test_it_connects_again_after_closing_and_after_pickling():
 
 
 @pytest.mark.interop
+async def test_what_an_environment_started_ends_with_it(tmp_path, monkeypatch):
+    starts = "import subprocess; open('child', 'w').write(str(subprocess.Popen(['sleep', '100']).pid))"
+    (tmp_path / "parent.py").write_text(starts)
+    monkeypatch.chdir(tmp_path)
+    async with load("gymnasium:parent:CartPole-v1", python=CLASSIC):
+        child = int((tmp_path / "child").read_text())
+        assert is_alive(child)
+    eventually(lambda: not is_alive(child))
+
+
+@pytest.mark.interop
 def test_the_other_python_ends_when_ours_is_killed():
     with subprocess.Popen([sys.executable, "-c", SCRIPT, CLASSIC], stdout=subprocess.PIPE) as parent:
         host = int(parent.stdout.readline())

@@ -87,14 +87,13 @@ async def test_a_null_reward_or_a_crash_is_never_zero(urls):
     async with load(f"openenv:{urls['obedient']}") as gym:
         for script in (
             [order(done=True)],
-            [order(reward=0), order(done=True)],
+            [order(reward=0.5), order(done=True)],
             [order("crash")],
             [order("misreport")],
         ):
             rollout = await play(gym, 0, script)
             assert isinstance(rollout.outcome, Invalid), script
             assert ANSWER not in str(rollout.messages)
-        assert (await play(gym, 0, [order(reward=0.5), order(done=True)])).reward == 0.5
         assert (await play(gym, 0, [order(reward="much"), order(more=1), order(reward=1)])).reward == 1
         assert (await play(gym, 0, [order()])).outcome == Graded(0, step_rewards=(None,), floored=True)
 
@@ -110,6 +109,13 @@ async def test_a_tools_complaint_is_feedback_and_its_crash_is_invalid(urls):
         ]
         assert isinstance(rollout.outcome, Graded)
         assert isinstance((await play(gym, 0, [("crash", {})])).outcome, Invalid)
+
+
+async def test_errors_can_be_shown_to_the_model(urls):
+    for name, crash in (("obedient", order("crash")), ("toolbox", ("crash", {}))):
+        async with load(f"openenv:{urls[name].replace('http', 'ws')}/ws#show_errors=true") as gym:
+            rollout = await play(gym, 0, [crash])
+        assert isinstance(rollout.outcome, Graded) and ANSWER in rollout.steps[0].output
 
 
 def test_the_audit_finds_that_any_long_message_is_paid(urls):

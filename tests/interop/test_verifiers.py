@@ -70,6 +70,7 @@ async def test_weights_stops_shared_tools_and_faults():
             "echo_agentic_v1",
             "taskset echo_agentic_v1 cannot be played here: its reward wrote_phrase needs a run",
         ),
+        ("measured", "its reward lenient needs a runtime; its metric passed needs a runtime"),
         ("echo_user_sim_v1", "its own EchoUserSimEnv runs the rollouts"),
         ("echo_v1#phrase=hi", "phrase: Extra inputs are not permitted"),
     ],

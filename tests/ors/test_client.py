@@ -15,13 +15,25 @@ from tests.support.proxy import proxy_to
 FAULTS = ["lose request", "lose reply", "bad gateway", "duplicate"]
 
 
+class Unhurried(Exam):
+    """Too slow for its prompt to come with `/create`, or its teardown with `/finish`."""
+
+    async def setup(self):
+        await asyncio.sleep(0.2)
+        await super().setup()
+
+    async def teardown(self):
+        await asyncio.sleep(0.1)
+        await super().teardown()
+
+
 @pytest.mark.parametrize(
     ("route", "fault"),
     [(route, fault) for route in ("create", "messages", "call", "finish", "delete") for fault in FAULTS]
     + [("call", "cut stream"), ("finish", "cut stream")],
 )
 async def test_everything_happens_exactly_once_despite_a_fault(serve, route, fault):
-    server = Server([Exam])
+    server = Server([Unhurried if route in ("messages", "delete") else Exam], limits=Limits(setup_wait=0.15))
     async with proxy_to(serve(server)) as proxy, load(proxy.url) as gym:
         proxy.faults[route] += [fault, fault] if fault != "duplicate" else [fault]
         async with gym.open("train", 0, dense=True) as episode:

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from gymwright import GymwrightError, Limits, Server, load
-from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.listener import Listener, bind
 from gymwright.ors.sse import EventParser
 from tests.support.lab import ANSWER, EVENTS, GATE, SETUP_FAILURES, Exam, Lab, until
 
@@ -272,7 +272,7 @@ async def test_stopping_tears_every_session_down():
 
 async def test_the_app_works_mounted_in_another():
     outer = Starlette(routes=[Mount("/envs", Server([Exam]).app)])
-    with Listener(outer, lambda: asyncio.sleep(0), "127.0.0.1", 0) as url:
+    with Listener(outer, lambda: asyncio.sleep(0), bind("127.0.0.1", 0)) as url:
         async with load(f"{url}/envs/") as gym, gym.open("train", 0) as episode:
             assert (await episode.finish(ANSWER)).reward == 1
 

@@ -1,28 +1,60 @@
 """The `gymwright` command. Exit 0: fine; 1: the thing checked fell short; 2: could not run."""
 
-import logging
+import importlib
 import sys
 from typing import Annotated
 
 import typer
 
-from gymwright.cli.audit import audit
-from gymwright.cli.doctor import doctor
-from gymwright.cli.eval import eval
-from gymwright.cli.export import export
-from gymwright.cli.lock import lock
-from gymwright.cli.new import new
-from gymwright.cli.regrade import regrade
-from gymwright.cli.serve import serve
-from gymwright.cli.signal import signal
-from gymwright.cli.train import train
-from gymwright.cli.view import view
-from gymwright.core.errors import GymwrightError
 from gymwright.core.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (new, serve, eval, audit, signal, regrade, view, export, lock, train, doctor):
-    app.command()(command)
+COMMANDS = {
+    "new": "Write a new environment or task, and check that its reference passes and doing nothing fails.",
+    "serve": "Serve environments over the Open Reward Standard, MCP or OpenEnv.",
+    "eval": "Play a model through an environment, and store every rollout.",
+    "audit": "Attack a grader before a model does. Exits with 1 on a finding.",
+    "signal": "Show which of a run's tasks always pass, always fail, or can teach.",
+    "regrade": "Grade a run again, with no model, and show what changed. The old verdicts are kept.",
+    "view": "Read runs, groups, rollouts and audits in a browser.",
+    "export": "Write a run's rollouts in a form that other tools read.",
+    "lock": "Record what a target is made of. From then on, a run stops if it has drifted.",
+    "train": "Train a model with TRL's GRPOTrainer, and report its held-out reward before and after.",
+    "doctor": "Say which sandboxes work here, which limits they really enforce, and how to mend the rest.",
+}
+"""Each is the function of its name, in the module of its name. Only the one that is run is imported."""
+
+
+def main() -> None:
+    if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
+        _run(sys.argv[1])
+        return
+    app = _app(rich_markup_mode=None)  # Rich takes longer to import than all else that --help does
+    for name, summary in COMMANDS.items():
+        app.command(name, short_help=summary)(lambda: None)
+    app(prog_name="gymwright")
+
+
+def _run(name: str) -> None:
+    from gymwright.cli.process import allow_many_files, log_as_text
+    from gymwright.core.errors import GymwrightError
+
+    logger, app = log_as_text(), _app()
+    allow_many_files()
+    app.command(help=COMMANDS[name])(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    try:
+        app(prog_name="gymwright")
+    except GymwrightError as error:
+        logger.error("%s", error)
+        sys.exit(2)
+    except Exception:
+        logger.exception("could not run")
+        sys.exit(2)
+
+
+def _app(**options: None) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, **options)  # type: ignore[arg-type]
+    app.callback()(_options)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -31,33 +63,9 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
     """Build, serve and train on reinforcement-learning environments for language-model agents."""
-
-
-class _ToStandardError(logging.Handler):
-    """Looks standard error up for each line, since a progress bar redirects it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        print(prefix + self.format(record), file=sys.stderr)
-
-
-def main() -> None:
-    logger = logging.getLogger("gymwright")
-    logger.addHandler(_ToStandardError())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        app(prog_name="gymwright")
-    except GymwrightError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        logger.exception("could not run")
-        sys.exit(2)

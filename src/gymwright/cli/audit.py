@@ -82,7 +82,6 @@ def audit(
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Attack a grader before a model does. Exits with 1 on a finding."""
     from gymwright import audit as auditing
     from gymwright.audit.display import described
     from gymwright.cli.progress import counting

@@ -20,7 +20,6 @@ def doctor(
     clear_cache: Annotated[bool, Option("--clear-cache", help="Remove its cached images instead.")] = False,
     as_json: flags.AsJSON = False,
 ) -> None:
-    """Say which sandboxes work here, which limits they really enforce, and how to mend the rest."""
     name = backend_name(sandbox)
     backend = get_backend(name)
     if clear_cache:

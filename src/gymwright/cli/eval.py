@@ -54,7 +54,6 @@ def eval(
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Play a model through an environment, and store every rollout."""
     from gymwright.cli.progress import RunProgress, described, table
     from gymwright.harness import HarnessSettings, agent_for
     from gymwright.runs import Evaluation, Store, TaskSelection, evaluate

@@ -32,7 +32,6 @@ def export(
     store: flags.StoreFolder = None,
     as_json: flags.AsJSON = False,
 ) -> None:
-    """Write a run's rollouts in a form that other tools read."""
     from gymwright.runs import Store
     from gymwright.runs.export import export as write
 

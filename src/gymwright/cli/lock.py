@@ -29,7 +29,6 @@ def lock(
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Record what a target is made of. From then on, a run stops if it has drifted."""
     from gymwright.tasks.lock import Lock, differences
 
     if not (path := local_path(target)):

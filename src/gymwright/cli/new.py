@@ -36,7 +36,6 @@ def new(
     ] = None,
     sandbox: flags.SandboxName = None,
 ) -> None:
-    """Write a new environment or task, and check that its reference passes and doing nothing fails."""
     flags.use_sandbox(sandbox)
     if from_commit:
         path = _from_commit(path, *from_commit, package or [], image)

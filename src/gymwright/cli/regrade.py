@@ -33,7 +33,6 @@ def regrade(
     python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
 ) -> None:
-    """Grade a run's rollouts again, with no model, and show what changed. The old verdicts are kept."""
     from gymwright import runs
     from gymwright.cli.progress import RunProgress, described, number, table
     from gymwright.runs.origin import origin_of

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from gymwright.cli import flags
+from gymwright.cli.process import log_as_json, log_as_text
 from gymwright.cli.values import read_secrets
 from gymwright.targets import load_all
 
@@ -17,6 +18,11 @@ class Protocol(StrEnum):
     ORS = auto()
     MCP = auto()
     OPENENV = auto()
+
+
+class LogFormat(StrEnum):
+    TEXT = auto()
+    JSON = auto()
 
 
 def serve(
@@ -37,6 +43,12 @@ def serve(
     idle_timeout: Annotated[
         float | None, Option(min=0.1, help="Seconds until a silent session expires.", show_default="900")
     ] = None,
+    drain_timeout: Annotated[
+        float | None, Option(min=0, help="Seconds that open episodes get after SIGTERM.", show_default="60")
+    ] = None,
+    log_format: Annotated[
+        LogFormat, Option(envvar="GYMWRIGHT_LOG_FORMAT", help="json adds a record for each episode.")
+    ] = LogFormat.TEXT,
     store: flags.StoreFolder = None,
     secret: flags.SecretValues = None,
     python: flags.OtherPython = None,
@@ -46,10 +58,11 @@ def serve(
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Serve environments over the Open Reward Standard, MCP or OpenEnv."""
     from gymwright.ors.server import Limits, Server
 
+    (log_as_json if log_format == LogFormat.JSON else log_as_text)([api_key, author_key])
     given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
+    given |= {"drain_timeout": drain_timeout}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
     options |= {"python": python}

@@ -21,7 +21,6 @@ def signal(
     store: flags.StoreFolder = None,
     as_json: flags.AsJSON = False,
 ) -> None:
-    """Show which of a run's tasks always pass, always fail, or can teach."""
     from gymwright.runs import Store, TaskSelection, signal_of
 
     with Store(store, create=False) as kept:

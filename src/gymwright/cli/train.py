@@ -64,7 +64,6 @@ def train(
     allow_env: flags.AllowEnv = None,
     skip_unsupported: flags.SkipUnsupported = False,
 ) -> None:
-    """Train a model with TRL's GRPOTrainer, and report its held-out reward before and after."""
     from gymwright.runs.store import DEFAULT_FOLDER
     from gymwright.trl import training
 

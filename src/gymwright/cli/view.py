@@ -25,7 +25,6 @@ def view(
     ] = None,
     open_browser: Annotated[bool, Option("--open", help="Open it in a browser.")] = False,
 ) -> None:
-    """Read runs, groups, rollouts and audits in a browser."""
     from gymwright.runs import Store
     from gymwright.viewer import Viewer
 

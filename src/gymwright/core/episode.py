@@ -283,7 +283,7 @@ class Episode:
         if self._last_by_default and not graded.verdicts and sum(map(bool, self.step_rewards)) > 1:
             self._warn(
                 "%s gave several non-zero step rewards, and only the last one counts. If they add up, set "
-                'dense_rewards = True on the environment, or pass reward="sum".',
+                'dense_rewards = True on the environment, or pass reward="sum" (--reward sum).',
                 self.info.name,
             )
 

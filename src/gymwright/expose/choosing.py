@@ -1,6 +1,7 @@
 """Which task a client plays. These protocols need not name one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from gymwright.core.errors import UnknownTask
 from gymwright.core.gym import Gym
@@ -10,16 +11,40 @@ from gymwright.core.world import TaskRef
 class Chooser:
     def __init__(self) -> None:
         self._dealt: Counter[tuple[Gym, str]] = Counter()
+        self._unplayed: defaultdict[tuple[Gym, str], list[int]] = defaultdict(list)
 
     async def choose(self, gym: Gym, split: str | None, index: int | None, seed: int | None) -> TaskRef:
         """With no index the seed decides, so that a group gets one task. With neither, tasks go in turn."""
         split = await split_of(gym, split)
-        if index is None:
+        if index is None and seed is None and (unplayed := self._unplayed[gym, split]):
+            index = unplayed.pop(0)
+        elif index is None:
             if not (count := await gym.num_tasks(split)):
                 raise UnknownTask(f"{gym.info.name} has no tasks in {split!r}")
             index = (self._dealt[gym, split] if seed is None else seed) % count
             self._dealt[gym, split] += seed is None
         return TaskRef(split, await gym.locate(split, index))
+
+    def give_back(self, gym: Gym, task: TaskRef) -> None:
+        self._unplayed[gym, task.split].append(task.position)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a client asked for."""
+
+    chooser: Chooser
+    gym: Gym
+    split: str
+    index: int | None
+    seed: int | None
+
+    async def take(self) -> TaskRef:
+        return await self.chooser.choose(self.gym, self.split, self.index, self.seed)
+
+    def give_back(self, task: TaskRef) -> None:
+        if self.index is None and self.seed is None:
+            self.chooser.give_back(self.gym, task)
 
 
 async def split_of(gym: Gym, split: str | None) -> str:

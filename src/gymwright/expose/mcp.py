@@ -5,7 +5,7 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from mcp.server.runner import serve_loop
 from mcp.server.streamable_http import MCP_SESSION_ID_HEADER, StreamableHTTPServerTransport
 from mcp.server.transport_security import RequestBodyLimitMiddleware
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -24,7 +24,7 @@ from gymwright.core.errors import UnknownTask
 from gymwright.core.gym import Gym
 from gymwright.core.world import Secrets
 from gymwright.expose.archive import Archive
-from gymwright.expose.choosing import Chooser, split_of
+from gymwright.expose.choosing import Choice, Chooser, split_of
 from gymwright.expose.mcp_session import Session
 from gymwright.expose.origins import refuse_other_sites
 from gymwright.ors.server.base import GymServer
@@ -40,7 +40,7 @@ class _Query(BaseModel, extra="forbid"):
     env: str | None = None
     split: str | None = None
     index: int | None = None
-    seed: int | None = None
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
 
 
 class MCPServer(GymServer):
@@ -115,9 +115,9 @@ class MCPServer(GymServer):
         if asked.index is not None:
             await gym.locate(split, asked.index)
         assert self._archive
-        choose = partial(self._chooser.choose, gym, split, asked.index, asked.seed)
+        choice = Choice(self._chooser, gym, split, asked.index, asked.seed)
         visible = partial(self._access.visible, request=request)
-        return Session(gym, choose, asked.seed, self._secrets, self._archive, visible)
+        return Session(choice, self._secrets, self._archive, visible)
 
     async def _open(self, session: Session) -> StreamableHTTPServerTransport:
         name, ready = uuid.uuid4().hex, asyncio.Event()
@@ -172,10 +172,12 @@ class _Handled(Response):
             await RequestBodyLimitMiddleware(self._transport.handle_request, self._max_bytes)(
                 scope, receive, watched
             )
+        except asyncio.CancelledError:  # the server is stopping, and uvicorn would print it as a crash
+            with suppress(RuntimeError):
+                await _error(503, "this server is shutting down")(scope, receive, send)
         finally:
-            if (
-                self._is_first and self.status_code >= 400
-            ):  # it was no `initialize`, so no client knows this session
+            # A first request that was no `initialize` leaves a session that no client knows.
+            if self._is_first and self.status_code >= 400:
                 await self._transport.terminate()
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from mcp import MCPError, types
@@ -11,12 +11,12 @@ from mcp.server.lowlevel import Server
 from gymwright.core.blocks import Block, ImageBlock, flatten
 from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import GymwrightError
-from gymwright.core.gym import Gym
 from gymwright.core.outcome import Invalid, Outcome
 from gymwright.core.tools import ToolOutput
 from gymwright.core.version import __version__
-from gymwright.core.world import EpisodeRequest, Secrets, TaskRef
+from gymwright.core.world import EpisodeRequest, Secrets
 from gymwright.expose.archive import Archive
+from gymwright.expose.choosing import Choice
 from gymwright.expose.seat import NO_ARGUMENTS, Seat
 from gymwright.ors import wire
 
@@ -35,21 +35,19 @@ class Session:
 
     def __init__(
         self,
-        gym: Gym,
-        choose: Callable[[], Awaitable[TaskRef]],
-        seed: int | None,
+        choice: Choice,
         secrets: Secrets,
         archive: Archive,
         visible: Callable[[Outcome], Outcome],
     ) -> None:
-        self._gym, self._choose, self._seed, self._secrets = gym, choose, seed, secrets
+        self._choice, self._gym, self._seed, self._secrets = choice, choice.gym, choice.seed, secrets
         self._archive, self._visible = archive, visible
         self._starting: asyncio.Task[Seat] | None = None
         self._storing: asyncio.Task[int] | None = None
         self._calls: set[asyncio.Task[Any]] = set()
-        self._has_played = False
+        self._has_played = self._server_stops = False
         self.server: Server[Any] = Server(
-            gym.info.name,
+            self._gym.info.name,
             version=__version__,
             instructions=_INSTRUCTIONS,
             on_list_tools=self._list_tools,
@@ -65,15 +63,15 @@ class Session:
         await asyncio.wait([self._starting])
         if self._starting.exception():
             return None
-        seat = self._starting.result()
+        seat, self._server_stops = self._starting.result(), server_stops
+        if not (self._has_played or self._storing):
+            self._choice.give_back(self._task)
         try:
             if server_stops:
                 await seat.episode.close(grace=0)
             await asyncio.gather(*self._calls, return_exceptions=True)
             if self._has_played and not self._storing:
-                if server_stops:
-                    seat.recording.abandon(Invalid("the server stopped before the episode ended"))
-                else:
+                if not server_stops:
                     await seat.give_up()
                 await self._store(seat)
         except GymwrightError as error:
@@ -141,7 +139,7 @@ class Session:
         return seat
 
     async def _start(self) -> Seat:
-        self._task = await self._choose()
+        self._task = await self._choice.take()
         self._seed = self._gym.seed_for(self._task, 0) if self._seed is None else self._seed
         episode = self._gym.episode(EpisodeRequest(self._task, self._seed, self._secrets))
         seat = Seat(episode, {"model": "mcp"}, keep_state=True)
@@ -156,6 +154,8 @@ class Session:
 
     def _store(self, seat: Seat) -> "asyncio.Task[int]":
         assert self._seed is not None
+        if self._server_stops and not self._storing and seat.recording.rollout.reward is None:
+            seat.recording.abandon(Invalid("the server stopped before the episode ended"))
         self._storing = self._storing or asyncio.create_task(
             self._archive.add(self._gym, self._task, self._seed, seat.recording.rollout)
         )

@@ -3,10 +3,12 @@
 Until the version is checked, this must run on any Python 3, and so uses no newer syntax.
 """
 
+import atexit
 import importlib.util
 import json
 import logging
 import os
+import socket
 import sys
 import threading
 from contextlib import contextmanager
@@ -24,6 +26,7 @@ STOP_GRACE = 10
 
 def main() -> None:
     del sys.path[0]  # this folder, whose modules have the frameworks' names
+    atexit.register(_end_group)  # the first to be registered runs last
     order = json.loads(sys.stdin.readline())
     orders = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or an environment's own commands could read ours
@@ -32,9 +35,9 @@ def main() -> None:
     os.set_inheritable(order["answer_to"], False)
     with os.fdopen(order["answer_to"], "w", buffering=1) as answers:
         try:
-            with _listener(order) as url:
+            with _listener(order):
                 ready.set()
-                print(json.dumps({"url": url}), file=answers)
+                print(json.dumps({"ready": True}), file=answers)
                 told_to_stop.wait()
         except Exception as error:
             is_ours = any(kind.__name__ == "GymwrightError" for kind in type(error).__mro__)
@@ -47,7 +50,15 @@ def _watch(orders: Any, told_to_stop: threading.Event, ready: threading.Event) -
     orders.readline()
     told_to_stop.set()
     threading.Event().wait(STOP_GRACE if ready.is_set() else 0)
-    os.killpg(0, 9)  # the group is this process and whatever it started
+    _end_group()
+
+
+def _end_group() -> None:
+    """This process, and whatever it started."""
+    try:
+        sys.stdout.flush()
+    finally:
+        os.killpg(0, 9)
 
 
 def _listener(order: Any) -> "Listener":
@@ -65,7 +76,9 @@ def _listener(order: Any) -> "Listener":
         target = ForeignTarget(**order["target"])
         if any(str(file).endswith(".parquet") for file in target.written.values()):
             _import_if_there("pyarrow.parquet")
-        listener = Server([target.adapter()], limits=Limits(max_body_bytes=2**28), **order["keys"]).listen()
+        server = Server([target.adapter()], limits=Limits(max_body_bytes=2**28), **order["keys"])
+        (bound := socket.socket(fileno=order["socket"])).set_inheritable(False)
+        listener = server.listen_on(bound)
         listener.load()
     logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the parent reports each failure
     return listener

@@ -50,6 +50,8 @@ def _message(item: Mapping[str, Any]) -> Message:
         return _result(item["tool_call_id"], item["content"])
     if role not in ("system", "developer", "user", "assistant"):
         raise ValueError(f"a message of the prompt has the role {role!r}")
+    if role != "assistant" and item.get("content") is None:
+        raise ValueError(f"a {role} message of the prompt has no content")
     calls = [_call(call["id"], call.get("function", call)) for call in item.get("tool_calls") or ()]
     blocks = [*blocks_of(item.get("content")), *calls]
     return Message(role="system" if role == "developer" else role, blocks=blocks)

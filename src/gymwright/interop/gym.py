@@ -104,6 +104,10 @@ class ForeignGym(Gym):
             **said,
         }
         self.info = GymInfo(**fields | {"name": fields["name"].lower()})
+        if self.info.floor >= self.info.maximum:
+            raise DeclarationError(
+                f"the floor {self.info.floor:g} must be below the maximum {self.info.maximum:g}"
+            )
 
     def _digest(self, framework: ModuleType, environment: type) -> str | None:
         """Of the framework's version, the Python files beside the class, the settings and the rows."""
@@ -115,7 +119,13 @@ class ForeignGym(Gym):
         except (OSError, TypeError, KeyError):
             return None
         rows = [tasks.digest for tasks in self._splits.values() if isinstance(tasks, Rows)]
-        settings = [self.target.address, self.target.own_settings, self.settings.floor, self.settings.dense]
+        settings = [
+            self.target.address,
+            self.target.own_settings,
+            self.settings.floor,
+            self.settings.dense,
+            self.settings.show_errors,
+        ]
         return digest_of([getattr(framework, "__version__", ""), sources, settings, rows])
 
     async def _read_rows(self, check: Check) -> None:

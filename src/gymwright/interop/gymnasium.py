@@ -8,7 +8,7 @@ from typing import Any
 from gymwright.authoring.toolbox import no_such_tool
 from gymwright.core.blocks import Block, JSONObject, TextBlock, user_turn
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
-from gymwright.core.outcome import is_reward
+from gymwright.core.outcome import Graded, is_reward
 from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
 from gymwright.core.warn import WarnOnce
@@ -30,6 +30,7 @@ class GymnasiumGym(ForeignGym):
         self._gymnasium = await run_alone(import_framework, "gymnasium", "gymnasium")
         self._id = await run_alone(import_own_module, self.target.address)
         self._arguments = self.target.own_settings
+        self._note = self._arguments.pop("note", "")
         self.quit_penalty = self._arguments.pop("quit_penalty", 0)
         if not (is_reward(self.quit_penalty) and self.quit_penalty >= 0):
             raise DeclarationError(f"quit_penalty is a number from 0 up, and not {self.quit_penalty!r}")
@@ -58,9 +59,7 @@ class GymnasiumGym(ForeignGym):
             "additionalProperties": False,
         }
         self.shared_tools = [ToolSpec(name="step", description="Take one action.", input_schema=schema)]
-        self.rules = _rules(kind) or f"You are playing {self._id}."
-        if changed := {name: value for name, value in self._arguments.items() if name != "render_mode"}:
-            self.rules += f"\n\nThis game was set up with {changed}."
+        self.rules = f"{_rules(kind) or f'You are playing {self._id}.'}\n\n{self._note}".strip()
         floor = float(-self.quit_penalty)
         maximum = float(threshold) if threshold is not None and threshold > floor else 1.0
         self._describe(
@@ -77,7 +76,6 @@ class _World(World):
     def __init__(self, gym: GymnasiumGym, request: EpisodeRequest) -> None:
         self._gym, self._request, self._worker = gym, request, Worker()
         self._environment: Any = None
-        self._earned = 0.0
 
     async def start(self) -> Opening:
         task = await self._gym.task_of(self._request)
@@ -94,16 +92,9 @@ class _World(World):
         )
         return output
 
-    async def grade(self, message: str, last_call: ToolOutput | None) -> float | None:
-        if last_call is None and self._gym.quit_penalty:
-            return float(-self._gym.quit_penalty)
-        if last_call is None and self._earned < 0:
-            self._gym.warn(
-                "%s: steps cost reward, so an agent gains by stopping early; add #quit_penalty=N to the "
-                "target, with N above what a whole episode can cost",
-                self._gym.info.name,
-            )
-        return None
+    async def grade(self, message: str, last_call: ToolOutput | None) -> Graded | None:
+        """The same however late it stops. If steps counted too, the sooner would be the better."""
+        return Graded(-self._gym.quit_penalty) if last_call is None and self._gym.quit_penalty else None
 
     async def close(self) -> None:
         try:
@@ -128,7 +119,12 @@ class _World(World):
         observation, reward, terminated, truncated, _ = self._environment.step(action)
         if reward is None:
             raise Breakage("the environment gave no reward")
-        self._earned += float(reward)
+        if reward < 0 and not self._gym.quit_penalty:
+            self._gym.warn(
+                "%s has negative rewards, so an agent may gain by stopping early; add #quit_penalty=N to the "
+                "target, with N above what a whole episode can cost",
+                self._gym.info.name,
+            )
         self.truncated = bool(truncated and not terminated)
         ending = " The episode is over." if terminated else " Time is up." if truncated else ""
         return ToolOutput(

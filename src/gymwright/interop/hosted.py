@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import logging
 import os
 import secrets
 import signal
 import site
+import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,9 @@ from gymwright.core.errors import GymwrightError
 from gymwright.core.hints import AuditHints
 from gymwright.interop.target import ForeignTarget
 from gymwright.ors.client import Endpoint, RemoteGym
+from gymwright.ors.server.listener import bind
+
+logger = logging.getLogger(__name__)
 
 STOP_GRACE = 15.0
 
@@ -30,6 +36,8 @@ class HostedGym(RemoteGym):
         self._target = target
         self._python = Path(python, "bin/python") if Path(python).is_dir() else Path(python)
         self._host: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None
+        self._keeping: asyncio.Task[None] | None = None
         self._connecting = asyncio.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,9 +45,17 @@ class HostedGym(RemoteGym):
 
     async def connect(self) -> None:
         async with self._connecting:
-            if self._host is None:
+            if self._socket is None:
+                # Ours, so that requests wait at the same address while a host that has died is replaced.
+                self._socket = bind("127.0.0.1", 0)
+                url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
+                self._endpoint = Endpoint(
+                    url, api_key=secrets.token_urlsafe(), author_key=secrets.token_urlsafe()
+                )
+                ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+                self._keeping = asyncio.create_task(self._keep_hosting(ready))
                 try:
-                    self._endpoint = await self._start()
+                    await ready
                 except BaseException:
                     await self._stop(grace=0)
                     raise
@@ -54,32 +70,48 @@ class HostedGym(RemoteGym):
     async def audit_hints(self, split: str, index: int) -> AuditHints:
         return AuditHints(is_local=True)
 
-    async def _start(self) -> Endpoint:
+    async def _keep_hosting(self, ready: "asyncio.Future[None]") -> None:
+        try:
+            while True:
+                await self._host_once(ready)
+                status = await self._end_host(grace=0)
+                logger.warning("%s ended with status %s; its open episodes are lost", self._python, status)
+        except GymwrightError as error:
+            if not ready.done():
+                ready.set_exception(error)
+            elif self._socket:
+                logger.error("cannot start %s again: %s", self._target, error)
+                self._socket.close()
+
+    async def _host_once(self, ready: "asyncio.Future[None]") -> None:
         """Keys go by a pipe, since any user can read a command line. So does the answer: frameworks print."""
-        api_key, author_key = secrets.token_urlsafe(), secrets.token_urlsafe()
+        assert self._socket
         reading, writing = os.pipe()
-        with open(reading, "rb") as answers:  # noqa: ASYNC230, PTH123
+        async with _lines_from(reading) as answers:
             try:
-                self._host = host = self._spawn(writing)
+                self._host = host = self._spawn([writing, self._socket.fileno()])
             finally:
                 os.close(writing)
             order = {
                 "target": asdict(self._target) | {"api_key": None, "author_key": None},
-                "keys": {"api_key": api_key, "author_key": author_key},
+                "keys": {"api_key": self._endpoint.api_key, "author_key": self._endpoint.author_key},
                 "answer_to": writing,
+                "socket": self._socket.fileno(),
                 "lent": [*site.getsitepackages(), *(path for path in sys.path if path.endswith("-packages"))],
             }
             assert host.stdin
             with suppress(BrokenPipeError):
                 host.stdin.write(json.dumps(order).encode() + b"\n")
-            answer = json.loads(await _line_from(answers) or b"{}")
-        if "url" not in answer:
-            raise GymwrightError(
-                answer.get("error") or f"{self._python} ended before it served {self._target}"
-            )
-        return Endpoint(answer["url"], api_key=api_key, author_key=author_key)
+            answer = json.loads(await answers.readline() or b"{}")
+            if "ready" not in answer:
+                raise GymwrightError(
+                    answer.get("error") or f"{self._python} ended before it served {self._target}"
+                )
+            if not ready.done():
+                ready.set_result(None)
+            await answers.read()  # which ends when the host does
 
-    def _spawn(self, answer_to: int) -> "subprocess.Popen[bytes]":
+    def _spawn(self, descriptors: list[int]) -> "subprocess.Popen[bytes]":
         variables = {name: value for name, value in os.environ.items() if name not in _OUR_VARIABLES}
         variables["PATH"] = os.pathsep.join([str(self._python.parent), os.environ.get("PATH", os.defpath)])
         try:
@@ -89,7 +121,7 @@ class HostedGym(RemoteGym):
                 stdout=2,  # standard output is the report's
                 bufsize=0,
                 env=variables,
-                pass_fds=[answer_to],
+                pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is ours to handle: the episodes must close first
             )
         except OSError as error:
@@ -98,23 +130,36 @@ class HostedGym(RemoteGym):
             ) from None
 
     async def _stop(self, grace: float) -> None:
+        if self._keeping:
+            self._keeping.cancel()
+        bound, self._socket = self._socket, None
+        with bound or nullcontext():
+            await self._end_host(grace)
+
+    async def _end_host(self, grace: float) -> int | None:
         host, self._host = self._host, None
-        if host and host.stdin:
-            with suppress(BrokenPipeError), host.stdin:
-                host.stdin.write(b"stop\n")  # closing is not enough where a fork of ours holds the pipe too
-            try:
+        if not (host and host.stdin):
+            return None
+        with suppress(BrokenPipeError), host.stdin:
+            host.stdin.write(b"stop\n")  # closing is not enough where a fork of ours holds the pipe too
+        try:
+            if grace:
                 await asyncio.to_thread(host.wait, grace)
-            except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired:
+            logger.warning("%s did not stop, and is killed", self._python)
+        if host.returncode is None:
+            with suppress(ProcessLookupError):
                 os.killpg(host.pid, signal.SIGKILL)
-                host.wait()
+        return host.wait()
 
 
-async def _line_from(pipe: Any) -> bytes:
+@asynccontextmanager
+async def _lines_from(descriptor: int) -> AsyncIterator[asyncio.StreamReader]:
     reader = asyncio.StreamReader()
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), pipe
+        lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(descriptor, "rb")
     )
     try:
-        return await reader.readline()
+        yield reader
     finally:
         transport.close()

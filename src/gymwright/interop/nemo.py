@@ -100,7 +100,8 @@ class _VerifiedWorld(World):
             body = await self._session.post(f"/{quote(tool.name, safe='')}", arguments)
         except ErrorReply as error:
             # 404 too: some rows offer tools that no route runs, and only the call is judged.
-            if error.status < 500 and error.status not in (401, 403, 408, 429):
+            is_shown = error.status < 500 or (error.status == 500 and self._gym.settings.show_errors)
+            if is_shown and error.status not in (401, 403, 408, 429):
                 return ToolOutput.of(error.body.decode(errors="replace"), is_error=True)
             if refusal := misuse(tool, arguments):
                 return ToolOutput.of(refusal.text, is_error=True)

@@ -45,9 +45,10 @@ class OpenEnvGym(ServedGym):
 
         if self._own:
             return OwnWorld(self._sockets, reset, request, self._name)
+        shown = self.settings.show_errors
         if self._step_tool:
-            return ActionWorld(self._sockets, reset, self._about, self._step_tool)
-        return ToolWorld(self._sockets, reset, self._about)
+            return ActionWorld(self._sockets, reset, self._about, self._step_tool, show_errors=shown)
+        return ToolWorld(self._sockets, reset, self._about, show_errors=shown)
 
     async def tools(self) -> ListToolsOutput:
         return self._own or await super().tools()

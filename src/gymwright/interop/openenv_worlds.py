@@ -42,9 +42,9 @@ class SocketWorld(World):
 
 
 class _ForeignWorld(SocketWorld):
-    def __init__(self, sockets: Sockets, reset: Reset, about: str) -> None:
+    def __init__(self, sockets: Sockets, reset: Reset, about: str, *, show_errors: bool) -> None:
         super().__init__(sockets, reset)
-        self._about, self._has_paid = about, False
+        self._about, self._show_errors = about, show_errors
 
     @abstractmethod
     async def _find_tools(self) -> list[ToolSpec]: ...
@@ -66,9 +66,15 @@ class _ForeignWorld(SocketWorld):
             return no_such_tool(name)
         try:
             return await self._call(tool, arguments)
-        except Breakage:
+        except Breakage as breakage:
             if not self._socket.is_lost and (refusal := misuse(tool, arguments)):
                 return refusal
+            if (
+                self._show_errors
+                and isinstance(breakage, ErrorMessage)
+                and breakage.code == "EXECUTION_ERROR"
+            ):
+                return ToolOutput.of(str(breakage.fields.get("message")), is_error=True)
             raise
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> None:
@@ -77,16 +83,22 @@ class _ForeignWorld(SocketWorld):
 
     def _output(self, reply: JSONObject, blocks: list[Block], *, is_error: bool = False) -> ToolOutput:
         reward, done = reply.get("reward"), bool(reply.get("done"))
-        if done and reward is None and not self._has_paid:
+        if done and reward is None:
             raise Breakage("the environment ended the episode with a null reward")
-        self._has_paid = self._has_paid or bool(reward)
         number = None if reward is None else float(reward)
         return ToolOutput(blocks=blocks, reward=number, finished=done, is_error=is_error)
 
 
 class ActionWorld(_ForeignWorld):
-    def __init__(self, sockets: Sockets, reset: Reset, about: str, tool: ToolSpec) -> None:
-        super().__init__(sockets, reset, f"{about}\nAct by calling `step`. This is what you see:".strip())
+    def __init__(
+        self, sockets: Sockets, reset: Reset, about: str, tool: ToolSpec, *, show_errors: bool
+    ) -> None:
+        super().__init__(
+            sockets,
+            reset,
+            f"{about}\nAct by calling `step`. This is what you see:".strip(),
+            show_errors=show_errors,
+        )
         self._tool = tool
 
     async def _find_tools(self) -> list[ToolSpec]:
@@ -116,7 +128,8 @@ class ToolWorld(_ForeignWorld):
         result, error = reply["observation"].get("result"), reply["observation"].get("error")
         if error:
             why = str(error.get("message"))
-            if error.get("error_type") in ("timeout", "transport_error") or why.startswith(_FASTMCP_CRASH):
+            has_crashed = why.startswith(_FASTMCP_CRASH) and not self._show_errors
+            if has_crashed or error.get("error_type") in ("timeout", "transport_error"):
                 cause = f"tool {tool.name!r} failed on the server"
                 raise Breakage(f"{cause}: {why}", cause)
             return self._output(reply, blocks_of(why), is_error=True)

@@ -18,6 +18,10 @@ Check = Callable[[JSONObject], bool]
 """Whether a row is wanted. Raises `ValueError`, with the reason, for one that cannot be played."""
 
 
+class NoRows(DeclarationError):
+    pass
+
+
 class Rows:
     """Kept as JSON, so each episode gets a copy that it may change. Making one blocks."""
 
@@ -29,7 +33,7 @@ class Rows:
         except OSError as error:
             raise GymwrightError(f"cannot read {file}: {error.strerror}") from error
         if not self._lines:
-            raise DeclarationError(f"{file} holds no rows for this environment")
+            raise NoRows(f"{file} holds no rows for this environment")
 
     def __len__(self) -> int:
         return len(self._lines)

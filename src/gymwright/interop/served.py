@@ -1,5 +1,6 @@
 """A framework that is reached over HTTP, and so need not be installed here."""
 
+import re
 from abc import abstractmethod
 from typing import Any
 
@@ -19,7 +20,8 @@ class ServedGym(ForeignGym):
         """Like `_connect`, with `transport` open."""
 
     async def _connect(self) -> None:
-        url, key = checked_url(self.target.address), self.target.api_key
+        address = re.sub(r"^ws(s?://.*?)(/ws)?/?$", r"http\1", self.target.address)
+        url, key = checked_url(address), self.target.api_key
         keys = {"Authorization": key and f"Bearer {key}", wire.AUTHOR_KEY_HEADER: self.target.author_key}
         self.transport = Transport(
             url, {name: text for name, text in keys.items() if text}, keeps_cookies=False

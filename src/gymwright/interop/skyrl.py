@@ -1,6 +1,7 @@
 """SkyRL Gym: a row gives the prompt, and the environment reads the model's text, turn by turn."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from gymwright.authoring.toolbox import no_such_tool
@@ -11,6 +12,7 @@ from gymwright.core.tools import ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, World
 from gymwright.interop.chat import blocks_of, messages_of
 from gymwright.interop.gym import ForeignGym, import_framework, import_own_module
+from gymwright.interop.rows import NoRows
 from gymwright.interop.turns import TurnWorld
 
 
@@ -23,7 +25,10 @@ class SkyRLGym(ForeignGym):
                 f"SkyRL Gym has no environment {self._id!r}; it has {', '.join(known)}. "
                 f"For one of your own, write skyrl:MODULE:{self._id}"
             )
-        await self._read_rows(self._is_wanted)
+        try:
+            await self._read_rows(lambda row: row.get("env_class") in (None, self._id) and _is_playable(row))
+        except NoRows:  # such as gsm8k's rows, for gsm8k_multi_turn
+            await self._read_rows(partial(_is_of_one_kind, set()))
         kind, silence = await run_alone(self._try_silence, next(iter(self._splits.values()))[0])
         digest = self._digest(self._skyrl, kind)
         self._describe(
@@ -42,16 +47,6 @@ class SkyRLGym(ForeignGym):
         if "max_turns" in config:
             extras["max_turns"] = config.pop("max_turns")
         return self._skyrl.make(self._id, env_config=OmegaConf.create(config), extras=extras)
-
-    def _is_wanted(self, row: JSONObject) -> bool:
-        """One file may feed several environments."""
-        named, known = row.get("env_class"), self._skyrl.envs.registration.registry
-        if isinstance(named, str) and named != self._id and named in known and not self._id.startswith(named):
-            return False
-        if not row.get("prompt"):
-            raise ValueError(f"it has no prompt; its columns are {', '.join(row) or 'none'}")
-        messages_of(row["prompt"])
-        return True
 
     def _try_silence(self, row: JSONObject) -> tuple[type, float]:
         """SkyRL declares no floor, so ask what an empty reply earns. A bad row or setting shows now, too."""
@@ -96,6 +91,19 @@ class _World(TurnWorld):
                 await self._worker.run(self._environment.close)
         finally:
             self._worker.close()
+
+
+def _is_playable(row: JSONObject) -> bool:
+    if not row.get("prompt"):
+        raise ValueError(f"it has no prompt; its columns are {', '.join(row) or 'none'}")
+    return bool(messages_of(row["prompt"]))
+
+
+def _is_of_one_kind(seen: set[str], row: JSONObject) -> bool:
+    seen.add(str(row.get("env_class")))
+    if len(seen) > 1:
+        raise ValueError(f"the rows are for {' and '.join(sorted(seen))}, and none is for this environment")
+    return _is_playable(row)
 
 
 def _conversation(row: JSONObject) -> Any:

@@ -49,6 +49,8 @@ class Settings(BaseModel, frozen=True):
     floor: FiniteFloat | None = None
     maximum: FiniteFloat | None = None
     dense: bool | None = None
+    show_errors: bool = False
+    """A tool's exception is feedback for the model, as in its framework, and not breakage."""
 
 
 @dataclass(frozen=True)

@@ -158,13 +158,15 @@ class _World(World):
         }
         self._add({"role": "assistant", "tool_calls": [call]}, sampled=True)
         if holder := self._holders.get(name):
-            output = await holder.call(name, arguments, self._trace)
+            output = await holder.call(
+                name, arguments, self._trace, show_errors=self._gym.settings.show_errors
+            )
         else:
             output = ToolOutput.of(no_such_tool(name).text, is_error=True)
         self._add(
             {"role": "tool", "tool_call_id": call["id"], "name": name, "content": _content(output.blocks)}
         )
-        return output.model_copy(update={"finished": not output.is_error and await self._is_stopped()})
+        return output.model_copy(update={"finished": await self._is_stopped()})
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> Graded:
         if last_call is None:

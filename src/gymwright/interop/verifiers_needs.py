@@ -38,10 +38,13 @@ def _of_task(task: Any) -> Iterator[str]:
     rewards |= {judge.reward_name: judge.score for judge in task.plugged_judges()}
     if not rewards and type(task).score is Task.score:
         yield "it has no reward"
-    for name, reward in rewards.items():
-        runtime = inspect.signature(reward).parameters.get("runtime")
-        if runtime and runtime.default is inspect.Parameter.empty:
-            yield f"its reward {name} needs a runtime"
+    # A reward may read a metric, so one that is skipped would pass for a low score.
+    signals = {f"reward {name}": reward for name, reward in rewards.items()}
+    signals |= {f"metric {metric.__name__}": metric for metric in task.hooks("metric")}
+    for name, signal in signals.items():
+        runtime = inspect.signature(signal).parameters.get("runtime")
+        if runtime and (runtime.default is inspect.Parameter.empty or _reads(signal, "runtime")):
+            yield f"its {name} needs a runtime"
     for hook in (task.setup, task.finalize):
         if _reads(hook, "runtime"):
             yield f"its {hook.__name__} needs a runtime"

@@ -42,7 +42,7 @@ class Toolsets:
         if self._living:
             await self._living
 
-    async def call(self, name: str, arguments: JSONObject, trace: Any) -> ToolOutput:
+    async def call(self, name: str, arguments: JSONObject, trace: Any, *, show_errors: bool) -> ToolOutput:
         """As under Verifiers, the trace's state changes only if the call succeeds."""
         from mcp.server.mcpserver.exceptions import ToolError
 
@@ -51,7 +51,7 @@ class Toolsets:
         try:
             result = await server.call_tool(own_name, dict(arguments))
         except ToolError as error:
-            if not _is_feedback(cause := error.__cause__ or error, ToolError):
+            if not (_is_feedback(cause := error.__cause__ or error, ToolError) or show_errors):
                 what = f"tool {name!r} raised {type(cause).__name__}"
                 raise Breakage(f"{what}: {cause}", what) from error
             return ToolOutput.of(str(error), is_error=True)

@@ -17,7 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from gymwright.core.errors import GymwrightError
-from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.listener import Listener, bind
 from gymwright.runs.store import NotStored, Store, StoreError, store_folder
 from gymwright.viewer.guard import Guarded
 from gymwright.viewer.pages import PAGES, Context, Visit
@@ -68,7 +68,7 @@ class Viewer:
             for name in TEMPLATES.list_templates():
                 TEMPLATES.get_template(name)
 
-        listener = Listener(self.app, prepare, host, port)
+        listener = Listener(self.app, prepare, bind(host, port))
         if not listener.is_loopback:
             logger.warning("anyone who can reach %s can read every rollout, answers included", listener.url)
         return listener

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -21,7 +22,7 @@ from gymwright.ors.server.access import AccessRules
 from gymwright.ors.server.directory import Directory, index_by_name
 from gymwright.ors.server.http import Rejected, reply
 from gymwright.ors.server.limits import Limits
-from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.listener import Listener, bind
 from gymwright.ors.server.metrics import Metrics
 from gymwright.ors.server.routing import Application, Handler, Routes
 
@@ -85,7 +86,10 @@ class GymServer(ABC):
 
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
         """Take a port. `with server.listen() as url:` serves from a thread for the length of the block."""
-        return Listener(self.app, self._start, host, port, self.drain, **self._uvicorn_options())
+        return self.listen_on(bind(host, port))
+
+    def listen_on(self, bound: socket.socket) -> Listener:
+        return Listener(self.app, self._start, bound, self.drain, **self._uvicorn_options())
 
     async def drain(self) -> None:
         """Refuse new sessions and fail `/health`, until those that are open have ended or time is up."""

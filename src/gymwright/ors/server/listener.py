@@ -42,25 +42,14 @@ class _Draining(uvicorn.Server):
 
 
 class Listener:
-    """Binds at once, so that a port in use is a plain error and port 0 has a number."""
-
     def __init__(
-        self, app: ASGIApp, prepare: Work, host: str, port: int, drain: Work | None = None, **options: Any
+        self, app: ASGIApp, prepare: Work, bound: socket.socket, drain: Work | None = None, **options: Any
     ) -> None:
         """The options are uvicorn's."""
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            self._socket = socket.create_server((host, port), family=family, backlog=4096)
-        except (OSError, OverflowError) as error:
-            code = getattr(error, "errno", None) or 0
-            why = os.strerror(code) if code > 0 else error
-            raise GymwrightError(
-                f"cannot listen on {host}:{port}: {why}; choose another port or host"
-            ) from None
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = bound
         address, port = self._socket.getsockname()[:2]
         self.is_loopback = ipaddress.ip_address(address).is_loopback
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self._prepare = prepare
         self._uvicorn = _Draining(
             uvicorn.Config(
@@ -110,6 +99,19 @@ class Listener:
     def __exit__(self, *_: object) -> None:
         self._uvicorn.should_exit = True
         self._thread.join()
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Ahead of serving, so that a port in use is a plain error and port 0 has a number."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        bound = socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, OverflowError) as error:
+        code = getattr(error, "errno", None) or 0
+        why = os.strerror(code) if code > 0 else error
+        raise GymwrightError(f"cannot listen on {host}:{port}: {why}; choose another port or host") from None
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return bound
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

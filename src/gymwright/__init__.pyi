@@ -1,0 +1,75 @@
+from gymwright.authoring.decorators import terminal, tool
+from gymwright.authoring.environment import Environment
+from gymwright.authoring.sandbox_tools import SandboxTools
+from gymwright.authoring.toolset import Toolset
+from gymwright.core.blocks import (
+    SUPPORTED_MESSAGE_BLOCK_TYPES,
+    Blocks,
+    ImageBlock,
+    JSONObject,
+    JSONValue,
+    Message,
+    MessageBlocks,
+    ReasoningBlock,
+    Role,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+)
+from gymwright.core.episode import Episode
+from gymwright.core.errors import GymwrightError, ToolError, UnknownTask, Unsupported
+from gymwright.core.gym import Gym, Split
+from gymwright.core.hints import Candidate
+from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
+from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
+from gymwright.core.version import __version__
+from gymwright.grading import Gate, Item, Rubric, Submission
+from gymwright.ors.server import Limits, Server
+from gymwright.targets import load
+
+__all__ = [
+    "SUPPORTED_MESSAGE_BLOCK_TYPES",
+    "Blocks",
+    "Candidate",
+    "Environment",
+    "Episode",
+    "Gate",
+    "Graded",
+    "GroupCandidate",
+    "GroupScore",
+    "Gym",
+    "GymwrightError",
+    "ImageBlock",
+    "Invalid",
+    "Item",
+    "JSONObject",
+    "JSONValue",
+    "Limits",
+    "ListToolsOutput",
+    "Message",
+    "MessageBlocks",
+    "Outcome",
+    "ReasoningBlock",
+    "Role",
+    "Rubric",
+    "SandboxTools",
+    "Server",
+    "Split",
+    "Submission",
+    "TerminalToolSpec",
+    "TextBlock",
+    "ToolCall",
+    "ToolCallBlock",
+    "ToolError",
+    "ToolOutput",
+    "ToolResultBlock",
+    "ToolSpec",
+    "Toolset",
+    "UnknownTask",
+    "Unsupported",
+    "Verdict",
+    "__version__",
+    "load",
+    "terminal",
+    "tool",
+]
