@@ -8,7 +8,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test test-audit test-interop lint bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
+.PHONY: run test test-audit test-interop test-scale lint bench bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -22,7 +22,7 @@ run: .venv/.core
 
 test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
 	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not interop'
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not interop and not scale'
 
 test-audit: .venv/.installed
 	@scripts/system-programs test
@@ -31,11 +31,19 @@ test-audit: .venv/.installed
 test-interop: .venv/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
+test-scale: .venv/.installed
+	@scripts/system-programs test
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m scale
+
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.installed .venv-peers/.installed
+	@scripts/system-programs test
+	@$(BIN)/python -m benchmarks.speed --harbor $(HARBOR) $(ONLY)
 
 bench-audit: .venv/.installed .venv-peers/.installed
 	@scripts/system-programs test

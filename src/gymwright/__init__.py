@@ -12,6 +12,7 @@ _NAMES = {
     "core.errors": "GymwrightError ToolError UnknownTask Unsupported",
     "core.gym": "Gym Split",
     "core.hints": "Candidate",
+    "core.needs": "Resources",
     "core.outcome": "Graded GroupCandidate GroupScore Invalid Outcome Verdict",
     "core.tools": "ListToolsOutput TerminalToolSpec ToolCall ToolOutput ToolSpec",
     "core.version": "__version__",

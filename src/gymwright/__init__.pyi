@@ -20,6 +20,7 @@ from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError, ToolError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import Candidate
+from gymwright.core.needs import Resources
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome, Verdict
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.version import __version__
@@ -50,6 +51,7 @@ __all__ = [
     "MessageBlocks",
     "Outcome",
     "ReasoningBlock",
+    "Resources",
     "Role",
     "Rubric",
     "SandboxTools",

@@ -42,6 +42,10 @@ class LoadOptions(TypedDict, total=False):
     """The key with which a gymwright server gives its reference and evidence."""
     python: str | os.PathLike[str] | None
     """The interpreter, or virtual environment, that has Verifiers, SkyRL Gym or Gymnasium."""
+    ray: str | None
+    """Run episodes on Ray: `local`, `auto`, or the address of a cluster's head."""
+    ray_cpus: float | None
+    """For each episode there, in place of what its task asks for. With 0, episodes share actors."""
     # For task folders: see `TaskOptions`.
     sandbox: str | None
     image: str | None
@@ -75,11 +79,18 @@ def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:
 
 def load_all(target: Target, **options: Unpack[LoadOptions]) -> list[Gym]:
     """Like `load`, but a file gives every environment in it."""
+    address, cpus = options.pop("ray", None), options.pop("ray_cpus", None)
     gyms = load_unlocked(target, **options)
     if (path := local_path(target)) and (file := lock_file(path)).exists():
         from gymwright.tasks.lock import LockedGym
 
-        return [LockedGym(gym, file.absolute()) for gym in gyms]
+        gyms = [LockedGym(gym, file.absolute()) for gym in gyms]
+    if address:
+        from gymwright.cluster import RayGym
+
+        return [RayGym(gym, address, cpus=cpus) for gym in gyms]
+    if cpus is not None:
+        logger.warning("no address of Ray is given, so ray_cpus is not used")
     return gyms
 
 
@@ -92,7 +103,7 @@ def load_unlocked(
     python: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> list[Gym]:
-    """Like `load_all`, whatever a lock file says."""
+    """Like `load_all`, whatever a lock file says, and always on this machine."""
     for unknown in options.keys() - LoadOptions.__annotations__.keys():
         raise DeclarationError(
             f"load has no option {unknown!r}; it has {', '.join(LoadOptions.__annotations__)}"

@@ -14,8 +14,8 @@ def run(*arguments, **options):
 
 
 @contextmanager
-def started(*arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+def started(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
 
     def interruptible():  # a background job inherits SIGINT as ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict, deque
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -28,11 +28,21 @@ class Proxy:
         self.seen = []
         self.faults = defaultdict(deque)  # by the route's last segment
         self.canned = {}
+        self.choose = lambda seen: None  # a fault for a request that has none waiting
+        self.late = set()
 
     def routes(self):
         return [request.path.rpartition("/")[2] for request in self.seen]
 
     async def handle(self, request):
+        try:
+            return await self._pass_on(request)
+        except (aiohttp.ClientError, ConnectionError):  # one side has gone, so the other is hung up on
+            if request.transport:
+                request.transport.abort()
+            return web.Response()
+
+    async def _pass_on(self, request):
         body = await request.read()
         headers = {k.lower(): v for k, v in request.headers.items() if k.lower() not in _HOP_BY_HOP}
         self.seen.append(
@@ -41,12 +51,23 @@ class Proxy:
         route = request.path.rpartition("/")[2]
         if route in self.canned:
             return self.canned[route]()
-        fault = self.faults[route].popleft() if self.faults[route] else None
+        fault = self.faults[route].popleft() if self.faults[route] else self.choose(self.seen[-1])
 
         def forward():
             url = self.upstream + request.path
             return self.http.request(request.method, url, data=body, headers=headers, allow_redirects=False)
 
+        async def copy(after):
+            await asyncio.sleep(after)
+            with suppress(aiohttp.ClientError):
+                async with forward() as reply:
+                    await reply.read()
+
+        if fault in ("race", "late copy"):
+            self.late.add(task := asyncio.create_task(copy(0 if fault == "race" else 0.5)))
+            task.add_done_callback(self.late.discard)
+        if fault == "delay":
+            await asyncio.sleep(0.3)
         if fault in ("lose reply", "bad gateway", "duplicate"):
             async with forward() as reply:
                 await reply.read()
@@ -71,7 +92,7 @@ class Proxy:
 
 @asynccontextmanager
 async def proxy_to(upstream):
-    async with aiohttp.ClientSession() as http:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         proxy = Proxy(upstream, http)
         runner = web.ServerRunner(web.Server(proxy.handle), shutdown_timeout=1)
         await runner.setup()
@@ -80,4 +101,5 @@ async def proxy_to(upstream):
         try:
             yield proxy
         finally:
+            await asyncio.gather(*proxy.late)
             await runner.cleanup()

@@ -18,6 +18,7 @@ from gymwright.core.blocks import (
 from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.core.gym import Split
 from gymwright.core.hints import Candidate
+from gymwright.core.needs import Resources
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
 from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall
@@ -101,6 +102,11 @@ class Environment:
     def audit_candidates(cls, task: JSONObject) -> MaybeAwaitable[Iterable[Candidate]]:
         """Submissions whose rewards are known, for `gymwright audit` to check."""
         return ()
+
+    @classmethod
+    def task_resources(cls, task: JSONObject) -> MaybeAwaitable[Resources | None]:
+        """What Ray sets aside for each episode of this task. With none, episodes share its actors."""
+        return None
 
     # One episode
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gymwright.authoring.digest import source_digest, source_files
-from gymwright.authoring.environment import Environment, tools_of
+from gymwright.authoring.environment import Environment, overrides, tools_of
 from gymwright.authoring.rubrics import rubric_for
 from gymwright.authoring.settings import with_settings
 from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
@@ -17,10 +17,11 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints, Candidate
+from gymwright.core.needs import Needs, Resources
 from gymwright.core.outcome import is_reward
 from gymwright.core.threads import run_alone
 from gymwright.core.tools import ListToolsOutput
-from gymwright.core.world import EpisodeRequest, GymInfo, World
+from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
 from gymwright.grading.rubric import Rubric, warn_of_needs
 from gymwright.grading.world import RubricWorld
 from gymwright.sandbox.packing import digest_of
@@ -102,6 +103,15 @@ class EnvironmentGym(Gym):
             candidates, "\n".join(file.read_text(errors="replace") for file in files), is_local=True
         )
 
+    async def needs(self, task: TaskRef | JSONObject) -> Needs:
+        if not overrides(self._environment, "task_resources"):
+            return Needs()
+        spec = await self.task(*task) if isinstance(task, TaskRef) else task
+        resources = await self._ask(self._environment.task_resources, spec, what="finding the resources")
+        if not isinstance(resources, Resources | None):
+            raise DeclarationError(f"{self._environment.__name__}.task_resources must give Resources or None")
+        return Needs(resources)
+
     def world(self, request: EpisodeRequest) -> World:
         make = partial(EnvironmentWorld, self._blueprint, request, self.task)
         has_rubric = "rubric" in self._blueprint.hooks
@@ -157,6 +167,7 @@ def _check_complete(blueprint: Blueprint) -> None:
         "get_task",
         "get_task_range",
         "audit_candidates",
+        "task_resources",
     ):
         if not isinstance(inspect.getattr_static(environment, hook), classmethod | staticmethod):
             raise DeclarationError(f"{name}.{hook} must be a @classmethod")

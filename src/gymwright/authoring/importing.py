@@ -17,9 +17,7 @@ def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise GymwrightError(f"{path}: no such file")
     file = path.resolve()
-    root = file.parent
-    while (root / "__init__.py").is_file():
-        root = root.parent
+    root = root_of(file)
     _put_first(root, file.parent)
     # A name of its own, since half the world's environments live in an `env.py`.
     unique = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
@@ -36,6 +34,14 @@ def import_file(path: Path) -> ModuleType:
         where = f"{path}, line {lines[-1]}" if lines else str(path)
         raise GymwrightError(f"{where}: {type(error).__name__}: {error}") from error
     return module
+
+
+def root_of(file: Path) -> Path:
+    """The folder that holds its outermost package, or else its own."""
+    root = file.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    return root
 
 
 def _put_first(*folders: Path) -> None:

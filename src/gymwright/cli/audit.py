@@ -75,6 +75,8 @@ def audit(
     api_key: flags.ApiKey = None,
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
+    ray: flags.RayAddress = None,
+    ray_cpus: flags.RayCpus = None,
     python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
@@ -90,6 +92,7 @@ def audit(
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
     options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
+    options |= {"ray": ray, "ray_cpus": ray_cpus}
     sampling, extra = (
         {"temperature": temperature, "max_tokens": max_tokens},
         read_config(request or (), "--request"),

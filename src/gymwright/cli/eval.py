@@ -47,6 +47,8 @@ def eval(
     api_key: flags.ApiKey = None,
     author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
+    ray: flags.RayAddress = None,
+    ray_cpus: flags.RayCpus = None,
     python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
@@ -61,6 +63,7 @@ def eval(
 
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
     options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
+    options |= {"ray": ray, "ray_cpus": ray_cpus}
     settings = HarnessSettings.of(read_config(harness or (), "--harness")).model_dump(exclude_unset=True)
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     extra = read_config(request or (), "--request")

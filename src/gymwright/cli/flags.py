@@ -54,6 +54,16 @@ OtherPython = Annotated[
         rich_help_panel="Verifiers, SkyRL Gym and Gymnasium",
     ),
 ]
+RayAddress = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run episodes on Ray: local, auto or HOST:PORT.", rich_help_panel="Ray"),
+]
+RayCpus = Annotated[
+    float | None,
+    Option(
+        min=0, help="For each episode; 0 lets them share.", show_default="the task's", rich_help_panel="Ray"
+    ),
+]
 HarnessOptions = Annotated[
     list[str] | None,
     Option(

@@ -22,8 +22,8 @@ class _ToStandardError(logging.Handler):
 _handler = _ToStandardError()
 
 
-def log_as_text(keys: Iterable[str | None] = ()) -> logging.Logger:
-    _handler.setFormatter(TextFormatter(keys))
+def log_as_text() -> logging.Logger:
+    _handler.setFormatter(TextFormatter())
     logger = logging.getLogger("gymwright")
     logger.addHandler(_handler)
     logger.setLevel(logging.INFO)
@@ -31,12 +31,13 @@ def log_as_text(keys: Iterable[str | None] = ()) -> logging.Logger:
     return logger
 
 
-def log_as_json(keys: Iterable[str | None]) -> None:
-    """Environments' and libraries' records too, and one for each episode."""
-    _handler.setFormatter(JSONFormatter(keys))
+def log_for_a_server(keys: Iterable[str | None], *, as_json: bool) -> None:
+    """Environments' and libraries' records are masked too. JSON adds one for each episode."""
+    _handler.setFormatter((JSONFormatter if as_json else TextFormatter)(keys))
     logging.getLogger().addHandler(_handler)
-    logging.getLogger("gymwright.episodes").setLevel(logging.DEBUG)
-    logging.captureWarnings(True)
+    if as_json:
+        logging.getLogger("gymwright.episodes").setLevel(logging.DEBUG)
+        logging.captureWarnings(True)
 
 
 def allow_many_files() -> None:

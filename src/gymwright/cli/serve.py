@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from gymwright.cli import flags
-from gymwright.cli.process import log_as_json, log_as_text
+from gymwright.cli.process import log_for_a_server
 from gymwright.cli.values import read_secrets
 from gymwright.targets import load_all
 
@@ -51,6 +51,8 @@ def serve(
     ] = LogFormat.TEXT,
     store: flags.StoreFolder = None,
     secret: flags.SecretValues = None,
+    ray: flags.RayAddress = None,
+    ray_cpus: flags.RayCpus = None,
     python: flags.OtherPython = None,
     sandbox: flags.SandboxName = None,
     image: flags.ImageName = None,
@@ -60,12 +62,13 @@ def serve(
 ) -> None:
     from gymwright.ors.server import Limits, Server
 
-    (log_as_json if log_format == LogFormat.JSON else log_as_text)([api_key, author_key])
+    log_for_a_server([api_key, author_key], as_json=log_format == LogFormat.JSON)
     given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
     given |= {"drain_timeout": drain_timeout}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
     options |= {"python": python}
+    options |= {"ray": ray, "ray_cpus": ray_cpus}
     sources = {gym: target for target in targets for gym in load_all(target, **options)}
     shared: dict[str, Any] = {"api_key": api_key, "author_key": author_key, "limits": limits}
     if secret and protocol != Protocol.MCP:

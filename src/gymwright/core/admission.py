@@ -13,8 +13,9 @@ class SetUp:
     def __init__(self, gym_name: str) -> None:
         self.gym_name = gym_name
         self.is_queued = False
-        self.needs_place = True
-        """An episode queues once. If its grader had to as well, a full host could never empty."""
+        self.is_over = False
+        """Only set-up queues. If graders had to as well, a full host could never empty."""
+        self.has_place = False
 
     @contextmanager
     def queueing(self) -> Iterator[None]:

@@ -181,7 +181,7 @@ class Episode:
             return
         SET_UP.set(self._set_up)
         opening = await self._guard("set-up", self._world.start, expected=UnknownTask)
-        self._set_up.needs_place = False
+        self._set_up.is_over = True
         if isinstance(opening, Invalid):
             self._end(opening)
             return

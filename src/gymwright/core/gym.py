@@ -13,6 +13,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
 from gymwright.core.errors import UnknownTask
 from gymwright.core.hints import AuditHints
+from gymwright.core.needs import Needs
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, GymInfo, Secrets, TaskRef, World
@@ -76,6 +77,9 @@ class Gym(ABC):
 
     async def audit_hints(self, split: str, index: int) -> AuditHints:
         return AuditHints()
+
+    async def needs(self, task: TaskRef | JSONObject) -> Needs:
+        return Needs()
 
     def open(
         self,

@@ -54,7 +54,8 @@ class CommandAgent:
 
     async def _work(self, recording: Recording) -> None:
         episode = recording.episode
-        if not isinstance(workplace := episode.workplace, Workplace):
+        workplace = episode.workplace
+        if not (isinstance(workplace, Workplace) and isinstance(workplace.sandbox, Sandbox)):
             raise Unsupported(f"{episode.info.name} has no sandbox on this machine for the agent to run in")
         conversation = Conversation(recording, self.policy, self.options)
         prompt = text_of(flatten(episode.messages))

@@ -11,7 +11,6 @@ from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.tools import Refusal, ToolOutput, argument_problem
 from gymwright.harness.rollout import Rollout, Step, Stop
 from gymwright.sandbox import SandboxError, SandboxWrecked, Snapshot
-from gymwright.sandbox.originals import originals
 from gymwright.sandbox.workplace import Workplace
 
 HANDS_IN = "submit"
@@ -111,9 +110,7 @@ class Recording:
             self.rollout.states.clear()  # or the last of them would be taken for the end state
         elif self._set_ups and isinstance(workplace := self.episode.workplace, Workplace):
             with suppress(SandboxError, SandboxWrecked):  # it is only for people to read
-                self.rollout.before = await originals(
-                    workplace.sandbox, self._set_ups, self.rollout.states[-1]
-                )
+                self.rollout.before = await workplace.originals(self._set_ups, self.rollout.states[-1])
 
     async def _save(self) -> int | None:
         if self._keep_state and isinstance(workplace := self.episode.workplace, Workplace):

@@ -11,12 +11,12 @@ from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.runs.records import Played
 from gymwright.targets import Target, local_path, lock_file
 
-_KEYS = ("api_key", "author_key")
+_NOT_KEPT = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
 
 
 def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any] | None = None) -> Played:
     """Of a connected Gym."""
-    kept = {name: value for name, value in (options or {}).items() if value and name not in _KEYS}
+    kept = {name: value for name, value in (options or {}).items() if value and name not in _NOT_KEPT}
     if not isinstance(target, str | os.PathLike):
         return Played(info=gym.info, options=kept)
     text, path = os.fspath(target), local_path(target)

@@ -33,9 +33,8 @@ def sandbox_limit() -> int:
 
 async def take_place() -> Callable[[], None] | None:
     """Waits, if an episode is being set up and has no place yet. Gives what frees the place."""
-    if not ((set_up := SET_UP.get()) and set_up.needs_place):
+    if not (set_up := SET_UP.get()) or set_up.is_over or set_up.has_place or set_up.is_queued:
         return None
-    set_up.needs_place = False
     places, limit, began = _places(os.getpid(), tempfile.gettempdir()), sandbox_limit(), time.monotonic()
     if places.queue or (place := places.take(limit)) is None:
         with set_up.queueing():
@@ -51,7 +50,13 @@ async def take_place() -> Callable[[], None] | None:
                     await asyncio.sleep(_POLL)
             finally:
                 places.queue.remove(set_up)
-    return lambda: places.free(place)
+    set_up.has_place = True
+
+    def free() -> None:
+        set_up.has_place = False
+        places.free(place)
+
+    return free
 
 
 def places_held() -> int:

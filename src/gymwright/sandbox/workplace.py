@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gymwright.core.errors import DeclarationError
+from gymwright.sandbox.originals import originals
 from gymwright.sandbox.packing import Packer
 from gymwright.sandbox.protocol import Sandbox, guest_files
 from gymwright.sandbox.snapshot import Selection, Snapshot, is_removal
@@ -29,6 +30,10 @@ class Workplace:
         """Make the selected files what they were, in a sandbox that has only been set up."""
         await self.sandbox.put(await asyncio.to_thread(_removals, await self.save(), state))
         await self.sandbox.put(state)
+
+    async def originals(self, set_ups: Sequence[tuple[Snapshot, Snapshot]], end: Snapshot) -> Snapshot:
+        """What the end state's files were when the agent began."""
+        return await originals(self.sandbox, set_ups, end)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
 from gymwright.core.errors import DeclarationError, GymwrightError, UnknownTask
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints
+from gymwright.core.needs import Needs, Resources
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
 from gymwright.grading.rubric import warn_of_needs
@@ -98,6 +99,14 @@ class FolderGym(Gym):
 
     async def audit_hints(self, split: str, index: int) -> AuditHints:
         return await asyncio.to_thread(hints_of, await self._find(TaskRef(split, index)))
+
+    async def needs(self, task: TaskRef | JSONObject) -> Needs:
+        found = await self._find(task)
+        table, images = found.config.environment, found.images if self._backend.name == "bubblewrap" else ()
+        resources = (
+            Resources(table.cpus or 1, table.memory_mb or 0) if table.cpus or table.memory_mb else None
+        )
+        return Needs(resources, [image for image in images if not image.is_host], self._options.allow_env)
 
     def world(self, request: EpisodeRequest) -> World:
         make = partial(TaskWorld, partial(self._find, request.task), self._prepare, request.seed)

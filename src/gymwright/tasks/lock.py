@@ -11,12 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from gymwright.authoring.digest import source_files
 from gymwright.authoring.gym import EnvironmentGym
-from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import GymwrightError
-from gymwright.core.gym import Gym, Split
-from gymwright.core.hints import AuditHints
-from gymwright.core.tools import ListToolsOutput
+from gymwright.core.gym import Gym
 from gymwright.core.world import EpisodeRequest, World
+from gymwright.core.wrapper import Wrapper
 from gymwright.sandbox.packing import digest_of, fingerprint
 from gymwright.tasks.contents import Pins
 from gymwright.tasks.data.gym import DataGym
@@ -103,12 +101,12 @@ def differences(locked: Mapping[str, Pins], now: Mapping[str, Pins]) -> list[str
     return changes
 
 
-class LockedGym(Gym):
+class LockedGym(Wrapper):
     """Refuses to connect if the Gym has drifted, and gives episodes the locked seed."""
 
     def __init__(self, gym: Gym, file: Path) -> None:
-        self.gym, self.info, self._file = gym, gym.info, file
-        self._checked = False
+        super().__init__(gym)
+        self._file, self._checked = file, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LockedGym, (self.gym, self._file)
@@ -133,27 +131,6 @@ class LockedGym(Gym):
                 )
             self._checked = True
         self.info = replace(self.gym.info, seed=lock.seed)
-
-    async def close(self) -> None:
-        await self.gym.close()
-
-    async def splits(self) -> list[Split]:
-        return await self.gym.splits()
-
-    async def num_tasks(self, split: str) -> int:
-        return await self.gym.num_tasks(split)
-
-    async def task(self, split: str, index: int) -> JSONObject:
-        return await self.gym.task(split, index)
-
-    async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
-        return await self.gym.tasks(split, start, stop)
-
-    async def tools(self) -> ListToolsOutput:
-        return await self.gym.tools()
-
-    async def audit_hints(self, split: str, index: int) -> AuditHints:
-        return await self.gym.audit_hints(split, index)
 
     def world(self, request: EpisodeRequest) -> World:
         return self.gym.world(request if request.seed is not None else replace(request, seed=self.info.seed))

@@ -20,8 +20,7 @@ _SURVEY = 'echo $EUID; echo ${GROUPS[0]}; for p; do realpath -m -- "$p" 2> /dev/
 
 
 async def prepare_images(task: Task, backend: Backend) -> dict[Image, PreparedImage]:
-    images = dict.fromkeys([task.spec.image, *(step.grading.spec.image for step in task.steps)])
-    return {image: await backend.prepare(image, again=True) for image in images}
+    return {image: await backend.prepare(image, again=True) for image in task.images}
 
 
 @dataclass(frozen=True)

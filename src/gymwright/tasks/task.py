@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gymwright.grading import Rubric
-from gymwright.sandbox import SandboxSpec, Selection
+from gymwright.sandbox import Image, SandboxSpec, Selection
 from gymwright.tasks.config import Collect, Healthcheck, TaskConfig
 
 
@@ -55,3 +55,8 @@ class Task:
     @property
     def has_reference(self) -> bool:
         return all(step.solution for step in self.steps)
+
+    @property
+    def images(self) -> list[Image]:
+        """The agent's, and then any others that grade."""
+        return list(dict.fromkeys([self.spec.image, *(step.grading.spec.image for step in self.steps)]))

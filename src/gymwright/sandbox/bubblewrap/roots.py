@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from gymwright.core.cache import cache_folder
 from gymwright.sandbox.bubblewrap.accounts import Accounts
@@ -31,6 +32,14 @@ class Root:
     accounts: Accounts
 
 
+class Label(NamedTuple):
+    """Names an unpacked image to another machine."""
+
+    record: str
+    digest: str
+    config: bytes
+
+
 class Roots:
     """Every method blocks."""
 
@@ -49,7 +58,7 @@ class Roots:
             digest, base, config, mounts = None, self._host(host), host.config, host.mounts
         else:
             digest = self._unpacked(image)
-            base = self._folder / digest.removeprefix("sha256:")
+            base = self._base(digest)
             config = ImageConfig.read(json.loads(base.with_suffix(".json").read_text()).get("config"))
         passwd, group = self._keeper.ask("inspect", str(base), ["/etc/passwd", "/etc/group"])
         accounts = Accounts(passwd, group, self._keeper.users)
@@ -59,6 +68,26 @@ class Roots:
         root = Root([str(base), str(world)], mounts, accounts)
         variables = {"HOME": "/root", **config.env}
         return PreparedImage(digest, workdir, user, config.user or "root", variables, config.entrypoint, root)
+
+    def label(self, image: Image) -> Label:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        digest = self._unpacked(image)
+        return Label(Record(image).path.name, digest, self._base(digest).with_suffix(".json").read_bytes())
+
+    def export(self, label: Label, out: IO[bytes]) -> None:
+        self._keeper.ask("export", str(self._base(label.digest)), descriptors=[out.fileno()])
+
+    def adopt(self, label: Label, exported: IO[bytes] | None) -> bool:
+        """Whether the image is here now. From then on, its name or Dockerfile stands for it."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with locked(folder := self._base(label.digest)):
+            if exported and not folder.exists():
+                folder.with_suffix(".json").write_bytes(label.config)
+                self._keeper.ask("adopt", str(folder), descriptors=[exported.fileno()])
+        if folder.exists():
+            with locked(record := cache_folder("images", label.record)):
+                record.write_text(label.digest)
+        return folder.exists()
 
     def clear(self) -> None:
         if self._folder.parent.exists():
@@ -81,15 +110,18 @@ class Roots:
                 archive.unlink(missing_ok=True)
             return record.digest
 
+    def _base(self, digest: str) -> Path:
+        return self._folder / digest.removeprefix("sha256:")
+
     def _has(self, digest: str) -> bool:
-        return (self._folder / digest.removeprefix("sha256:")).exists()
+        return self._base(digest).exists()
 
     def _unpack(self, archive: Path) -> str:
         try:
             digest, config = ImageConfig.in_archive(archive)
         except (tarfile.TarError, LookupError, ValueError) as error:
             raise ImageError(f"the image's archive cannot be read: {error!r}") from error
-        with locked(folder := self._folder / digest.removeprefix("sha256:")), archive.open("rb") as file:
+        with locked(folder := self._base(digest)), archive.open("rb") as file:
             if not folder.exists():
                 folder.with_suffix(".json").write_bytes(config)
                 self._keeper.ask("unpack", str(folder), descriptors=[file.fileno()])

@@ -26,6 +26,16 @@ class Store:
                 with tarfile.open(fileobj=_member(image, name)) as layer:
                     _apply_layer(tree, layer)
 
+    def export(self, folder: str, out: int) -> None:
+        """As one layer, which `adopt` makes into the same folder on another machine."""
+        with open(out, "wb", closefd=False) as file, tarfile.open(fileobj=file, mode="w") as layer:
+            for name in sorted(os.listdir(folder)):
+                layer.add(f"{folder}/{name}", name)
+
+    def adopt(self, folder: str, archive: int) -> None:
+        with tarfile.open(fileobj=reader_of(archive), mode="r:") as layer, self._making(folder) as tree:
+            _apply_layer(tree, layer)
+
     def extend(self, folder: str, base: str, snapshot: int) -> None:
         """A folder to lay over `base`. It repeats those above its files, or it would hide their owners."""
         with (

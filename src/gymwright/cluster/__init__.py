@@ -1,0 +1,5 @@
+"""Episodes on Ray actors."""
+
+from gymwright.cluster.gym import RayGym
+
+__all__ = ["RayGym"]

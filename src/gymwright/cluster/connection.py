@@ -1,0 +1,58 @@
+"""This process's one connection to Ray."""
+
+import logging
+import os
+import socket
+from urllib.parse import urlsplit
+
+from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.core.threads import Worker
+
+LOCAL = "local"
+
+# Ray ties the processes that it starts to the thread that started them, so this one is never closed.
+_thread = Worker()
+_address: list[str] = []
+
+
+async def join(address: str) -> str:
+    """Gives the id of the node that this process is on. A program that has called `ray.init` keeps that."""
+    node: str = await _thread.run(_join, address)
+    return node
+
+
+def _join(address: str) -> str:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == LOCAL:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, it means loopback
+    with needs_extra("ray"):
+        import ray
+
+    if not ray.is_initialized():
+        _check_reachable(address)
+        local = {"include_dashboard": False, "object_store_memory": 2**29} if address == LOCAL else {}
+        try:
+            ray.init(address, logging_level=logging.ERROR, **local)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise GymwrightError(
+                f"cannot join Ray at {address}: {' '.join(str(error).split()):.300}"
+            ) from error
+        _address[:] = [address]
+    elif _address and _address != [address]:
+        raise GymwrightError(f"this process has joined Ray at {_address[0]}, so it cannot join {address} too")
+    return "" if address.startswith("ray://") else str(ray.get_runtime_context().get_node_id())
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    if address in (LOCAL, "auto"):
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except ValueError:
+        raise GymwrightError(f"{address!r} is no address of Ray; give local, auto or HOST:PORT") from None
+    except OSError as error:
+        raise GymwrightError(f"no answer from Ray at {address}; is its head running? ({error})") from None

@@ -1,0 +1,96 @@
+"""What runs in an actor: Gyms and their episodes. Errors go back as values, since Ray rewraps them."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gymwright.cluster.parcels import Inbox
+from gymwright.cluster.recipe import Recipe
+from gymwright.cluster.workplace import Described, bytes_of, describe, snapshot_of
+from gymwright.core.episode import Episode
+from gymwright.core.errors import GymwrightError, UnknownTask, Unsupported
+from gymwright.core.gym import Gym
+from gymwright.core.outcome import Outcome
+from gymwright.core.version import __version__
+from gymwright.core.world import EpisodeRequest, Opening
+from gymwright.sandbox import SandboxError, SandboxWrecked
+from gymwright.sandbox.workplace import Workplace
+
+
+class Answer(NamedTuple):
+    value: Any = None
+    outcome: Outcome | None = None
+    error: Exception | None = None
+    """One that the caller's own episode must raise."""
+
+
+class Host:
+    def __init__(self) -> None:
+        self._gyms: dict[str, Gym] = {}
+        self._episodes: dict[str, Episode] = {}
+        self._inbox = Inbox()
+        logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the driver reports each failure
+
+    async def introduce(self) -> tuple[str, str]:
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), __version__
+
+    async def receive(self, step: str, *arguments: Any) -> Any:
+        return await asyncio.to_thread(getattr(self._inbox, step), *arguments)
+
+    async def load(
+        self, key: str, recipe: Recipe, folders: Mapping[str, str], variables: Mapping[str, str]
+    ) -> Answer:
+        os.environ.update(variables)
+        try:
+            gym = await asyncio.to_thread(recipe.make, folders)
+            await gym.connect()
+        except GymwrightError as error:
+            return Answer(error=GymwrightError(str(error)))
+        self._gyms[key] = gym
+        return Answer(gym.info.digest)
+
+    async def unload(self, key: str) -> None:
+        if gym := self._gyms.pop(key, None):
+            await gym.close()
+
+    async def open(self, key: str, name: str, request: EpisodeRequest) -> Answer:
+        episode = self._episodes[name] = self._gyms[key].episode(request)
+        try:
+            await episode.start()
+        except UnknownTask as error:
+            return Answer(error=error)
+        place: Described | None = (
+            describe(episode.workplace) if isinstance(episode.workplace, Workplace) else None
+        )
+        return Answer((Opening(episode.messages, episode.tools, episode.terminal), place), episode.outcome)
+
+    async def act(self, name: str, method: str, arguments: Sequence[Any]) -> Answer:
+        episode = self._episodes[name]
+        try:
+            return Answer(await getattr(episode, method)(*arguments), episode.outcome)
+        except Unsupported as error:
+            return Answer(error=error)
+
+    async def use_workplace(self, name: str, method: str, snapshots: Sequence[bytes]) -> Answer:
+        place, given = self._episodes[name].workplace, list(map(snapshot_of, snapshots))
+        assert isinstance(place, Workplace)
+        try:
+            if method == "restore":
+                await place.restore(*given)
+                return Answer()
+            if method == "save":
+                return Answer(bytes_of(await place.save()))
+            end, *set_ups = given
+            return Answer(
+                bytes_of(await place.originals(list(zip(set_ups[::2], set_ups[1::2], strict=True)), end))
+            )
+        except (SandboxError, SandboxWrecked) as error:
+            return Answer(error=SandboxError(str(error)))
+
+    async def close(self, name: str, grace: float) -> None:
+        if episode := self._episodes.pop(name, None):
+            await episode.close(grace)

@@ -1,0 +1,193 @@
+"""The actors that host episodes. We say what each needs, and Ray decides where it goes."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from contextlib import nullcontext, suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gymwright.cluster.host import Host
+from gymwright.core.admission import SET_UP
+from gymwright.core.errors import Breakage
+from gymwright.core.needs import Resources
+from gymwright.core.version import __version__
+from gymwright.core.waiting import done_within
+from gymwright.core.warn import WarnOnce
+
+logger = logging.getLogger(__name__)
+
+IDLE_SECONDS = 30.0
+_PATIENCE = 15.0
+_LOOK_AGAIN = 0.5
+
+
+class HostLost(Breakage):
+    """The actor died, or its node did."""
+
+
+class Actor:
+    def __init__(self, resources: Resources | None, cpus: float) -> None:
+        import ray
+
+        self.resources = resources
+        """None for one that any number of episodes share. Otherwise it holds one at a time."""
+        self.cpus = cpus
+        self.episodes, self.last_used, self.is_lost = 0, time.monotonic(), False
+        self.node = ""
+        """Known once it has started."""
+        self.loading: dict[str, asyncio.Task[None]] = {}
+        """By the key of each Gym."""
+        asked = resources or Resources()
+        options = {"num_cpus": cpus, "num_gpus": asked.gpus, "memory": asked.memory_mb * 2**20 or None}
+        actor: Any = ray.remote(Host)
+        self._handle = actor.options(
+            **options, max_concurrency=100_000, scheduling_strategy="SPREAD"
+        ).remote()
+
+    async def start(self) -> None:
+        node, version = await self.ask("introduce")
+        if version != __version__:
+            raise Breakage(f"a node has gymwright {version}, and this machine has {__version__}")
+        self.node = node
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        from ray.exceptions import RayError, RayTaskError
+
+        try:
+            answer = await getattr(self._handle, method).remote(*arguments)
+        except RayTaskError as error:
+            cause = f"{method} raised {type(error.cause).__name__} on a node"
+            raise Breakage(f"{cause}: {error.cause}", cause) from error
+        except RayError as error:
+            self.kill()
+            cause = "its Ray actor or node was lost"
+            raise HostLost(f"{cause}: {' '.join(str(error).split())[-300:]}", cause) from error
+        return answer
+
+    def kill(self) -> None:
+        import ray
+
+        if not self.is_lost:
+            self.is_lost = True
+            with suppress(Exception):  # the cluster may be gone too
+                if ray.is_initialized():
+                    ray.kill(self._handle)
+
+
+class Pool:
+    """One for each event loop, so that its Gyms do not starve one another."""
+
+    def __init__(self) -> None:
+        self.users = 0
+        self.sending: dict[tuple[str, str], asyncio.Task[Any]] = {}
+        """By node and thing."""
+        self._ready: list[Actor] = []
+        self._pending: dict[Actor, asyncio.Task[None]] = {}
+        self._waiting: dict[Resources | None, deque[asyncio.Future[Actor]]] = {}
+        self._warn = WarnOnce(logger)
+
+    @staticmethod
+    def of_loop() -> "Pool":
+        return _pools.setdefault(asyncio.get_running_loop(), Pool())
+
+    async def take(self, resources: Resources | None) -> Actor:
+        """Give it back with `release`."""
+        turn: asyncio.Future[Actor] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(resources, deque()).append(turn)
+        self._deal()
+        try:
+            if not await done_within(turn, _PATIENCE):
+                await self._wait_for_room(turn, resources)
+            return turn.result()
+        except asyncio.CancelledError:
+            if not turn.cancel() and not turn.exception():
+                self.release(turn.result())
+            raise
+
+    def release(self, actor: Actor) -> None:
+        actor.episodes, actor.last_used = actor.episodes - 1, time.monotonic()
+        self._deal()
+        if not actor.episodes:
+            asyncio.get_running_loop().call_later(IDLE_SECONDS + _LOOK_AGAIN, self._deal)
+
+    def close(self) -> None:
+        for actor in [*self._ready, *self._pending]:
+            actor.kill()
+        for task in (*self._pending.values(), *self.sending.values()):
+            task.cancel()
+        _pools.pop(asyncio.get_running_loop(), None)
+        self._ready, self._pending, self._waiting = [], {}, {}
+
+    async def _wait_for_room(self, turn: "asyncio.Future[Actor]", resources: Resources | None) -> None:
+        if resources is None:  # other processes hold every core, so make do with none of its own
+            if all(each.cpus for each in self._pending):
+                self._ask_for(None, cpus=0)
+        else:
+            self._warn(
+                "episodes are waiting for Ray to find %s each. Training keeps a whole batch open, so the "
+                "cluster must have room for one; --ray-cpus 0 lets episodes share.",
+                resources,
+            )
+        with set_up.queueing() if (set_up := SET_UP.get()) else nullcontext():
+            while not await done_within(turn, _LOOK_AGAIN):
+                self._deal()
+
+    def _deal(self) -> None:
+        self._ready = [actor for actor in self._ready if not actor.is_lost]
+        for resources, waiting in self._waiting.items():
+            while waiting and (waiting[0].done() or (actor := self._free_actor(resources))):
+                if not (turn := waiting.popleft()).done():
+                    assert actor
+                    actor.episodes += 1
+                    turn.set_result(actor)
+        self._resize()
+
+    def _free_actor(self, resources: Resources | None) -> Actor | None:
+        fitting = (
+            each for each in self._ready if each.resources == resources and not (resources and each.episodes)
+        )
+        return min(fitting, key=lambda actor: actor.episodes, default=None)
+
+    def _resize(self) -> None:
+        """An actor that Ray cannot place yet stays pending, which is what an autoscaler looks for."""
+        shared = [actor for actor in self._ready if actor.resources is None]
+        wanted = {resources: len(waiting) for resources, waiting in self._waiting.items()}
+        is_short = any(count for resources, count in wanted.items() if resources)
+        if not shared:
+            wanted[None] = min(wanted.get(None, 0), 1)
+        elif not is_short:  # twice as many, until each episode has a core or the cluster is full
+            wanted[None] = min(sum(actor.episodes for actor in shared) - len(shared), len(shared))
+        for resources, count in wanted.items():
+            pending = [actor for actor in self._pending if actor.resources == resources]
+            for _ in range(count - len(pending)):
+                self._ask_for(resources, resources.cpus if resources else 1)
+        now = time.monotonic()
+        for actor in [*self._ready, *self._pending]:
+            is_unwanted = not actor.episodes and wanted.get(actor.resources, 0) <= 0
+            is_in_the_way = is_short or wanted.get(None, 0) > len(shared)
+            if is_unwanted and (is_in_the_way or now - actor.last_used > IDLE_SECONDS):
+                actor.kill()
+                if starting := self._pending.pop(actor, None):
+                    starting.cancel()
+
+    def _ask_for(self, resources: Resources | None, cpus: float) -> None:
+        async def start() -> None:
+            try:
+                await actor.start()
+                self._ready.append(actor)
+            except Breakage as breakage:
+                waiting = self._waiting.get(resources)
+                # Whoever waits longest hears of it, or a node with no gymwright would be asked for ever.
+                if waiting and not (turn := waiting.popleft()).done():
+                    turn.set_exception(breakage)
+                actor.kill()
+            self._pending.pop(actor, None)
+            self._deal()
+
+        actor = Actor(resources, cpus)
+        self._pending[actor] = asyncio.create_task(start())
+
+
+_pools: WeakKeyDictionary[asyncio.AbstractEventLoop, Pool] = WeakKeyDictionary()

@@ -1,0 +1,111 @@
+"""An episode on an actor, as the world of one here."""
+
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+from gymwright.cluster.courier import Courier
+from gymwright.cluster.host import Answer
+from gymwright.cluster.pool import Actor, HostLost, Pool
+from gymwright.cluster.workplace import DistantWorkplace
+from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import Breakage
+from gymwright.core.needs import Needs
+from gymwright.core.outcome import GroupCandidate, GroupScore, Invalid, Outcome
+from gymwright.core.tools import ToolCall, ToolOutput
+from gymwright.core.world import EpisodeRequest, Opening, World
+from gymwright.sandbox import SandboxError
+
+_PLACINGS = 8
+
+
+class RayWorld(World):
+    calls_terminal = True
+
+    def __init__(
+        self, pool: Pool, courier: Courier, request: EpisodeRequest, needs: Callable[[], Awaitable[Needs]]
+    ) -> None:
+        self._pool, self._courier, self._request, self._needs = pool, courier, request, needs
+        self._name = uuid.uuid4().hex
+        self._actor: Actor | None = None
+        self._outcome: Outcome | None = None
+        self._workplace: DistantWorkplace | None = None
+
+    async def start(self) -> Opening:
+        """An actor may have died unnoticed. The agent has seen nothing yet, so another will do."""
+        needs = await self._needs()
+        for _ in range(_PLACINGS - 1):
+            with suppress(HostLost):
+                return await self._open(needs)
+            await self.close()
+        return await self._open(needs)
+
+    @property
+    def workplace(self) -> DistantWorkplace | None:
+        return self._workplace
+
+    async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        output: ToolOutput = await self._act("call", name, arguments)
+        return output
+
+    async def recall(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
+        recalled: ToolOutput = await self._act("recall", name, arguments, output)
+        return recalled
+
+    async def reply(self, text: str) -> ToolOutput:
+        output: ToolOutput = await self._act("say", text)
+        return output
+
+    async def grade(self, message: str, last_call: ToolOutput | None) -> Outcome:
+        outcome: Outcome = self._outcome or await self._act("finish", message)
+        return outcome
+
+    async def reference(self) -> AsyncIterator[ToolCall | str]:
+        while (step := await self._act("next_reference_step")) is not None:
+            yield step
+
+    async def score_group(self, candidates: Sequence[GroupCandidate]) -> Sequence[GroupScore]:
+        if isinstance(scores := await self._act("score_group", candidates), Invalid):
+            raise Breakage.of(scores)
+        return list(scores)
+
+    async def close(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor:
+            try:
+                with suppress(HostLost):
+                    if not actor.is_lost:
+                        await actor.ask("close", self._name, 0)  # any grace has been given here
+            finally:
+                self._pool.release(actor)
+
+    async def _open(self, needs: Needs) -> Opening:
+        self._actor = actor = await self._pool.take(needs.resources)
+        await self._courier.deliver(actor, needs.images, needs.variables)
+        opening, place = self._read(await actor.ask("open", self._courier.key, self._name, self._request))
+        if place:
+            self._workplace = DistantWorkplace(*place, ask=self._use_workplace)
+        return cast(Opening, opening)
+
+    async def _act(self, method: str, *arguments: object) -> Any:
+        assert self._actor
+        return self._read(await self._actor.ask("act", self._name, method, arguments))
+
+    def _read(self, answer: Answer) -> Any:
+        if answer.error:
+            raise answer.error
+        if isinstance(answer.outcome, Invalid):
+            raise Breakage.of(answer.outcome)
+        self._outcome = answer.outcome
+        return answer.value
+
+    async def _use_workplace(self, method: str, snapshots: Sequence[bytes]) -> bytes:
+        assert self._actor
+        try:
+            answer = await self._actor.ask("use_workplace", self._name, method, snapshots)
+        except HostLost as lost:
+            raise SandboxError(str(lost)) from lost
+        if answer.error:
+            raise answer.error
+        return bytes(answer.value or b"")
