@@ -55,13 +55,15 @@ def parse_text(content: bytes) -> Score:
 
 
 def parse_json(content: bytes, key: str | None) -> Score:
+    if len(content) > MAX_BYTES:
+        raise NoReward(f"reward.json is longer than {MAX_BYTES:,} bytes")
     try:
         numbers = {name: _finite(value) for name, value in json.loads(content).items()}
     except (ValueError, AttributeError, RecursionError, OverflowError):
         raise NoReward(f"reward.json is not a map of names to finite numbers: {content[:60]!r}") from None
     key = key or (next(iter(numbers)) if len(numbers) == 1 else "reward")
     if key not in numbers:
-        has = ", ".join(map(repr, list(numbers)[:10])) or "nothing"
+        has = ", ".join(f"{name!r:.60}" for name in list(numbers)[:10]) or "nothing"
         raise NoReward(f"reward.json has {has} but no {key!r}; choose one with [gymwright] reward_key")
     return Score(numbers[key], {name: value for name, value in numbers.items() if name != "reward"})
 
