@@ -14,10 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from gymwright.core.errors import Breakage
 from gymwright.runs.secrets import Redactor
 from gymwright.sandbox import Snapshot
+from gymwright.sandbox.errors import BadSnapshot
 from gymwright.sandbox.snapshot import reader_of
+
+_UNREADABLE = "its end state cannot be read"
 
 
 class Snapshots:
@@ -31,7 +33,7 @@ class Snapshots:
         with tempfile.TemporaryFile() as plain:
             clean = partial(redactor.clean_bytes, found=found) if redactor.secrets else None
             _rewrite(snapshot, plain, clean)
-            digest = hashlib.file_digest(reader_of(plain.fileno()), "sha256").hexdigest()  # type: ignore[call-overload]
+            digest = _digest(plain)
             if not (file := self._file(digest)).exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 draft = self._folder / f"{uuid.uuid4().hex}.partial"
@@ -41,7 +43,7 @@ class Snapshots:
                     out.flush()
                     os.fsync(out.fileno())
                 draft.replace(file)
-        return str(digest)
+        return digest
 
     def get(self, digest: str, redactor: Redactor | None = None) -> Snapshot:
         """With the redactor's secrets put back."""
@@ -50,10 +52,10 @@ class Snapshots:
             with gzip.open(self._file(digest)) as packed:
                 shutil.copyfileobj(packed, snapshot.file)
         except (OSError, EOFError, zlib.error) as error:
-            raise Breakage(
-                f"its end state cannot be read: {error}", "its end state cannot be read"
-            ) from error
+            raise BadSnapshot(f"{_UNREADABLE}: {error}", _UNREADABLE) from error
         snapshot.file.flush()
+        if _digest(snapshot.file) != digest:
+            raise BadSnapshot(f"{_UNREADABLE}: {self._file(digest)} is not what was stored", _UNREADABLE)
         if not (redactor and redactor.secrets):
             return snapshot
         _rewrite(snapshot, (restored := Snapshot()).file, redactor.restore_bytes)
@@ -61,6 +63,10 @@ class Snapshots:
 
     def _file(self, digest: str) -> Path:
         return self._folder / digest[:2] / f"{digest}.tar.gz"
+
+
+def _digest(file: IO[bytes]) -> str:
+    return str(hashlib.file_digest(reader_of(file.fileno()), "sha256").hexdigest())  # type: ignore[call-overload]
 
 
 def _rewrite(snapshot: Snapshot, out: IO[bytes], change: Callable[[bytes], bytes] | None) -> None:

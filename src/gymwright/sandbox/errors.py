@@ -18,7 +18,7 @@ class ImageError(SandboxError):
 
 
 class BadSnapshot(SandboxError):
-    """A snapshot could not be put into a sandbox. What is in either of them may be why."""
+    """A snapshot is damaged, or could not be put into a sandbox. What is in either of them may be why."""
 
 
 class SandboxWrecked(ToolError):

@@ -9,14 +9,14 @@ import posixpath
 import tarfile
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import dropwhile
 from os import pread
 from typing import IO, Self
 
+from gymwright.sandbox.errors import BadSnapshot
 from gymwright.sandbox.spec import absolute, within
 
 GRADER_ONLY = ("/tests", "/solution", "/logs/verifier")
@@ -27,6 +27,16 @@ MAX_NOTES = 20
 SMALL_BYTES = 2**20
 ENTRY_BYTES = 4096
 """A disk limit allows one file, folder or link for each this many bytes."""
+
+_END = bytes(2 * tarfile.BLOCKSIZE)
+_KINDS = {
+    tarfile.REGTYPE,
+    tarfile.DIRTYPE,
+    tarfile.SYMTYPE,
+    tarfile.LNKTYPE,
+    tarfile.CHRTYPE,
+    tarfile.FIFOTYPE,
+}
 
 
 @dataclass(frozen=True)
@@ -79,10 +89,8 @@ class Snapshot:
         Writer(snapshot.file, Selection([]), 0).close()
         return snapshot
 
-    @contextmanager
-    def open(self) -> Iterator[tarfile.TarFile]:
-        with tarfile.open(fileobj=reader_of(self.file.fileno()), mode="r:") as archive:
-            yield archive
+    def open(self) -> tarfile.TarFile:
+        return open_checked(self.file.fileno())
 
     def changes(self) -> list[str]:
         """Every path that was written or removed. Folders are left out."""
@@ -167,6 +175,38 @@ class Writer:
 
 def is_removal(entry: tarfile.TarInfo) -> bool:
     return entry.ischr() and entry.devmajor == entry.devminor == 0
+
+
+def open_checked(descriptor: int) -> tarfile.TarFile:
+    """Reads every header first, so a damaged archive raises `BadSnapshot` before any of it is used."""
+    reader, is_file = reader_of(descriptor), dict[str, bool]()
+    try:
+        archive = tarfile.TarFile(fileobj=reader)
+        for entry in archive:
+            if flaw := _flaw(entry, archive.offset - entry.offset_data, is_file):
+                raise ValueError(f"{entry.name[:200]!r} {flaw}")
+            is_file[posixpath.normpath(entry.name)] = entry.isreg()
+        reader.seek(archive.offset)
+        if reader.read(len(_END)) != _END:  # tarfile takes a bad header, or a missing one, for the end
+            raise ValueError(f"it breaks off at byte {archive.offset}")
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, MemoryError, RecursionError) as error:
+        raise BadSnapshot(f"the snapshot is damaged: {str(error) or type(error).__name__}") from error
+    return archive
+
+
+def _flaw(entry: tarfile.TarInfo, room: int, is_file: Mapping[str, bool]) -> str | None:
+    """What none of our writers makes. `room` is the bytes up to the next header."""
+    if entry.type not in _KINDS or entry.issparse():
+        return "is of an unknown kind"
+    if not 0 <= entry.size <= room:  # with a negative one, tarfile reads the same header for ever
+        return "has an impossible size"
+    if entry.name.startswith("/") or ".." in entry.name.split("/") or "\0" in entry.name + entry.linkname:
+        return "has an unsafe name"
+    if not (abs(entry.mtime) < 2**63 and 0 <= entry.uid < 2**32 and 0 <= entry.gid < 2**32):
+        return "has an impossible time or owner"
+    if entry.islnk() and not is_file.get(posixpath.normpath(entry.linkname)):
+        return "is a hard link to no earlier file"
+    return None
 
 
 def reader_of(descriptor: int) -> IO[bytes]:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -18,7 +17,7 @@ from gymwright.sandbox.bubblewrap.keeper.tree import FOLDER, Tree, opened
 from gymwright.sandbox.bubblewrap.launch import CONTROL, Launch
 from gymwright.sandbox.errors import BadSnapshot
 from gymwright.sandbox.protocol import AGENT_ROOT
-from gymwright.sandbox.snapshot import Selection, Writer, reader_of
+from gymwright.sandbox.snapshot import Selection, Writer, open_checked
 
 BUSY_INTERVAL, IDLE_INTERVAL = 0.05, 0.2
 
@@ -96,7 +95,7 @@ class Cell:
 
     def _apply(self, layer: Layer, snapshot: int) -> None:
         try:
-            with tarfile.open(fileobj=reader_of(snapshot), mode="r:") as archive:
+            with open_checked(snapshot) as archive:
                 Tree(layer.root, self._stage.users).apply(archive)
         except (OSError, RecursionError) as error:
             raise BadSnapshot(f"the files could not be put into the sandbox: {error}") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from gymwright.sandbox.bubblewrap.keeper.tree import FOLDER, Tree, opened, split
-from gymwright.sandbox.snapshot import reader_of
+from gymwright.sandbox.snapshot import open_checked, reader_of
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
@@ -29,7 +29,7 @@ class Store:
     def extend(self, folder: str, base: str, snapshot: int) -> None:
         """A folder to lay over `base`. It repeats those above its files, or it would hide their owners."""
         with (
-            tarfile.open(fileobj=reader_of(snapshot), mode="r:") as archive,
+            open_checked(snapshot) as archive,
             self._making(folder) as tree,
             opened(base, FOLDER) as root,
         ):
