@@ -116,7 +116,10 @@ class Rubric:
         [(name, count)] = Counter(entry.name for entry in entries).most_common(1)
         if count > 1:
             raise DeclarationError(f"a rubric has {count} items named {name!r}")
-        self._total = math.fsum(item.weight for item in self.items)
+        try:
+            self._total = math.fsum(item.weight for item in self.items)
+        except OverflowError:
+            raise DeclarationError("a rubric's weights are too large to add up") from None
         self.digest = digest_of(describe(entries))
 
     @property

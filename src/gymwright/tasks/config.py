@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError, model_validator
 
 from gymwright.core.errors import DeclarationError
+from gymwright.core.tools import nests_deeper
 
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 Pause = Annotated[float, Field(ge=0, lt=1e9)]
@@ -16,7 +17,10 @@ Count = Annotated[int, Field(gt=0, lt=2**31)]
 User = Annotated[str, BeforeValidator(str)]
 HandOver = Literal["workdir", "tree", "stacked"]
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([GMK])\s*", re.IGNORECASE)
+MAX_DEPTH = 64
+"""Of a task's settings, and of the JSON files that they name."""
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*([GMK])\s*", re.IGNORECASE)
 
 
 class Table(BaseModel, extra="allow"):
@@ -173,9 +177,13 @@ class TaskConfig(Table):
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            config = cls.model_validate(tomllib.loads(text))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            if nests_deeper(settings := tomllib.loads(text), MAX_DEPTH):
+                raise DeclarationError(f"task.toml nests more than {MAX_DEPTH} levels deep")
+            repr(settings)  # in hexadecimal, tomllib takes integers that are too long to print or digest
+        except (ValueError, RecursionError) as error:
             raise DeclarationError(f"task.toml is not valid TOML: {error}") from None
+        try:
+            config = cls.model_validate(settings)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(str(part) for part in first["loc"])

@@ -1,15 +1,17 @@
 """A task's files: what goes into a sandbox, and what its digests cover."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from gymwright.core.errors import DeclarationError
 from gymwright.sandbox import Snapshot
 from gymwright.sandbox.packing import Ignore, Packer, digest_of, fingerprint, is_litter, walk
 from gymwright.tasks.task import Task
-from gymwright.tasks.text import read_text
+from gymwright.tasks.text import one_line, read_text
 
 REWARD_FOLDER = "/logs/verifier"
 
@@ -91,5 +93,8 @@ def _pack(packer: Packer, folders: Sequence[Path], place: str) -> None:
 def _ignoring(folder: Path) -> Ignore:
     if not (rules := folder / ".harborignore").is_file():
         return is_litter
-    ignored = GitIgnoreSpec.from_lines([*read_text(rules).splitlines(), ".harborignore"])
+    try:
+        ignored = GitIgnoreSpec.from_lines([*read_text(rules).splitlines(), ".harborignore"])
+    except (ValueError, re.error) as error:
+        raise DeclarationError(one_line(f"{rules} has a bad pattern: {error}")) from None
     return lambda name: is_litter(name) or ignored.match_file(name)

@@ -3,6 +3,8 @@
 import codecs
 import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
@@ -58,7 +60,8 @@ class Reader:
         spec = self._spec(config.environment, self._agent_image(agents[0].user), networks.pop())
         steps = [self._step(table, f"steps/{table.name}/", spec) for table in config.steps]
         steps = steps or [self._step(StepTable(name="tests"), "", spec)]
-        solution_env = self._variables.fill(config.solution.env)
+        with _setting("solution.env"):
+            solution_env = self._variables.fill(config.solution.env)
         split = config.gymwright.split or split
         warnings = list(oddities(self._folder, config, spec, steps, self._options, self._variables.withheld))
         return Task(name, self._folder, split, config, spec, steps, solution_env, warnings, self._rubric())
@@ -96,7 +99,8 @@ class Reader:
         self._script(f"{prefix}workdir/setup.sh")
         grading = self._grading(table, prefix, spec)
         for user in filter(None, [agent.user, grading.user, *(hook.user for hook in grading.collect)]):
-            check_user(user)
+            with _setting("user"):
+                check_user(user)
         return Step(
             table.name,
             text,
@@ -119,12 +123,16 @@ class Reader:
         if not (own_image or any(scripts) or own.rubric is not None):
             raise DeclarationError(f"{prefix}tests/test.sh is missing")
         if verifier.is_separate and own.hand_over != "workdir":
-            raise DeclarationError(f'hand_over = "{own.hand_over}" cannot go with a separate verifier')
+            raise DeclarationError(
+                f'task.toml: hand_over = "{own.hand_over}" cannot go with a separate verifier'
+            )
         spec = self._spec(table, own_image or agent.image, self._network(table, verifier))
-        variables = {**spec.env, **self._variables.fill(config.verifier.env | step.verifier.env)}
+        with _setting("verifier.env"):
+            variables = {**spec.env, **self._variables.fill(config.verifier.env | step.verifier.env)}
         limits = replace(spec.limits, disk_mb=max(spec.limits.disk_mb, agent.limits.disk_mb))
         artifacts = [*config.artifacts, *step.artifacts]
-        paths = [absolute(artifact.source) for artifact in artifacts]
+        with _setting("artifacts"):
+            paths = [absolute(artifact.source) for artifact in artifacts]
         exclude = [
             posixpath.join(path, between, pattern.removeprefix("./").rstrip("/"))
             for path, artifact in zip(paths, artifacts, strict=True)
@@ -146,16 +154,18 @@ class Reader:
         table, own = self._config.environment, self._config.gymwright
         files, dockerfile = self._part("environment"), self._part("environment/Dockerfile")
         name = self._options.image or own.image or table.docker_image
-        return Image(
-            name=name or HOST,
-            build=files if dockerfile and not name else None,
-            # An image that stands in for a Dockerfile was built from it, and has the files already.
-            files=files if name == HOST or not dockerfile else None,
-            workdir=table.workdir,
-            user=user,
-            packages=own.packages if name == HOST or not (name or dockerfile) else (),
-            build_timeout=table.build_timeout_sec,
-        )
+        Image(self._options.image or HOST)  # a bad option is not the fault of task.toml
+        with _setting("the agent's image"):
+            return Image(
+                name=name or HOST,
+                build=files if dockerfile and not name else None,
+                # An image that stands in for a Dockerfile was built from it, and has the files already.
+                files=files if name == HOST or not dockerfile else None,
+                workdir=table.workdir,
+                user=user,
+                packages=own.packages if name == HOST or not (name or dockerfile) else (),
+                build_timeout=table.build_timeout_sec,
+            )
 
     def _verifier_image(self, verifier: VerifierTable, tests: list[Path]) -> Image | None:
         table = verifier.environment or EnvironmentTable()
@@ -163,9 +173,13 @@ class Reader:
         if not (table.docker_image or built):
             return None
         build = None if table.docker_image else built[-1]
-        return Image(
-            table.docker_image or HOST, build, workdir=table.workdir, build_timeout=table.build_timeout_sec
-        )
+        with _setting("verifier.environment"):
+            return Image(
+                table.docker_image or HOST,
+                build,
+                workdir=table.workdir,
+                build_timeout=table.build_timeout_sec,
+            )
 
     def _spec(self, table: EnvironmentTable, image: Image, network: Network) -> SandboxSpec:
         own = self._config.gymwright
@@ -178,7 +192,8 @@ class Reader:
             "cpus": table.cpus,
         }
         limits = SandboxLimits(**{name: value for name, value in stated.items() if value})  # type: ignore[arg-type]
-        return SandboxSpec(image, limits, network, self._variables.fill(table.env))
+        with _setting("env"):
+            return SandboxSpec(image, limits, network, self._variables.fill(table.env))
 
     def _network(self, baseline: Networked, phase: Networked) -> Network:
         if self._options.network:
@@ -187,13 +202,16 @@ class Reader:
         if rule.network_mode == "allowlist" or rule.allowed_hosts:
             if rule.network_mode != "allowlist":
                 raise DeclarationError('task.toml: allowed_hosts needs network_mode = "allowlist" beside it')
-            return Network("allowlist", rule.allowed_hosts or ())
+            with _setting("allowed_hosts"):
+                return Network("allowlist", rule.allowed_hosts or ())
         return Network("open" if rule.network_mode == "public" else "none")
 
     def _part(self, name: str) -> Path | None:
         """None if it is missing. A link must not bring the host's files into a prompt or a sandbox."""
         path = self._folder / name
         if not path.exists():
+            if path.is_symlink():
+                raise DeclarationError(f"{name} is a link that leads nowhere")
             return None
         if not path.resolve().is_relative_to(self._folder):
             raise DeclarationError(f"{name} links to outside the task's folder")
@@ -215,6 +233,15 @@ class Reader:
                     f"bash cannot run {name}; save it as UTF-8 with no mark, and Unix line endings"
                 )
         return path
+
+
+@contextmanager
+def _setting(name: str) -> Iterator[None]:
+    """A sandbox's own checks do not know where a value was written."""
+    try:
+        yield
+    except DeclarationError as error:
+        raise DeclarationError(f"task.toml: {name}: {error}") from None
 
 
 def _over(base: T, step: T) -> T:

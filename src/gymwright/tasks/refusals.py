@@ -68,10 +68,13 @@ def _needs(config: TaskConfig, folder: Path) -> Iterator[str]:
 def _compose_needs(file: Path) -> Iterator[str]:
     import yaml  # slow to import, and few tasks need it
 
+    if not file.is_file():
+        raise DeclarationError(f"{file.name} must be a file")
     try:
         services = dict(yaml.safe_load(file.read_bytes())["services"])
         settings = set(services.pop("main", None) or ()) - _HARMLESS_COMPOSE_KEYS
-    except (yaml.YAMLError, TypeError, KeyError, ValueError, RecursionError):
+    # A value that does not suit its tag, as in `!!timestamp x`, is no YAMLError.
+    except (yaml.YAMLError, TypeError, LookupError, AttributeError, ValueError, RecursionError):
         raise DeclarationError(f"{file.name} is not a compose file with `services`") from None
     if services:
         yield f"compose sidecars ({file.name}: {', '.join(map(str, services))}), which sandboxes do not have"

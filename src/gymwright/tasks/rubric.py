@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
@@ -11,6 +12,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from gymwright.core.errors import DeclarationError
+from gymwright.core.tools import nests_deeper
 from gymwright.grading import Gate, Item, Mark, Rubric, Submission, Verifier, verifiers
 from gymwright.grading.blame import Sandboxed
 from gymwright.grading.verifiers import (
@@ -25,6 +27,7 @@ from gymwright.grading.verifiers import (
     Run,
     Sql,
 )
+from gymwright.tasks.config import MAX_DEPTH
 from gymwright.tasks.grader import grade_once
 from gymwright.tasks.rewards import NoReward
 from gymwright.tasks.text import read_text
@@ -75,10 +78,10 @@ class RubricReader:
     def _entries(self, tables: Sequence[Mapping[str, Any]]) -> Iterator[Item | Gate]:
         for number, table in enumerate(tables, 1):
             try:
-                verifier = self._verifier(
-                    {key: value for key, value in table.items() if key not in _ENTRY_KEYS}
-                )
-                own = {key: table[key] for key in _ENTRY_KEYS & table.keys()}
+                # Words has an at_least too, and scores only 0 or 1, so its gate needs none.
+                keys = _ENTRY_KEYS - {"at_least"} if table.get("verifier") == "words" else _ENTRY_KEYS
+                verifier = self._verifier({key: value for key, value in table.items() if key not in keys})
+                own = {key: table[key] for key in keys & table.keys()}
                 is_gate = _typed("gate", bool, own.pop("gate", False))
                 if isinstance(verifier, TestScript) and "timeout" in own:
                     raise DeclarationError("test.sh has the time of [verifier] timeout_sec")
@@ -97,8 +100,7 @@ class RubricReader:
         if "tests" in table and kind in (Command, Pytest):
             ready["tests"] = self._hidden(table.pop("tests"))
         if "cases" in table and kind in (Cases, Program):
-            cases = _typed("cases", list[dict[str, Any]], self._inline(table.pop("cases")))
-            ready["cases"] = [_build(Case if kind is Cases else Run, case) for case in cases]
+            ready["cases"] = self._cases(Case if kind is Cases else Run, table.pop("cases"))
         if "schema" in table:
             table["schema"] = self._inline(table["schema"])
         if kind in (OnlyChanged, Sql) and "file" not in table:
@@ -108,22 +110,33 @@ class RubricReader:
         verifier: Verifier = _build(kind, table, **ready)
         return verifier
 
+    def _cases(self, kind: type, given: Any) -> list[Any]:
+        cases = self._inline(given)
+        try:
+            return [_build(kind, case) for case in _typed("cases", list[dict[str, Any]], cases)]
+        except DeclarationError as error:
+            raise DeclarationError(f"{given}: {error}" if isinstance(given, str) else error) from None
+
     def _hidden(self, name: Any) -> Path:
-        path: Path = (self._folder / _typed("a path", str, name)).resolve()
-        if not path.is_relative_to(self._folder / "tests") or not path.exists():
+        path: Path = self._folder / _typed("a path", str, name)
+        # Unlike `Path.exists`, this answers for a name that is too long.
+        if not (os.path.exists(path) and path.resolve().is_relative_to(self._folder / "tests")):  # noqa: PTH110
             raise DeclarationError(
                 f"{name} must be in the task's tests/, which is locked and hidden from the agent"
             )
-        return path
+        return path.resolve()
 
     def _inline(self, value: Any) -> Any:
         """A string names a JSON file, which can hold null, as TOML cannot."""
         if not isinstance(value, str):
             return value
         try:
-            return json.loads(read_text(self._hidden(value)))
+            content = json.loads(read_text(self._hidden(value)))
         except (ValueError, RecursionError) as error:
             raise DeclarationError(f"{value} is not JSON: {error}") from None
+        if nests_deeper(content, MAX_DEPTH):
+            raise DeclarationError(f"{value} nests more than {MAX_DEPTH} levels deep")
+        return content
 
 
 def _build(kind: Any, table: Mapping[str, Any], **ready: Any) -> Any:

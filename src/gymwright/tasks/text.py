@@ -12,6 +12,8 @@ from gymwright.core.errors import DeclarationError
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
     """Every kind of line ending is read as a line feed."""
+    if file.is_fifo():  # opening it would wait for a writer
+        raise DeclarationError(f"{file.name} must be a file")
     with file.open("rb") as raw:
         wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     encoding = "utf-16" if wide else "utf-8-sig"
@@ -28,3 +30,8 @@ def open_text(file: Path) -> Iterator[TextIO]:
 def read_text(file: Path) -> str:
     with open_text(file) as text:
         return text.read()
+
+
+def one_line(message: str) -> str:
+    """For a message that quotes a file, which may hold line breaks and a terminal's escapes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)

@@ -38,6 +38,8 @@ class JsonSchema(Verifier):
             raise DeclarationError(
                 f"the JSON schema is wrong at {error.json_path}: {error.message}"
             ) from None
+        except (OverflowError, RecursionError) as error:
+            raise DeclarationError(f"the JSON schema, or a pattern in it, is too large: {error}") from None
 
     async def check(self, submission: Submission) -> Mark:
         mark: Mark = await run_alone(self._read, submission.message)

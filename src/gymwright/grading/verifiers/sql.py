@@ -80,7 +80,7 @@ class Sql(_OfDatabase):
         with closing(sqlite3.connect(":memory:")) as empty:
             try:
                 empty.execute(f"EXPLAIN {self.query}", self.parameters)
-            except sqlite3.Error as error:
+            except (sqlite3.Error, OverflowError) as error:
                 if not str(error).startswith("no such table"):
                     raise DeclarationError(f"the query {brief(self.query)} is wrong: {error}") from None
 

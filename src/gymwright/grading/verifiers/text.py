@@ -133,7 +133,7 @@ def normalised(text: str) -> str:
 def compiled(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern, re.MULTILINE)
-    except (re.error, TypeError) as error:
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise DeclarationError(f"{brief(pattern)} is not a regular expression: {error}") from None
 
 
