@@ -103,13 +103,14 @@ class Columns:
         letters, text = ascii_uppercase[: len(choices)], str(answer).strip()
         if len(text) == 1 and text.upper() in letters:
             return text.upper()
+        is_number = text.isdecimal() and len(text) < 100  # `int` refuses thousands of digits
         if (
             self._first_choice is not None
-            and text.isdecimal()
+            and is_number
             and 0 <= int(text) - self._first_choice < len(choices)
         ):
             return letters[int(text) - self._first_choice]
-        if self._first_choice is None and text.isdecimal() and int(text) <= len(choices):
+        if self._first_choice is None and is_number and int(text) <= len(choices):
             raise BadData(
                 f"{record.place}: is choice {text} counted from 0? Add ',first_choice=0' or 1 to the target"
             )

@@ -67,7 +67,10 @@ class Index:
     def _read(self, file: Path, options: DataOptions) -> Iterator[tuple[str, Problem]]:
         columns = Columns(options)
         for record in _READERS.get(file.suffix.lower(), json_reader).read(file, columns):
-            question, answer, named = columns.read(record)
+            try:
+                question, answer, named = columns.read(record)
+            except RecursionError:
+                raise BadData(f"{record.place}: it nests too deep") from None
             problem, split = (
                 problem_of(record, question, answer, options),
                 str(named or "train").strip().lower(),

@@ -27,3 +27,5 @@ def rows(file: Path) -> Iterator[Record]:
                 yield from (Record(f"row {next(numbers)}", cells) for cells in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise BadData(f"row {next(numbers)}: not Parquet: {str(error).partition(chr(10))[0]}") from None
+    except (ValueError, OverflowError) as error:
+        raise BadData(f"row {next(numbers)}: it or a later row cannot be read: {error}") from None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gymwright.core.errors import DeclarationError
+from gymwright.tasks.text import one_line
 
 
 class Record(NamedTuple):
@@ -18,3 +19,6 @@ class Record(NamedTuple):
 
 class BadData(DeclarationError):
     """Its message starts with the place. Whoever catches it adds the file's name."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
