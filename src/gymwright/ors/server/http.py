@@ -72,7 +72,8 @@ async def read_body(request: Request, shape: type[B], limits: Limits) -> B:
 
 
 async def _read_bytes(request: Request, limit: int) -> bytes:
-    declared, size, pieces, more = int(request.headers.get("content-length", 0)), 0, [], True
+    # Not `int`, which refuses thousands of leading zeros.
+    declared, size, pieces, more = float(request.headers.get("content-length", 0)), 0, [], True
     while more and max(declared, size) <= limit:
         message = await request.receive()
         if message["type"] == "http.disconnect":
