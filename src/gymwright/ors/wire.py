@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 from pydantic_core import to_jsonable_python
 
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message
 from gymwright.core.errors import Breakage
+from gymwright.core.gym import Split
 from gymwright.core.outcome import GroupCandidate, Outcome
 from gymwright.core.tools import Refusal, RefusalReason, ToolOutput
 from gymwright.core.world import GymInfo
@@ -88,7 +89,15 @@ class ScoreGroupBody(StreamBody):
     candidates: list[GroupCandidate]
 
 
-_OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Annotated[Outcome, Field(discriminator="kind")])
+_OUTCOME: TypeAdapter[Outcome] = TypeAdapter(
+    Annotated[Outcome, Field(discriminator="kind")], config=ConfigDict(allow_inf_nan=False)
+)
+_LISTED: dict[str, TypeAdapter[Any]] = {
+    "splits": TypeAdapter(list[str | Split]),
+    "num_tasks": TypeAdapter(Annotated[int, Field(ge=0, lt=2**63)]),
+    "task": TypeAdapter(dict[str, Any]),
+    "tasks": TypeAdapter(list[dict[str, Any]]),
+}
 
 
 def encode(value: object) -> bytes:
@@ -145,6 +154,14 @@ def read_message(message: JSONObject) -> Message:
 
 def read_outcome(outcome: object) -> Outcome:
     return _OUTCOME.validate_python(outcome)
+
+
+def read_listed(key: str, reply: Any) -> Any:
+    """What a route with no session answered. No episode is there to catch a reply of the wrong form."""
+    try:
+        return _LISTED[key].validate_python(reply if key == "splits" else reply[key], extra="ignore")
+    except (ValueError, TypeError, KeyError):
+        raise Breakage(f"the server's {key!r} is not as ORS has it; is this the right server?") from None
 
 
 def _known_blocks(holder: JSONObject) -> JSONObject:
