@@ -10,6 +10,7 @@ from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym, Split
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, World
+from gymwright.ors import wire
 from gymwright.ors.client.endpoint import Endpoint
 from gymwright.ors.client.extended import ExtendedWorld
 from gymwright.ors.client.link import Link
@@ -50,7 +51,7 @@ class RemoteGym(Gym):
             await link.transport.close()
 
     async def splits(self) -> list[Split]:
-        splits = await self._link.discover("GET", "/splits")
+        splits = wire.read_listed("splits", await self._link.discover("GET", "/splits"))
         return [
             Split.named(s) if isinstance(s, str) else Split.model_validate(s, extra="ignore") for s in splits
         ]
@@ -103,7 +104,7 @@ class RemoteGym(Gym):
 
     async def _ask(self, route: str, key: str, split: str, **fields: int) -> Any:
         try:
-            return (await self._link.discover("POST", route, {"split": split, **fields}))[key]
+            return wire.read_listed(key, await self._link.discover("POST", route, {"split": split, **fields}))
         except ErrorReply as error:
             if error.status == 400:
                 await self.check_split(split)
