@@ -25,6 +25,7 @@ SHORT_BACKOFF = BACKOFF[:3]
 STREAM_SILENCE = 30.0  # servers send a heartbeat every 10 s
 STARTING_PATIENCE = 600.0
 BUSY_PATIENCE = 60.0
+_SOONEST_HEARTBEAT = 0.05  # or a server that sends a comment and hangs up would be asked for ever
 
 
 class ServerLost(Breakage):
@@ -207,8 +208,9 @@ class Transport:
 
 async def _read_events(response: aiohttp.ClientResponse, stream: Stream, retries: _Retries) -> bytes:
     parser, pieces, outcome = EventParser(), [], None
+    began = time.monotonic()
     async for received in response.content.iter_any():
-        if received.startswith(b":"):
+        if received.startswith(b":") and time.monotonic() - began > _SOONEST_HEARTBEAT:
             retries.failures = 0  # a long call may be cut any number of times, so long as heartbeats come
         for name, data in parser.feed(received):
             if name == "task_id":
