@@ -195,7 +195,6 @@ def test_a_lost_nodes_episodes_are_invalid_and_are_played_again_elsewhere(nodes,
         nodes.kill_other_node()
         (gate / "open").touch()
         report, log = run.communicate(timeout=150)
-    print(report)
     assert [json.loads(report)[key] for key in ("rollouts", "invalid", "mean_reward")] == [12, 0, 1], log
     lost = [each.outcome.cause for each in rollouts(attempts=True) if each.reward is None]
     assert lost == ["its Ray actor or node was lost"] * 2

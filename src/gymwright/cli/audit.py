@@ -3,14 +3,13 @@
 import asyncio
 import json
 import logging
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from gymwright.cli import flags, policies
+from gymwright.cli.process import keep_output_for_the_report
 from gymwright.cli.values import read_config, read_secrets
 from gymwright.core.errors import GymwrightError
 from gymwright.targets import load
@@ -136,9 +135,10 @@ def audit(
             text += f" To watch a rollout, run this again with --replay {shown[0]}."
         return text, status
 
-    with Store(store, create=replay is None) as kept, redirect_stdout(sys.stderr):  # environments print
+    output = keep_output_for_the_report()
+    with Store(store, create=replay is None) as kept:
         text, status = asyncio.run(run(kept))
-    print(text)
+    print(text, file=output)
     raise Exit(status)
 
 

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from gymwright.cli import flags, policies
+from gymwright.cli.process import keep_output_for_the_report
 from gymwright.cli.values import read_config, read_secrets
 from gymwright.core.errors import GymwrightError, Unsupported
 from gymwright.targets import load
@@ -92,14 +92,13 @@ def eval(
             with Store(store) as kept, progress:
                 return await evaluate(gym, player, kept, plan, origin=origin, resume=resume, watch=progress)
 
-    progress = RunProgress()
+    progress, output = RunProgress(), keep_output_for_the_report()
     try:
-        with redirect_stdout(sys.stderr):  # environments print; standard output is the report's
-            summary = asyncio.run(run())
+        summary = asyncio.run(run())
     except (KeyboardInterrupt, GymwrightError):
         if progress.run and progress.done:
             print(f"Run {progress.run.id} is kept as far as it got; add --resume to go on.", file=sys.stderr)
         raise
-    print(json.dumps(asdict(summary)) if as_json else table(described(summary)))
+    print(json.dumps(asdict(summary)) if as_json else table(described(summary)), file=output)
     if summary.invalid > summary.rollouts / 2:
         raise Exit(1)

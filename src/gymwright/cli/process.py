@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TextIO
 
 from gymwright.core.logs import JSONFormatter, TextFormatter
 
@@ -38,6 +39,12 @@ def log_for_a_server(keys: Iterable[str | None], *, as_json: bool) -> None:
     if as_json:
         logging.getLogger("gymwright.episodes").setLevel(logging.DEBUG)
         logging.captureWarnings(True)
+
+
+def keep_output_for_the_report() -> TextIO:
+    """Gives standard output. Environments and libraries print, some from threads that outlive the work."""
+    output, sys.stdout = sys.stdout, sys.stderr
+    return output
 
 
 def allow_many_files() -> None:
