@@ -8,6 +8,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.outcome import Outcome
 from gymwright.core.tools import ListToolsOutput, ToolSpec
 from gymwright.core.world import TaskRef
+from gymwright.trl import ranks
 from gymwright.trl.background import background
 from gymwright.trl.binding import tool_methods
 from gymwright.trl.content import Content
@@ -168,10 +169,13 @@ class AdapterFactory:
     def __call__(self) -> Any:
         """An `Adapter` with one more method for each tool."""
         # An image crashes a text-only model, and TRL tells a factory nothing of the model. But the trainer's
-        # constructor makes the first adapter, so its argument can be read.
-        processor = sys._getframe(1).f_locals.get("processing_class")
+        # constructor makes the first adapter, so its arguments can be read.
+        arguments = sys._getframe(1).f_locals
+        processor = arguments.get("processing_class")
         if self.source.settings.images is None and processor is not None:
             self.groups.images &= hasattr(processor, "image_processor")
+        if ranks.count() > 1 and (size := getattr(arguments.get("args"), "generation_batch_size", None)):
+            self.groups.part_size = size // ranks.count()
         return self._adapter_class(self)
 
     @cached_property

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gymwright.runs.signal import has_signal
+from gymwright.trl import ranks
 from gymwright.trl.dataset import Row, dataset_of
 
 LEAST = 0.1
@@ -13,10 +14,10 @@ MEMORY = 0.3
 
 
 class SignalSampler:
-    """Train on its `dataset`, and call `observe` from your reward function."""
+    """Train on its `dataset`, and call `observe` from your reward function, on every rank."""
 
     def __init__(self, rows: Sequence[Row], seed: int = 0) -> None:
-        self._rows, self._random = rows, random.Random(seed)
+        self._rows, self._seed, self._batches = rows, seed, 0
         self._recent: dict[Hashable, float] = {}
 
     @property
@@ -31,14 +32,12 @@ class SignalSampler:
 
     def observe(self, batch: Mapping[str, Any], rewards: Sequence[float | None]) -> None:
         """Given a reward function's keywords, and its result."""
+        columns = [name for name in ("environment", "task_split", "task_index") if name in batch]
+        part = [(_key({name: batch[name][n] for name in columns}), each) for n, each in enumerate(rewards)]
         groups: dict[Hashable, list[float]] = {}
-        for number, reward in enumerate(rewards):
-            row = {
-                name: batch[name][number]
-                for name in ("environment", "task_split", "task_index")
-                if name in batch
-            }
-            groups.setdefault(_key(row), []).extend([] if reward is None else [reward])
+        for key, reward in ranks.gather_batch(part):
+            groups.setdefault(key, []).extend([] if reward is None else [reward])
+        self._batches += 1
         for key, graded in groups.items():
             if graded[1:]:
                 signal = float(has_signal(graded))
@@ -51,9 +50,10 @@ class SignalSampler:
         return {name: [chosen[slot].get(name) for slot in batch["slot"]] for name in names}
 
     def _choose(self, slot: int) -> Row:
-        row = self._rows[slot]
-        while self._random.random() >= self.weight(row):
-            row = self._random.choice(self._rows)
+        # Each rank reads other slots, so no draw may depend on those before it.
+        row, draw = self._rows[slot], random.Random(f"{self._seed}/{self._batches}/{slot}")
+        while draw.random() >= self.weight(row):
+            row = draw.choice(self._rows)
         return row
 
 

@@ -1,21 +1,22 @@
 """Opening a group's episodes, although TRL resets its rollouts one at a time."""
 
 import asyncio
-import logging
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.outcome import Invalid
-from gymwright.core.warn import WarnOnce
 from gymwright.core.world import TaskRef
 from gymwright.trl.content import Content
 from gymwright.trl.rollout import Rollout
 from gymwright.trl.source import Source
 
-logger = logging.getLogger(__name__)
-
 NO_PROMPT = "This task could not be started. Reply with one word."
+DIFFERENT_PROMPTS = (
+    "rollouts of one task of %s got different prompts, so their rewards cannot be compared, "
+    "and a vLLM server would show them all the first. Seed randomness with self.episode_seed."
+)
 _TRIES_FOR_A_PROMPT = 3
 
 
@@ -36,10 +37,11 @@ class GroupOpener:
     def __init__(self, source: Source, *, images: bool) -> None:
         self._source = source
         self.images = images
+        self.part_size = 0
+        """How many of a training batch's rollouts are this rank's, where it is one of several."""
         self._group: _Group | None = None
         self._last_size: dict[str | None, int] = {}
         self._turn = asyncio.Lock()
-        self._warn = WarnOnce(logger)
 
     async def open(self, task: TaskRef | JSONObject) -> tuple[Rollout, Content]:
         """The group's next rollout, and the prompt to give the model."""
@@ -52,6 +54,7 @@ class GroupOpener:
                 group = self._group = _Group(task)
             rollout = await self._next_rollout(group)
             group.members.append(rollout)
+            rollout.lacks_prompt = group.failure is not None
             return rollout, self._prompt_for(rollout, group)
 
     def leave(self, rollout: Rollout) -> None:
@@ -78,15 +81,13 @@ class GroupOpener:
         settings = self._source.settings
         if not (settings.concurrent and settings.group_size):
             return 1
+        # A rank's share of a split group is a multiple of this, so none is opened for another rank's.
+        most = math.gcd(settings.group_size, self.part_size)
         if group.members:
-            return settings.group_size - len(group.members)
+            return min(most, settings.group_size - len(group.members))
         # Evaluation often samples fewer rollouts of a task than training does.
         split = _split_of(group)
-        return (
-            settings.group_size
-            if split == settings.split
-            else self._last_size.get(split, settings.group_size)
-        )
+        return most if split == settings.split else self._last_size.get(split, most)
 
     async def _open_ahead(self, group: _Group, count: int) -> None:
         rollouts = [await self._new_rollout(group) for _ in range(count)]
@@ -102,11 +103,7 @@ class GroupOpener:
         if rollout.prompt is None:
             return NO_PROMPT if group.prompt is None else group.prompt
         if rollout.prompt != group.prompt:
-            self._warn(
-                "rollouts of one task of %s got different prompts, so their rewards cannot be compared, "
-                "and a vLLM server would show them all the first. Seed randomness with self.episode_seed.",
-                rollout.episode.info.name,
-            )
+            self._source.warn(DIFFERENT_PROMPTS, rollout.episode.info.name)
         return rollout.prompt
 
     def _end_group(self) -> None:

@@ -3,30 +3,27 @@
 import asyncio
 import json
 import os
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gymwright.core.errors import GymwrightError
-from gymwright.core.outcome import Graded, GroupCandidate, Invalid
+from gymwright.core.outcome import Graded
 from gymwright.core.threads import all_of
 from gymwright.core.world import TaskRef
 from gymwright.harness import HarnessSettings, Rollout, Segment, agent_for
+from gymwright.trl import ranks
 from gymwright.trl.background import background
 from gymwright.trl.dataset import Row, dataset_of
-from gymwright.trl.lockstep import Lockstep, Seat, TrainersPolicy, generate
+from gymwright.trl.lockstep import Lockstep, Seat, TrainersPolicy, generate, generate_nothing
 from gymwright.trl.mix import Mix
-from gymwright.trl.rewards import Rewards, report_flags, report_invalid
+from gymwright.trl.rewards import Rewards, report_flags
+from gymwright.trl.settling import Played, settle
 from gymwright.trl.source import Source
 from gymwright.trl.spec import OpenRewardSpec
 
 
 class RewrittenPrefix(GymwrightError):
     """A rollout has several segments, and TRL takes one row for each prompt."""
-
-
-_Scored = tuple[float | None, float]
-"""A reward, and the part of it that is from `score_group`."""
 
 
 class _Asked(NamedTuple):
@@ -75,16 +72,11 @@ class Harnessed:
         return [row | {"prompt": json.dumps([row.get(name) for name in names])} for row in tasks.rows]
 
     def rollout_func(self, prompts: Sequence[str], trainer: Any) -> dict[str, Any]:
-        asked, lockstep = [self._read(prompt) for prompt in prompts], Lockstep(len(prompts))
+        asked = [self._read(prompt) for prompt in prompts]
+        rollouts = self._play_in_step(asked, trainer)
+        part = [Played(*each, rollout, rollout.answer) for each, rollout in zip(asked, rollouts, strict=True)]
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        playing = background().start(self._play(asked, lockstep, trainer, size))
-        try:
-            batch = background().run(lockstep.next_batch([]))
-            while batch:
-                batch = background().run(lockstep.next_batch(generate(trainer, batch)))
-            rollouts, rewards = background().run(_result(playing))
-        finally:
-            playing.cancel()
+        settle(part, trainer.state.global_step, size).report(None)
         # One with no tokens is invalid. It needs a row all the same, with nothing in it to learn from.
         blank = Segment(ids=trainer.eos_token_ids[:1] * 2, mask=[0, 0], logprobs=[0, 0])
         rows = [
@@ -101,8 +93,8 @@ class Harnessed:
             "logprobs": [(segment.logprobs or [])[start:] for segment, start in rows]
             if has_logprobs
             else None,
-            "harness_reward": [reward for reward, _ in rewards],
-            "group_score": [score for _, score in rewards],
+            "harness_reward": [_reward(played) for played in part],
+            "group_score": [played.group_score or 0.0 for played in part],
             "rollout": rollouts,
         }
 
@@ -123,9 +115,23 @@ class Harnessed:
             ) from None
         return _Asked(source, TaskRef(split or "train", index))
 
-    async def _play(
-        self, asked: Sequence[_Asked], lockstep: Lockstep, trainer: Any, size: int
-    ) -> tuple[list[Rollout], list[_Scored]]:
+    def _play_in_step(self, asked: Sequence[_Asked], trainer: Any) -> list[Rollout]:
+        """Generating may be a collective, so every rank does it until the last has no turn left."""
+        lockstep = Lockstep(len(asked))
+        playing = background().start(self._play(asked, lockstep, trainer))
+        try:
+            batch = background().run(lockstep.next_batch([]))
+            while batch:
+                ranks.gather(True)
+                batch = background().run(lockstep.next_batch(generate(trainer, batch)))
+            rollouts: list[Rollout] = background().run(_result(playing))
+        finally:
+            playing.cancel()
+        while any(ranks.gather(False)):
+            generate_nothing(trainer)
+        return rollouts
+
+    async def _play(self, asked: Sequence[_Asked], lockstep: Lockstep, trainer: Any) -> list[Rollout]:
         async def play(number: int, source: Source, task: TaskRef) -> Rollout:
             agent = agent_for(TrainersPolicy(Seat(lockstep, number), trainer), self._settings, *self._agent)
             episode = await source.episode(task)
@@ -140,44 +146,15 @@ class Harnessed:
                 )
             return rollout
 
-        rollouts = await all_of(lockstep.counting(play(number, *each)) for number, each in enumerate(asked))
-        rewards: list[_Scored] = []
-        for each, run in groupby(zip(asked, rollouts, strict=True), key=lambda pair: pair[0]):
-            members = [rollout for _, rollout in run]
-            for first in range(0, len(members), size):
-                rewards += await _settle(
-                    each.source, each.task, members[first : first + size], trainer.state.global_step
-                )
-        report_invalid([rollout.outcome for rollout in rollouts], {each.source for each in asked}, None)
-        return rollouts, rewards
+        return await all_of(lockstep.counting(play(number, *each)) for number, each in enumerate(asked))
 
 
 async def _result(playing: Any) -> Any:
     return await asyncio.wrap_future(playing)
 
 
-async def _settle(source: Source, task: TaskRef, group: Sequence[Rollout], step: int) -> list[_Scored]:
-    """Score one group, count it and store it."""
-    ledger, graded = source.ledger, [rollout for rollout in group if rollout.reward is not None]
-    extra: Mapping[int, float] = {}
-    scores = await source.score_group(task, [GroupCandidate(messages=each.answer) for each in graded])
-    if isinstance(scores, Invalid):
-        for rollout in graded:
-            rollout.outcome = scores
-    elif scores:
-        extra = dict(zip(map(id, graded), scores, strict=True))
-    ledger.cover(len(group))
-    for rollout in group:
-        ledger.count(rollout.outcome)
-        if rollout.reward is not None:
-            ledger.lower_floor_to(rollout.reward)
-    if log := source.settings.log:
-        await log.add(source, task, step, group, [extra.get(id(rollout)) for rollout in group])
-    scored: list[_Scored] = []
-    for rollout in group:
-        outcome, score = rollout.outcome, extra.get(id(rollout), 0.0)
-        if isinstance(outcome, Graded):
-            scored.append(((ledger.floor if outcome.floored else outcome.reward) + score, score))
-        else:
-            scored.append((None, score))
-    return scored
+def _reward(played: Played) -> float | None:
+    outcome = played.record.outcome
+    if not isinstance(outcome, Graded):
+        return None
+    return (played.source.ledger.floor if outcome.floored else outcome.reward) + (played.group_score or 0.0)

@@ -79,17 +79,8 @@ class TrainersPolicy(Templated):
 
 def generate(trainer: Any, batch: Sequence[Asked]) -> list[tuple[Asked, Tokens]]:
     """By the trainer's own means, so with its settings, and with vLLM if it has that. Blocks."""
-    config = None if trainer.use_vllm else trainer.generation_config
-    longest = config and config.max_new_tokens
-    try:
-        if config:
-            config.max_new_tokens = max(asked.max_tokens for asked in batch)
-        sampled, logprobs, *_ = trainer._generate_single_turn(
-            [list(asked.prompt) for asked in batch], None, {}, 1
-        )
-    finally:
-        if config:
-            config.max_new_tokens = longest
+    prompts = [list(asked.prompt) for asked in batch]
+    sampled, logprobs = _sample(trainer, prompts, max(asked.max_tokens for asked in batch))
     return [
         (
             asked,
@@ -99,3 +90,21 @@ def generate(trainer: Any, batch: Sequence[Asked]) -> list[tuple[Asked, Tokens]]
         )
         for n, asked in enumerate(batch)
     ]
+
+
+def generate_nothing(trainer: Any) -> None:
+    """Take part in the other ranks' turn. vLLM takes an empty batch, and Transformers needs a token."""
+    _sample(trainer, [] if trainer.use_vllm else [trainer.eos_token_ids[:1]], 1)
+
+
+def _sample(trainer: Any, prompts: list[list[int]], max_tokens: int) -> tuple[Any, Any]:
+    config = None if trainer.use_vllm else trainer.generation_config
+    longest = config and config.max_new_tokens
+    try:
+        if config:
+            config.max_new_tokens = max_tokens
+        sampled, logprobs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
+    finally:
+        if config:
+            config.max_new_tokens = longest
+    return sampled, logprobs

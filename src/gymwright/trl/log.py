@@ -2,21 +2,32 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gymwright.core.blocks import JSONObject
+from gymwright.core.errors import GymwrightError
 from gymwright.core.world import TaskRef
 from gymwright.harness import Rollout
 from gymwright.runs.origin import origin_of
 from gymwright.runs.records import Place, Run
 from gymwright.runs.secrets import Redactor
-from gymwright.runs.store import Store
+from gymwright.runs.store import Store, store_folder
 from gymwright.targets import Target
+from gymwright.trl import ranks
+from gymwright.trl.background import background
 
 if TYPE_CHECKING:
     from gymwright.trl.source import Source
+
+
+class Sample(NamedTuple):
+    number: int
+    """In its group."""
+    rollout: Rollout
+    group_score: float | None
 
 
 @dataclass
@@ -31,43 +42,60 @@ class TrainingLog:
     _names: dict[Target, str] = field(default_factory=dict, repr=False)
     _groups: int = 0
 
-    async def add(
-        self,
-        source: "Source",
-        task: TaskRef,
-        step: int | None,
-        rollouts: Sequence[Rollout],
-        scores: Sequence[float | None] = (),
-    ) -> None:
-        """One group, with what `score_group` added to each."""
-        gym, asked = await source.gym(), source.settings
-        target, options = self.named.get(id(asked.target), (asked.target, {}))
-        options = {
-            **options,
-            "env_name": asked.env_name,
-            "api_key": asked.api_key,
-            "author_key": asked.author_key,
-        }
-        redactor, spec = Redactor(asked.secrets, options), await gym.task(*task)
-        group, self._groups = self._groups, self._groups + 1
-        with Store(self.folder) as store:
-            dense = asked.reward == "sum" if asked.reward else None
-            self.run = self.run or store.new_run(
-                "train", {}, redactor.clean({**self.settings, "dense": dense})
+    def check_shared(self) -> None:
+        """Every rank calls this. SQLite's write-ahead log works between the processes of one machine only."""
+        places = set(ranks.gather(f"{socket.gethostname()}:{store_folder(self.folder).resolve()}"))
+        if len(places) > 1:
+            raise GymwrightError(
+                f"the ranks must share one store on one machine, but have {' and '.join(sorted(places))}"
             )
-            if asked.target not in self._names:
-                taken = gym.info.name in self.run.environments
-                self._names[asked.target] = name = gym.info.name + f"-{len(self._names)}" * taken
-                self.run.environments[name] = origin_of(gym, target, options)
-                store.save_run(self.run)
-            name, seed, rows = self._names[asked.target], gym.seed_for(task, asked.seed), []
-            for sample, rollout in enumerate(rollouts):
-                place = Place(name, *task, group, sample, seed, step=step)
-                rows.append(await asyncio.to_thread(store.add, self.run, place, spec, rollout, redactor))
-            scored = [(row, score) for row, score in zip(rows, scores, strict=False) if score is not None]
-            store.score_group([row for row, _ in scored], [score for _, score in scored])
+
+    def enrol(self, source: "Source") -> None:
+        """Every rank calls this, and the main one makes the run and names the environment in it."""
+        if (target := source.settings.target) not in self._names:
+            self.check_shared()
+            made = background().run(self._name(source)) if ranks.is_main() else ""
+            self.run, self._names[target] = ranks.gather((self.run, made))[0]
+
+    def next_group(self) -> int:
+        self._groups += 1
+        return self._groups - 1
+
+    async def add(
+        self, source: "Source", task: TaskRef, step: int | None, group: int, samples: Sequence[Sample]
+    ) -> None:
+        """This rank's part of one group of an enrolled source."""
+        assert self.run
+        gym, asked = await source.gym(), source.settings
+        redactor, spec = Redactor(asked.secrets, self._origin(source)[1]), await gym.task(*task)
+        name, seed = self._names[asked.target], gym.seed_for(task, asked.seed)
+        with Store(self.folder) as store:
+            for sample in samples:
+                place = Place(name, *task, group, sample.number, seed, step=step)
+                row = await asyncio.to_thread(store.add, self.run, place, spec, sample.rollout, redactor)
+                if sample.group_score is not None:
+                    await asyncio.to_thread(store.score_group, [row], [sample.group_score])
 
     def finish(self) -> None:
-        if self.run:
+        if self.run and ranks.is_main():
             with Store(self.folder) as store:
                 store.save_run(self.run.model_copy(update={"finished": True}))
+
+    async def _name(self, source: "Source") -> str:
+        gym, asked = await source.gym(), source.settings
+        target, options = self._origin(source)
+        with Store(self.folder) as store:
+            settings = {**self.settings, "dense": asked.reward == "sum" if asked.reward else None}
+            self.run = self.run or store.new_run(
+                "train", {}, Redactor(asked.secrets, options).clean(settings)
+            )
+            name = gym.info.name + f"-{len(self._names)}" * (gym.info.name in self.run.environments)
+            self.run.environments[name] = origin_of(gym, target, options)
+            store.save_run(self.run)
+        return name
+
+    def _origin(self, source: "Source") -> tuple[Target, dict[str, Any]]:
+        asked = source.settings
+        target, options = self.named.get(id(asked.target), (asked.target, {}))
+        where = {"env_name": asked.env_name, "api_key": asked.api_key, "author_key": asked.author_key}
+        return target, {**options, **where}

@@ -21,6 +21,8 @@ class Rollout:
         self.source, self.task, self.episode = source, task, episode
         self.prompt: Content | None = None
         """None if the episode did not start."""
+        self.lacks_prompt = False
+        """No episode of its group started, so the model was shown a stand-in."""
         self.outcome: Outcome | None = None
         self.group_score = 0.0
         self.rewards: list[float | None] = []
@@ -103,12 +105,13 @@ class Rollout:
         self.outcome = invalid
         self.source.discard(self.episode)
 
-    def settle(self) -> None:
-        """Close the episode whether or not it ended, and count it once."""
+    def settle(self, *, count: bool = True) -> None:
+        """Close the episode whether or not it ended, and count it once, unless its batch will."""
         if not self.settled:
             self.settled = True
             self.source.discard(self.episode)
-            self.source.ledger.count(self.outcome or Graded(self.reward))
+            if count:
+                self.source.ledger.count(self.outcome or Graded(self.reward))
 
     def _catch_up(self) -> None:
         """An episode that has ended is closed at once, not at the next reset."""

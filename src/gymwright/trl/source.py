@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
-from gymwright.core.errors import UnknownTask
+from gymwright.core.errors import GymwrightError, UnknownTask
 from gymwright.core.gym import Gym
 from gymwright.core.ledger import Ledger
 from gymwright.core.outcome import GroupCandidate, Invalid
 from gymwright.core.warn import WarnOnce
-from gymwright.core.world import EpisodeRequest, TaskRef
+from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef
 from gymwright.targets import load
 from gymwright.trl.background import background
 from gymwright.trl.settings import Settings
@@ -25,11 +27,27 @@ logger = logging.getLogger(__name__)
 _AT_ONCE = 16
 
 
+class SourceKey(NamedTuple):
+    """Names one spec on every rank, though each may reach it by a target of its own."""
+
+    name: str
+    split: str
+    ordinal: int
+    """Among this process's specs of that name and split."""
+
+
+_ordinals = Counter[tuple[str, str]]()
+_by_key = WeakValueDictionary[SourceKey, "Source"]()
+
+
 class Source:
     """Connects on first use, again after `close`, and anew in each process. Lives on the background loop."""
 
+    # Known once connected.
     ledger: Ledger
-    """Known once connected."""
+    key: SourceKey
+    scores_groups: bool
+
     _gym: Gym | None
     _connecting: asyncio.Lock
     _open: set[Episode]
@@ -44,6 +62,15 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.settings,)
 
+    @staticmethod
+    def known_as(key: SourceKey) -> "Source":
+        if key not in _by_key:
+            raise GymwrightError(
+                f"another rank plays a spec of {key.name} that this one lacks; "
+                "make and read the same specs, in the same order, on every rank"
+            )
+        return _by_key[key]
+
     async def gym(self) -> Gym:
         if self._process != os.getpid():  # forked: what is open belongs to the parent
             self._inherited = self._gym, self._open  # kept, since collecting them would close its sockets
@@ -56,10 +83,18 @@ class Source:
                 )
                 await gym.connect()
                 if not hasattr(self, "ledger"):
-                    self.ledger = Ledger(gym.info, asked.max_invalid_share)
+                    self._describe(gym.info)
                 background().at_exit.add(self.close)
                 self._gym = gym
             return self._gym
+
+    def _describe(self, info: GymInfo) -> None:
+        self.ledger = Ledger(info, self.settings.max_invalid_share)
+        self.scores_groups = bool(info.scores_groups and self.settings.group_weight)
+        kind = info.name, self.settings.split
+        _ordinals[kind] += 1
+        self.key = SourceKey(*kind, _ordinals[kind])
+        _by_key[self.key] = self
 
     async def episode(self, task: TaskRef | JSONObject) -> Episode:
         """A new episode, not yet started. Give it back with `discard`."""
@@ -80,11 +115,9 @@ class Source:
 
     async def score_group(
         self, task: TaskRef | JSONObject, candidates: Sequence[GroupCandidate]
-    ) -> list[float] | Invalid | None:
-        """What to add to each reward. None where groups are not scored."""
-        weight, gym = self.settings.group_weight, await self.gym()
-        if not (weight and gym.info.scores_groups and len(candidates) > 1):
-            return None
+    ) -> list[float] | Invalid:
+        """What to add to each reward."""
+        weight = self.settings.group_weight
         try:
             scores = await self.with_episode(task, lambda judge: judge.score_group(candidates))
         except UnknownTask as error:
@@ -114,10 +147,10 @@ class Source:
         self._gym, self._connecting, self._open, self._closing = None, asyncio.Lock(), set(), set()
 
     async def close(self) -> None:
-        background().at_exit.discard(self.close)
         for episode in list(self._open):
             self.discard(episode)
         await self.closed_so_far()
+        background().at_exit.discard(self.close)  # only now, since a signal may end the wait for this
         gym, self._gym = self._gym, None
         if gym:
             await gym.close()
