@@ -45,7 +45,7 @@ class _ToStandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        print(prefix + self.format(record), file=sys.stderr)
+        sys.stderr.write(f"{prefix}{self.format(record)}\n")  # at once, or a trainer's ranks mix their lines
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ def main() -> None:
     try:
         app(prog_name="gymwright")
     except GymwrightError as error:
-        print(f"error: {error}", file=sys.stderr)
+        sys.stderr.write(f"error: {error}\n")
         sys.exit(2)
     except Exception:
         logger.exception("could not run")

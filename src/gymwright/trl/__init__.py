@@ -7,5 +7,15 @@ from gymwright.trl.log import TrainingLog
 from gymwright.trl.mix import Mix
 from gymwright.trl.rewards import guarded
 from gymwright.trl.spec import OpenRewardSpec
+from gymwright.trl.stopping import as_one_run
 
-__all__ = ["Harnessed", "Mix", "OpenRewardSpec", "SignalSampler", "TooManyInvalid", "TrainingLog", "guarded"]
+__all__ = [
+    "Harnessed",
+    "Mix",
+    "OpenRewardSpec",
+    "SignalSampler",
+    "TooManyInvalid",
+    "TrainingLog",
+    "as_one_run",
+    "guarded",
+]

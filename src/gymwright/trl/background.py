@@ -31,7 +31,7 @@ class Background:
         # A forked child shares its parent's epoll, and at its exit would make that deaf to our sockets.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         threading.Thread(target=self._loop.run_forever, name="gymwright-trl", daemon=True).start()
-        atexit.register(self._exit)
+        atexit.register(self.close_all)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         with self._timed():
@@ -58,7 +58,9 @@ class Background:
                 if not self._waiting:
                     self.waited += time.monotonic() - self._waiting_since
 
-    def _exit(self) -> None:
+    def close_all(self) -> None:
+        """Every open episode and connection, from any thread."""
+
         async def close_all() -> None:
             await asyncio.gather(*(close() for close in list(self.at_exit)), return_exceptions=True)
 
