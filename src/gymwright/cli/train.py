@@ -66,43 +66,48 @@ def train(
 ) -> None:
     """Train a model with TRL's GRPOTrainer, and report its held-out reward before and after."""
     from gymwright.runs.store import DEFAULT_FOLDER
-    from gymwright.trl import training
+    from gymwright.trl import as_one_run, ranks, training
 
-    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    playing = read_config(harness or (), "--harness")
-    fields = {"max_steps": steps, "num_generations": group, "seed": seed}
-    plan = training.Plan(
-        targets=targets,
-        model=model,
-        output=output,
-        load_options=options | {"python": python},
-        weights=weight,
-        spec={
-            "split": split,
-            "num_tasks": num_tasks,
-            "reward": reward and reward.value,
-            "selection": selection,
-            "timeout": timeout,
-            "env_name": env_name,
-            "api_key": api_key,
-            "author_key": author_key,
-            "secrets": read_secrets(secret or ()),
-        },
-        config=read_config(config or ())
-        | {name: value for name, value in fields.items() if value is not None},
-        eval_split=eval_split,
-        eval_tasks=eval_tasks,
-        lora_rank=None if full else lora_rank,
-        chat_template=chat_template,
-        resume=resume,
-        store=store or Path(DEFAULT_FOLDER),
-        favour_signal=favour_signal,
-        harness=playing | {"agent": agent, "agent_files": agent_files}
-        if use_harness or playing or agent
-        else None,
-    )
-    with redirect_stdout(sys.stderr):  # libraries and environments print; standard output is the report's
-        report = training.train(plan)
+    with as_one_run():  # from here, so that a bad flag is one error too
+        options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
+        playing = read_config(harness or (), "--harness")
+        fields = {"max_steps": steps, "num_generations": group, "seed": seed}
+        plan = training.Plan(
+            targets=targets,
+            model=model,
+            output=output,
+            load_options=options | {"python": python},
+            weights=weight,
+            spec={
+                "split": split,
+                "num_tasks": num_tasks,
+                "reward": reward and reward.value,
+                "selection": selection,
+                "timeout": timeout,
+                "env_name": env_name,
+                "api_key": api_key,
+                "author_key": author_key,
+                "secrets": read_secrets(secret or ()),
+            },
+            config=read_config(config or ())
+            | {name: value for name, value in fields.items() if value is not None},
+            eval_split=eval_split,
+            eval_tasks=eval_tasks,
+            lora_rank=None if full else lora_rank,
+            chat_template=chat_template,
+            resume=resume,
+            store=store or Path(DEFAULT_FOLDER),
+            favour_signal=favour_signal,
+            harness=playing | {"agent": agent, "agent_files": agent_files}
+            if use_harness or playing or agent
+            else None,
+        )
+        with redirect_stdout(sys.stderr):  # libraries and environments print, but stdout is the report's
+            report = training.train(plan)
+    is_main = ranks.is_main()
+    ranks.leave()
+    if not is_main:
+        return
     print(json.dumps(dataclasses.asdict(report)) if as_json else report)
     if report.invalid > report.rollouts / 2:  # a run too short for the running check to stop it
         print("error: most rollouts were invalid; the warnings above say why", file=sys.stderr)

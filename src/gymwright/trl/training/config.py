@@ -17,6 +17,7 @@ from gymwright.core.errors import GymwrightError
 from gymwright.trl.training.plan import Plan
 
 GROUP_SIZE = 8
+_DAY = 86_400
 
 
 def grpo_config(plan: Plan) -> Any:
@@ -28,6 +29,14 @@ def grpo_config(plan: Plan) -> Any:
         return GRPOConfig(**(_defaults(plan, given) | given | {"output_dir": str(plan.folder)}))
     except (ValueError, TypeError, ImportError) as error:
         raise GymwrightError(f"GRPOConfig: {error}") from error
+
+
+def fit_evaluation(config: Any, plan: Plan, samples: int) -> None:
+    """Several ranks play a whole batch however few held-out tasks there are, so keep it no larger."""
+    if config.world_size > 1 and samples and "per_device_eval_batch_size" not in plan.config:
+        group = config.num_generations_eval or config.num_generations
+        enough = group * math.ceil(samples / group / config.world_size)
+        config.per_device_eval_batch_size = min(config.per_device_eval_batch_size, enough)
 
 
 def _checked(name: str, value: Any, types: Mapping[str, Any]) -> Any:
@@ -60,6 +69,8 @@ def _defaults(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
         "learning_rate": 1e-6 if plan.lora_rank is None else 1e-5,
         # An environment cannot end a TRL rollout, so a model that keeps calling needs a limit.
         "max_tool_calling_iterations": 32,
+        # The other ranks wait while one's set-up, call and grading each run out of time.
+        "ddp_timeout": 1800 + 3 * math.ceil(min(plan.spec.get("timeout", 3600) or _DAY, _DAY)),
         "logging_steps": 1,
         "save_steps": 50,
         "save_total_limit": 2,

@@ -6,8 +6,17 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.utils import logging as transformers_logging
 
+from gymwright.trl import ranks
 from gymwright.trl.training.report import mean_and_invalid_share
+
+
+def quieten_other_ranks() -> None:
+    """What Transformers says as it loads and saves a model is the same on each."""
+    if not ranks.is_main():
+        transformers_logging.disable_progress_bar()
+        transformers_logging.set_verbosity_error()
 
 
 class ProgressBar(TrainerCallback):  # type: ignore[misc]

@@ -12,14 +12,19 @@ from gymwright.core.errors import GymwrightError, Unsupported
 from gymwright.core.outcome import Invalid, is_full_marks
 from gymwright.core.version import __version__
 from gymwright.core.world import TaskRef
+from gymwright.trl import ranks
+from gymwright.trl.background import background
 from gymwright.trl.source import Source, for_each
 
 logger = logging.getLogger(__name__)
 
 
-async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
-    """The tasks whose reference falls short. A pass is remembered under the grader's digest."""
-    gym, settings = await source.gym(), source.settings
+def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
+    """The tasks whose reference falls short. A pass is remembered under the grader's digest.
+
+    Every rank calls this, plays its share, and gets the same answer.
+    """
+    gym, settings = background().run(source.gym()), source.settings
     info = gym.info
     if not info.has_reference:
         logger.info("%s: reference check skipped; there is none, or it needs --author-key", info.name)
@@ -49,10 +54,15 @@ async def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
         memory.passed.add(key)
         return None
 
-    failures = {
-        index: why for index, why in zip(distinct, await for_each(distinct, shortfall), strict=True) if why
-    }
-    memory.save()
+    share = distinct[ranks.mine() :: ranks.count()]
+    found = dict(zip(share, background().run(for_each(share, shortfall)), strict=True))
+    for theirs, passed, without_one in ranks.gather((found, memory.passed, unchecked)):
+        found.update(theirs)
+        memory.passed.update(passed)
+        unchecked.update(without_one)
+    failures = {index: why for index in distinct if (why := found[index])}
+    if ranks.is_main():
+        memory.save()
     examples = "; ".join(f"task {index}: {why}" for index, why in list(failures.items())[:3])
     if len(failures) == len(distinct):
         raise GymwrightError(f"{info.name}: the reference earns full marks on no task ({examples})")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gymwright.core.outcome import Graded
+from gymwright.trl import ranks
 from gymwright.trl.background import background
 from gymwright.trl.curriculum import SignalSampler
 from gymwright.trl.rewards import Rewards, environment_reward, report_flags
@@ -28,11 +29,11 @@ class Report:
     after: HeldOut | None
     steps: int
     rollouts: int
-    """Played by this process, held-out ones included."""
+    """Played by all ranks in this launch, held-out ones included."""
     invalid: int
     seconds: float
     seconds_waiting: float
-    """The part of `seconds` in which the trainer waited on environments."""
+    """The part of `seconds` in which the trainer waited on environments; of the rank that waited most."""
     tasks_left_out: int
     output: str
     run: str | None = None
@@ -76,7 +77,6 @@ class Tally:
         if "harness_reward" in batch:
             rewards, outcomes = batch["harness_reward"], [each.outcome for each in batch["rollout"]]
             scored = batch["group_score"]
-            log_metric("environment/invalid_share", rewards.count(None) / len(rewards))
             report_flags(batch["rollout"], log_metric)
         else:
             rewards, adapters = environment_reward(log_metric=log_metric, **batch), batch["environments"]
@@ -87,17 +87,20 @@ class Tally:
         if self._sampler:
             self._sampler.observe(batch, rewards)
         # At the declared floor: training may lower it, and "before" and "after" must share one scale.
-        graded = [
-            outcome.reward if outcome.floored and not has_score else reward
+        part = [
+            outcome.reward if isinstance(outcome, Graded) and outcome.floored and not has_score else reward
             for outcome, has_score, reward in zip(outcomes, scored, rewards, strict=True)
-            if isinstance(outcome, Graded) and reward is not None
         ]
-        self.rollouts += len(rewards)
-        self.invalid += len(rewards) - len(graded)
+        whole = ranks.gather_batch(part)
+        graded = [reward for reward in whole if reward is not None]
+        self.rollouts += len(whole)
+        self.invalid += len(whole) - len(graded)
+        if "harness_reward" in batch:
+            log_metric("environment/invalid_share", whole.count(None) / len(whole))
         earlier, self._waited = self._waited, background().waited
         log_metric("environment/total", sum(graded))
         log_metric("environment/graded", len(graded))
-        log_metric("environment/rollouts", len(rewards))
+        log_metric("environment/rollouts", len(whole))
         log_metric("environment/held_out_samples", self._held_out_samples)
         log_metric("environment/wait_seconds", self._waited - earlier)
         return self._transform(rewards) if self._transform else rewards

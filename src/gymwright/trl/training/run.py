@@ -15,12 +15,15 @@ from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.interop.target import ForeignTarget
 from gymwright.runs import Store
 from gymwright.targets import Target, load, local_path
+from gymwright.trl import ranks
 from gymwright.trl.background import background
 from gymwright.trl.curriculum import SignalSampler
 from gymwright.trl.dataset import dataset_of
 from gymwright.trl.harnessed import Harnessed
 from gymwright.trl.log import TrainingLog
 from gymwright.trl.rewards import Rewards
+from gymwright.trl.stopping import as_one_run
+from gymwright.trl.training import agreement
 from gymwright.trl.training.plan import Plan
 from gymwright.trl.training.report import Report, Tally, evaluation_at
 from gymwright.trl.training.tasks import Tasks, gather_tasks
@@ -32,7 +35,13 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     """Train, save, and measure the held-out reward before and after.
 
     `transform` changes each batch's rewards on their way to the trainer, but not in the report.
+    Under `accelerate launch`, every rank calls this and gets the report of the whole run.
     """
+    with as_one_run():
+        return _train(plan, transform)
+
+
+def _train(plan: Plan, transform: Callable[[Rewards], Rewards] | None) -> Report:
     checkpoint = _checkpoint_to_resume(plan)
     loaded = [_loaded(target, plan) for target in plan.targets]
     named = {
@@ -41,7 +50,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
         if gym is not name
     }
     log = plan.store and TrainingLog(plan.store, {"model": plan.model, "config": dict(plan.config)}, named)
-    if log:
+    if log and ranks.is_main():
         Store(plan.store).close()  # so that a folder that cannot be written is found now
     plan = replace(plan, targets=loaded)
     _check_targets(plan)
@@ -50,11 +59,18 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     with needs_extra("train"):  # these take seconds to import, so the quick checks come first
         from trl import GRPOTrainer
 
-        from gymwright.trl.training.config import grpo_config
+        from gymwright.trl.training.config import fit_evaluation, grpo_config
         from gymwright.trl.training.model import load_processor, lora_config
-        from gymwright.trl.training.progress import ProgressBar
+        from gymwright.trl.training.progress import ProgressBar, quieten_other_ranks
 
     config = grpo_config(plan)
+    quieten_other_ranks()
+    agreement.check_ranks_read_their_own_rows(config)
+    if plan.harness is None:
+        agreement.check_turns_can_differ(config)
+    if log:
+        log.check_shared()
+    agreement.check_alike("checkpoints to resume from", checkpoint and checkpoint.name)
     processor = load_processor(plan, config)
     with ExitStack() as closing:
         settings = {"group_size": config.num_generations, "seed": config.seed, "store": log}
@@ -68,12 +84,16 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             if tasks.held_out
             else 0
         )
+        fit_evaluation(config, plan, samples)
         harnessed = None if plan.harness is None else Harnessed(tasks.train, **plan.harness)
         rows, held_out = (
             mix and (Harnessed.rows_of(mix) if harnessed else mix.rows)
             for mix in (tasks.train, tasks.held_out)
         )
         assert rows
+        if not harnessed:
+            factories = tasks.train.environment_factory.values()
+            agreement.check_alike("tools", [factory.tool_names for factory in factories])
         sampler = SignalSampler(rows, config.seed) if plan.favour_signal else None
         tally = Tally(samples, transform, sampler)
         try:
@@ -95,6 +115,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             trainer.save_model()
             if tasks.held_out:
                 trainer.evaluate()
+        seconds_waiting = max(ranks.gather(background().waited - waited))  # no rank returns before the save
         if log:
             log.finish()
         steps, history = trainer.state.global_step, trainer.state.log_history
@@ -105,7 +126,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
             rollouts=tally.rollouts,
             invalid=tally.invalid,
             seconds=time.monotonic() - began,
-            seconds_waiting=background().waited - waited,
+            seconds_waiting=seconds_waiting,
             tasks_left_out=tasks.left_out,
             output=config.output_dir,
             run=log.run.id if log and log.run else None,

@@ -9,6 +9,7 @@ from gymwright.core.gym import Gym
 from gymwright.trl.background import background
 from gymwright.trl.mix import Mix
 from gymwright.trl.spec import OpenRewardSpec
+from gymwright.trl.training.agreement import check_alike
 from gymwright.trl.training.plan import Plan
 from gymwright.trl.training.references import failing_tasks
 
@@ -42,7 +43,8 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> Tasks:
             held_out[name] = closing.enter_context(
                 OpenRewardSpec(target, split=split, indices=indices, **unselected)
             )
-        failing = background().run(failing_tasks(spec.source, [row["task_index"] for row in spec.rows]))
+        check_alike(f"tasks of {name}", (spec.rows, held_out[name].rows if split else None))
+        failing = failing_tasks(spec.source, [row["task_index"] for row in spec.rows])
         spec.rows[:] = [row for row in spec.rows if row["task_index"] not in failing]
         train[name], left_out = spec, left_out + len(failing)
     weights = dict(zip(train, plan.weights, strict=True)) if plan.weights else None
