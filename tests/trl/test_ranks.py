@@ -140,21 +140,25 @@ def test_the_tool_loop_makes_one_run_and_one_report(launch):
 def test_ctrl_c_ends_a_harness_run_which_resumes_and_keeps_each_ranks_snapshots(launch, sandboxed):
     flags = ["desk.py:Desk", "--use-harness", "--harness", "max_turns=3", "--eval-tasks", 3]
     with launch.started(launch.command(*flags, "--steps", 9999, save_steps=1)) as process:
-        launch.wait_for(lambda: "step 2/" in launch.stderr)
+        launch.wait_for(lambda: "step 3/" in launch.stderr)
         process.send_signal(signal.SIGINT)
     assert launch.status == 130 and "Traceback" not in launch.stderr, launch.stderr
     assert launch.stderr.count("stopped by SIGINT") == 1
     launch.assert_torn_down()
-    saved = launch.folder.glob("checkpoints/checkpoint-*/trainer_state.json")
-    steps = max(json.loads(state.read_text())["global_step"] for state in saved) + 2
+    saved = [
+        int(path.name.removeprefix("checkpoint-")) for path in launch.folder.glob("checkpoints/checkpoint-*")
+    ]
+    steps = max(saved) + 1
 
     launch.run(launch.command(*flags, "--steps", steps, "--resume"))
     report = launch.report
     assert report["before"] == report["after"] == {"reward": 2, "samples": 3, "invalid": 1}
-    assert (report["steps"], report["rollouts"]) == (steps, 2 * 4 + 3)
+    played = launch.stderr.count("  reward ")
+    assert played in (1, 2) and played < steps  # the last checkpoint may have been cut short
+    assert (report["steps"], report["rollouts"]) == (steps, played * 4 + 3)
     with Store(launch.folder / "store") as store:
         groups = training_groups(store, store.run(report["run"]))
-        assert [[row.group_score for row in group] for group in groups] == [GROUP_SCORES] * 2
+        assert [[row.group_score for row in group] for group in groups] == [GROUP_SCORES] * played
         for row in groups[0]:
             with store.snapshots.get(store.read(row.id)[1].states[-1]).open() as archive:
                 [file] = [entry for entry in archive if entry.name.endswith("/rank")]

@@ -51,11 +51,15 @@ def test_resume_goes_on_from_the_last_whole_checkpoint_and_keeps_the_first_figur
     with pytest.raises(GymwrightError, match="--resume"):
         train(plan(Lab))
     (tmp_path / "out" / "checkpoint-10").mkdir()  # as if killed while saving
+    for step, cut in ((11, "trainer_state.json"), (12, "rng_state_1.pth")):
+        copy = shutil.copytree(tmp_path / "out" / "checkpoint-1", tmp_path / "out" / f"checkpoint-{step}")
+        (copy / cut).write_text("")
     with pytest.raises(GymwrightError, match="without --full"):
         train(plan(Lab, resume=True, lora_rank=None))
     EVENTS.clear()
-    second = train(plan(Lab, resume=True, eval_tasks=3, fields={"max_steps": 3}))
+    second = train(plan(Lab, resume=True, eval_tasks=3, fields={"max_steps": 3, "save_total_limit": 9}))
     assert (second.before, second.steps) == (first.before, 3) and second.after
+    assert second.rollouts == 4 + 3
     state = json.loads((tmp_path / "out" / "checkpoint-3" / "trainer_state.json").read_text())
     assert [entry["step"] for entry in state["log_history"] if "reward" in entry] == [1, 2, 3]
     assert EVENTS.count("setup") == EVENTS.count("teardown")

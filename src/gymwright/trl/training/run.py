@@ -1,9 +1,11 @@
 """One training run."""
 
+import json
 import logging
 import math
 import os
 import time
+import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -138,8 +140,7 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise GymwrightError(f"cannot write in {nearest}; give --output a folder")
-    # The trainer's state is written last, so a checkpoint that was cut short has none.
-    whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json")]
+    whole = [path for path in folder.glob("checkpoint-*") if _is_whole(path)]
     latest = max(whole, key=lambda path: (len(path.name), path.name), default=None)
     if plan.resume and latest is None:
         raise GymwrightError(f"{folder} holds no checkpoint to resume from")
@@ -152,6 +153,15 @@ def _checkpoint_to_resume(plan: Plan) -> Path | None:
             f"{latest} was trained {'with' if plan.lora_rank else 'without'} --full; resume it so"
         )
     return latest
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """The main rank writes the trainer's state last, but a stop may find another still writing its own."""
+    try:
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return all(map(zipfile.is_zipfile, checkpoint.glob("rng_state*.pth")))
 
 
 def _loaded(target: Target, plan: Plan) -> Target:
