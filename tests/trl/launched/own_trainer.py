@@ -48,7 +48,7 @@ def no_prompt():
             assert RANK
             return "Go."
 
-    noting("no prompt", OpenRewardSpec(Unstartable, discover_task_tools=False))
+    noting("no prompt", OpenRewardSpec(Unstartable, discover_task_tools=False, group_weight=0))
 
 
 def mix():
