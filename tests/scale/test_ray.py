@@ -14,6 +14,7 @@ from tests.support import commands
 from tests.support.cluster import PRIVATE, cluster
 from tests.support.processes import processes_in
 from tests.support.tasks import ON_DEBIAN, eventually, write_files, write_task
+from tests.support.tiny import call, save_tiny_model
 
 pytestmark = pytest.mark.scale
 
@@ -207,3 +208,13 @@ def test_a_lost_nodes_episodes_are_invalid_and_are_played_again_elsewhere(nodes,
 def test_a_wrong_address_is_one_line(address, complaint):
     done = commands.run("eval", "example:echo", "--ray", address, "--policy", "noop")
     assert (done.returncode, complaint in done.stderr, done.stderr.count("\n")) == (2, True, 1)
+
+
+def test_it_trains_on_a_cluster(nodes, project, tmp_path):
+    config = save_tiny_model(tmp_path / "model", [call("say", word="stone"), call("say", word="river")])
+    words = ["train", project, "--model", tmp_path / "model", "--config", json.dumps(config), "--json"]
+    words += ["--steps", 1, "--group", 4, "--num-tasks", 2, "--output", tmp_path / "out"]
+    done = commands.run(*words, "--ray", nodes.address)
+    assert [json.loads(done.stdout)[key] for key in ("rollouts", "invalid")] == [4, 0], done.stderr
+    assert {step.output.split()[0] for each in rollouts() for step in each.steps} <= {"head", "other"}
+    assert any(each.steps for each in rollouts())

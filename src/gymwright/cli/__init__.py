@@ -35,11 +35,12 @@ def main() -> None:
 
 
 def _run(name: str) -> None:
-    from gymwright.cli.process import allow_many_files, log_as_text
+    from gymwright.cli.process import allow_many_files, collect_garbage_less_often, log_as_text
     from gymwright.core.errors import GymwrightError
 
     logger, app = log_as_text(), _app()
     allow_many_files()
+    collect_garbage_less_often()
     app.command(help=COMMANDS[name])(getattr(importlib.import_module(f"{__name__}.{name}"), name))
     try:
         app(prog_name="gymwright")

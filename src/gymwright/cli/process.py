@@ -1,5 +1,6 @@
 """What a command may do to its process, and a library may not."""
 
+import gc
 import logging
 import resource
 import sys
@@ -17,7 +18,7 @@ class _ToStandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a log that cannot be written must not cost an episode
-            print(self.format(record), file=sys.stderr)
+            sys.stderr.write(self.format(record) + "\n")  # in one piece, or ranks mix their lines
 
 
 _handler = _ToStandardError()
@@ -45,6 +46,11 @@ def keep_output_for_the_report() -> TextIO:
     """Gives standard output. Environments and libraries print, some from threads that outlive the work."""
     output, sys.stdout = sys.stdout, sys.stderr
     return output
+
+
+def collect_garbage_less_often() -> None:
+    """By default, the objects of a few requests in flight set off a collection, which then finds little."""
+    gc.set_threshold(20_000, 5, 10)
 
 
 def allow_many_files() -> None:

@@ -68,6 +68,18 @@ class RayGym(Wrapper):
         asked = replace(needs.resources or Resources(), cpus=self._cpus)
         return replace(needs, resources=asked if self._cpus else None)
 
+    async def fixed_room(self, task: TaskRef) -> int | None:
+        """How many such episodes fit at once. None if any number do, or a cluster might grow."""
+        import ray
+
+        if self._address != LOCAL or not (asked := (await self.needs(task)).resources):
+            return None
+        total = ray.cluster_resources()
+        amounts = {"CPU": asked.cpus, "GPU": asked.gpus, "memory": asked.memory_mb * 2**20}
+        return min(
+            (int(total.get(name, 0) / amount) for name, amount in amounts.items() if amount), default=None
+        )
+
     def world(self, request: EpisodeRequest) -> World:
         if self._placing is None:
             raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")

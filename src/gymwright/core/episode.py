@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from gymwright.core.admission import SET_UP, SetUp
 from gymwright.core.blocks import JSONObject, Message
@@ -261,7 +261,7 @@ class Episode:
         if graded.rubric and self._dense and not graded.step_rewards:  # so that the steps add up to it
             earlier = self.step_rewards[:-1] if last_call else self.step_rewards
             graded = replace(graded, step_rewards=[*earlier, graded.reward - self._paid(earlier)])
-        if last_call:
+        if last_call and (graded.ended_by != "environment" or self._world.truncated):
             truncated = graded.truncated or self._world.truncated
             graded = replace(graded, ended_by="environment", truncated=truncated)
         return self._end(graded)
@@ -289,12 +289,13 @@ class Episode:
 
     def _end(self, outcome: Outcome) -> Outcome:
         self._ending = True
-        self.outcome = replace(
-            outcome,
-            step_rewards=tuple(outcome.step_rewards or self.step_rewards),
-            hand_over=outcome.hand_over or self._world.hand_over,
-            rubric=outcome.rubric or self._world.rubric,
-        )
+        complete: dict[str, Any] = {
+            "step_rewards": tuple(outcome.step_rewards or self.step_rewards),
+            "hand_over": outcome.hand_over or self._world.hand_over,
+            "rubric": outcome.rubric or self._world.rubric,
+        }
+        is_complete = all(getattr(outcome, name) == value for name, value in complete.items())
+        self.outcome = outcome if is_complete else replace(outcome, **complete)
         return self.outcome
 
     async def _next_reference_step(self) -> ToolCall | str | None:

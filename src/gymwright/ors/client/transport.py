@@ -187,12 +187,12 @@ class Transport:
     ) -> aiohttp.ClientResponse:
         url = _url(self.url + path)
         data = None if body is None else wire.encode(body)
-        typed = headers if data is None else {**headers, "Content-Type": "application/json"}
         timeout = _timeout(silence)
         redirects = 0
         while True:
+            payload = None if data is None else aiohttp.BytesPayload(data, content_type="application/json")
             response = await self._http.request(
-                method, url, data=data, headers=typed, timeout=timeout, allow_redirects=False
+                method, url, data=payload, headers=headers, timeout=timeout, allow_redirects=False
             )
             if response.status < 300:
                 return response

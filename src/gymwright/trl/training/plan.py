@@ -14,7 +14,7 @@ class Plan:
     model: str
     output: Path
     load_options: Mapping[str, Any] = field(default_factory=dict)
-    """For targets that are task folders: keywords of `load`."""
+    """Keywords of `load`."""
     weights: Sequence[float] | None = None
     """One for each target."""
     spec: Mapping[str, Any] = field(default_factory=dict, repr=False)
