@@ -9,8 +9,8 @@ from benchmarks.speed.sides import Row
 from gymwright import load
 from gymwright.runs.groups import each
 
-OUR_AT_ONCE, THEIR_AT_ONCE = (2, 4, 8), (2, 4, 8)
-OUR_ROLLOUTS, THEIR_ROLLOUTS = 300, 16
+AT_ONCE = (4, 8, 16)
+OUR_ROLLOUTS, THEIR_ROLLOUTS = 400, 32
 
 
 async def our_rate(task: Path, at_once: int) -> float:
@@ -28,7 +28,7 @@ def their_rate(program: str, task: Path, at_once: int) -> float:
 
 def measure(program: str) -> list[Row]:
     with harbor.task_and_engine(program) as task:
-        ours, our_best = max((asyncio.run(our_rate(task, at_once)), at_once) for at_once in OUR_AT_ONCE)
-        theirs, their_best = max((their_rate(program, task, at_once), at_once) for at_once in THEIR_AT_ONCE)
+        ours, our_best = max((asyncio.run(our_rate(task, at_once)), at_once) for at_once in AT_ONCE)
+        theirs, their_best = max((their_rate(program, task, at_once), at_once) for at_once in AT_ONCE)
     note = f"We did best with {our_best} rollouts at a time, and Harbor with {their_best}."
     return [Row("Sandboxed two-phase rollouts", "/s", ours, theirs, 60, more_is_better=True, note=note)]

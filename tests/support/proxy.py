@@ -81,7 +81,10 @@ class Proxy:
             response = web.StreamResponse(status=reply.status, headers=kept)
             await response.prepare(request)
             if fault == "cut stream":
-                await response.write(await reply.content.readuntil(b"\r\n\r\n"))
+                is_stream = reply.content_type == "text/event-stream"
+                await response.write(
+                    await (reply.content.readuntil(b"\r\n\r\n") if is_stream else reply.content.read(9))
+                )
                 await asyncio.sleep(0.05)
                 request.transport.close()
                 return response

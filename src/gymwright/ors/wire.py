@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 from pydantic_core import to_jsonable_python
 
-from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message
+from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, Message, MessageBlock
 from gymwright.core.errors import Breakage
 from gymwright.core.gym import Split
 from gymwright.core.outcome import Graded, GroupCandidate, Invalid, Outcome, Verdict
@@ -94,6 +94,7 @@ class ScoreGroupBody(StreamBody):
     candidates: list[GroupCandidate]
 
 
+_BLOCKS = {kind.model_fields["type"].default: kind for kind in get_args(MessageBlock)}
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(
     Annotated[Outcome, Field(discriminator="kind")], config=ConfigDict(allow_inf_nan=False)
 )
@@ -177,5 +178,9 @@ def read_listed(key: str, reply: Any) -> Any:
 
 def _known_blocks(holder: JSONObject) -> JSONObject:
     """A newer server may send kinds of block that we cannot show."""
-    known = [block for block in holder["blocks"] if block.get("type") in SUPPORTED_MESSAGE_BLOCK_TYPES]
+    known = [  # each by its own class, since a union would try them all
+        _BLOCKS[block["type"]].model_validate(block, extra="ignore")
+        for block in holder["blocks"]
+        if block.get("type") in SUPPORTED_MESSAGE_BLOCK_TYPES
+    ]
     return {**holder, "blocks": known}

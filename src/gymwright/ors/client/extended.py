@@ -1,7 +1,6 @@
 """A session on a gymwright server, whose extensions carry outcomes and make every retry safe."""
 
 import os
-import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -63,7 +62,7 @@ class ExtendedWorld(RemoteWorld):
     async def _create(self) -> None:
         headers = self._secret_headers()
         hosted = self._link.endpoint.deployment
-        self._session_ids.append(await self._link.new_session_id(headers) if hosted else str(uuid.uuid4()))
+        self._session_ids.append(await self._link.new_session_id(headers) if hosted else os.urandom(16).hex())
         if self._request.seed is not None:
             headers[wire.SEED_HEADER] = str(self._request.seed)
         if self._request.dense is not None:

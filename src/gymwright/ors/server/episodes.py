@@ -21,10 +21,10 @@ from gymwright.ors import sse, wire
 from gymwright.ors.secrets import decode_secrets
 from gymwright.ors.server.access import AccessRules
 from gymwright.ors.server.directory import Directory
-from gymwright.ors.server.http import Rejected, read_body, reply
+from gymwright.ors.server.http import JSON_HEADERS, Prepared, Rejected, read_body, reply
 from gymwright.ors.server.limits import Limits
-from gymwright.ors.server.sessions import Session, Sessions
-from gymwright.ors.server.streams import JobStream, events
+from gymwright.ors.server.sessions import Result, Session, Sessions
+from gymwright.ors.server.streams import JobStream, events, events_of
 
 logger = logging.getLogger(__name__)
 
@@ -192,16 +192,15 @@ class EpisodeRoutes:
         body: wire.StreamBody,
         work: Callable[[Episode], Awaitable[object]],
     ) -> Response:
-        async def run() -> bytes:
+        async def run() -> Result:
             try:
                 result = await work(session.episode)
                 if not isinstance(result, Invalid):
-                    return b"".join(sse.result_events(wire.encode(result)))
+                    return Result(wire.encode(result))
             except Exception as error:
                 logger.exception("%s: a result could not be sent", session.episode.info.name)
                 result = Invalid(f"a result could not be sent as JSON: {type(error).__name__}")
-            shown = wire.encode(self.access.visible(result, request))
-            return sse.event("outcome", shown) + sse.event("error", BROKEN.encode())
+            return Result(wire.encode(self.access.visible(result, request)), is_invalid=True)
 
         job_id = body.task_id or _idempotency_key(request) or os.urandom(16).hex()
         session.forget(request.headers.get(wire.RECEIVED_HEADER, ""))
@@ -211,7 +210,9 @@ class EpisodeRoutes:
         if job is None:
             return events(sse.event("error", b"unknown task_id"))
         if await done_within(job, _AT_ONCE):
-            return events(sse.event("task_id", job_id.encode()), job.result())
+            if session.eager and not job.result().is_invalid:
+                return Prepared(job.result().payload, JSON_HEADERS)
+            return events(sse.event("task_id", job_id.encode()), events_of(job.result()))
         return JobStream(session, job_id, job, heartbeat=min(10.0, self.limits.idle_timeout / 3))
 
 

@@ -17,6 +17,8 @@ from gymwright.ors.server.limits import Limits
 
 B = TypeVar("B", bound=wire.Body)
 
+JSON_HEADERS = ((b"content-type", b"application/json"),)
+
 
 class Rejected(Exception):
     """Ends a request with an HTTP error."""
@@ -57,7 +59,7 @@ class _Lingering(Response):
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     more = [(name.lower().encode(), text.encode()) for name, text in headers.items()] if headers else ()
-    return Prepared(wire.encode(value), [(b"content-type", b"application/json"), *more], status)
+    return Prepared(wire.encode(value), [*JSON_HEADERS, *more], status)
 
 
 async def read_body(request: Request, shape: type[B], limits: Limits) -> B:

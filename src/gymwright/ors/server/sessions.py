@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymwright.core.admission import QUEUED
 from gymwright.core.episode import Episode
@@ -17,6 +17,12 @@ from gymwright.ors.server.limits import Limits
 _REMEMBERED_DELETES = 10_000
 _LOOK_AGAIN = 0.1
 _COME_BACK = {"Retry-After": "1"}
+
+
+class Result(NamedTuple):
+    payload: bytes
+    """JSON."""
+    is_invalid: bool = False
 
 
 class Session:
@@ -40,7 +46,7 @@ class Session:
         self.last_seen = time.monotonic()
         self._limits = limits
         self._opening = episode.begin()
-        self._jobs: dict[str, asyncio.Task[bytes] | None] = {}
+        self._jobs: dict[str, asyncio.Task[Result] | None] = {}
         self._pending = 0
         self._finished: deque[tuple[float, str]] = deque()
 
@@ -69,17 +75,17 @@ class Session:
             )
         self._opening.result()
 
-    def job(self, job_id: str) -> asyncio.Task[bytes] | None:
+    def job(self, job_id: str) -> asyncio.Task[Result] | None:
         return self._jobs.get(job_id)
 
-    def run_once(self, job_id: str, work: Callable[[], Coroutine[Any, Any, bytes]]) -> None:
+    def run_once(self, job_id: str, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
         """Start the work, unless this id ever did. It goes on when its client disconnects."""
         if job_id in self._jobs:
             return
         if self._pending >= self._limits.max_pending_calls:
             raise Rejected(429, f"this session has {self._pending} calls waiting", _COME_BACK)
 
-        async def counted() -> bytes:
+        async def counted() -> Result:
             try:
                 return await work()
             finally:

@@ -6,10 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gymwright.core.episode import BROKEN
 from gymwright.core.waiting import done_within
 from gymwright.ors import sse
 from gymwright.ors.server.http import Prepared
-from gymwright.ors.server.sessions import Session
+from gymwright.ors.server.sessions import Result, Session
 
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -23,12 +24,18 @@ def events(*whole: bytes) -> Response:
     return Prepared(b"".join(whole), _RAW_HEADERS)
 
 
+def events_of(result: Result) -> bytes:
+    if result.is_invalid:
+        return sse.event("outcome", result.payload) + sse.event("error", BROKEN.encode())
+    return b"".join(sse.result_events(result.payload))
+
+
 class JobStream(Response):
     """A job's id at once, so the client can resume; heartbeats while it runs; then its events."""
 
     status_code = 200
 
-    def __init__(self, session: Session, job_id: str, job: asyncio.Task[bytes], heartbeat: float) -> None:
+    def __init__(self, session: Session, job_id: str, job: asyncio.Task[Result], heartbeat: float) -> None:
         self._session, self._job_id, self._job, self._heartbeat = session, job_id, job, heartbeat
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,4 +54,4 @@ class JobStream(Response):
             await write(sse.event("error", b"The server is shutting down."), more=False)
             return
         self._session.touch()
-        await write(self._job.result(), more=False)
+        await write(events_of(self._job.result()), more=False)
