@@ -8,7 +8,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test test-audit test-interop test-scale lint bench bench-audit bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
+.PHONY: run test test-audit test-interop test-scale lint bench bench-audit bench-growth bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
@@ -44,6 +44,9 @@ lint: .venv/.installed
 bench: .venv/.installed .venv-peers/.installed
 	@scripts/system-programs test
 	@$(BIN)/python -m benchmarks.speed --harbor $(HARBOR) $(ONLY)
+
+bench-growth: .venv/.installed
+	@$(BIN)/python -m benchmarks.growth
 
 bench-audit: .venv/.installed .venv-peers/.installed
 	@scripts/system-programs test

@@ -7,11 +7,13 @@ import urllib.error
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from gymwright import Invalid, Server, load
 from tests.support import commands
 from tests.support.lab import Lab, until
 from tests.support.processes import metrics_of
+from tests.support.proxy import proxy_to
 
 LEAKY = """
 import logging
@@ -62,6 +64,21 @@ async def test_draining_ends_at_its_limit_or_at_a_second_signal(flags):
                 server.send_signal(signal.SIGTERM)
             await asyncio.to_thread(server.wait, 30)
             assert isinstance(await episode.finish(), Invalid)
+
+
+async def test_a_refused_client_asks_again_under_a_new_id(serve):
+    """So that a router which goes by the id sends it to another replica."""
+    async with proxy_to(serve(Lab)) as proxy, load(proxy.url) as gym:
+
+        def refuse_once():
+            del proxy.canned["create"]
+            return web.Response(status=503, headers={"Retry-After": "0"})
+
+        proxy.canned["create"] = refuse_once
+        async with gym.open("train", 0) as episode:
+            assert (await episode.finish()).reward == 0
+    refused, accepted, finished = (seen.headers["x-session-id"] for seen in proxy.seen[-3:])
+    assert refused != accepted == finished
 
 
 async def test_metrics_count_episodes_by_outcome_and_need_the_key(serve):

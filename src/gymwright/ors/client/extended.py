@@ -72,8 +72,18 @@ class ExtendedWorld(RemoteWorld):
             headers[wire.RELEASE_HEADER] = " ".join(
                 ended.popleft() for _ in range(min(len(ended), _RELEASED_AT_ONCE))
             )
-        body = self._create_body()
-        self._created = await self._link.transport.request("POST", "/create", body, self._once() | headers)
+        headers |= self._once()
+
+        def try_another_replica() -> None:
+            headers[wire.SESSION_HEADER] = self._session_ids[-1] = os.urandom(16).hex()
+
+        self._created = await self._link.transport.request(
+            "POST",
+            "/create",
+            self._create_body(),
+            headers,
+            on_turned_away=None if hosted else try_another_replica,
+        )
 
     async def _opening(self) -> Opening:
         if "messages" not in self._created:

@@ -74,6 +74,7 @@ class _Retries:
     backoff: tuple[float, ...]
     may_repeat: Callable[[], bool]
     """Whether the request can be sent again, given that it may have run."""
+    on_turned_away: Callable[[], None] | None = None
     failures: int = 0
     began: float = field(default_factory=time.monotonic)
 
@@ -86,6 +87,8 @@ class _Retries:
             turned_away = error.status == 429 or (error.status == 503 and error.retry_after is not None)
             may_have_run = not (error.starting or turned_away)
             if not may_have_run and (error.starting or error.retry_after is not None):
+                if self.on_turned_away and not error.starting:
+                    self.on_turned_away()
                 patience = STARTING_PATIENCE if error.starting else BUSY_PATIENCE
                 pause = min(max(error.retry_after or 0.0, 0.2), 10.0)
                 return pause if time.monotonic() - self.began < patience else None
@@ -132,13 +135,14 @@ class Transport:
         repeatable: bool = True,
         silence: float = 120.0,
         backoff: tuple[float, ...] = BACKOFF,
+        on_turned_away: Callable[[], None] | None = None,
     ) -> Answer:
         async def attempt() -> Answer:
             async with await self._send(method, path, body, headers or {}, silence) as response:
                 cookies = {name: cookie.coded_value for name, cookie in response.cookies.items()}
                 return Answer(await response.read(), cookies)
 
-        return await self._persist(attempt, _Retries(backoff, lambda: repeatable))
+        return await self._persist(attempt, _Retries(backoff, lambda: repeatable, on_turned_away))
 
     async def websocket(self, path: str) -> aiohttp.ClientWebSocketResponse:
         async def attempt() -> aiohttp.ClientWebSocketResponse:
