@@ -16,7 +16,7 @@ from gymwright import Graded, GymwrightError, Invalid, load
 from gymwright.core.episode import BROKEN
 from gymwright.ors import sse, wire
 from gymwright.ors.client import transport
-from gymwright.ors.server.listener import Listener
+from gymwright.ors.server.listener import Listener, bind
 from tests.support.fuzzing import altered, broken_texts, cuts, damaged, finite, fuzz, json_values, pieces
 
 WORDS = [b"event:", b"data:", b"data", b"event: end\n", b"id:", b":", b" ", b"\n", b"\r\n", b"\r", b"\n\n"]
@@ -107,7 +107,7 @@ def puppet():
         pass
 
     app = Starlette(routes=[Route("/{path:path}", answer, methods=["GET", "POST"])])
-    with Listener(app, prepare, "127.0.0.1", 0) as url, pytest.MonkeyPatch.context() as patch:
+    with Listener(app, prepare, bind("127.0.0.1", 0)) as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(transport, "BACKOFF", (0,))
 
         def answering(**given):

@@ -9,7 +9,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import launch_command_parser
 from typer.main import get_command
 
-from gymwright.cli import app
+from gymwright.cli import app_for
 from gymwright.cli.values import read_config
 from gymwright.harness import HarnessSettings
 from gymwright.trl.training import Plan
@@ -28,7 +28,7 @@ def test_the_qwen_recipes_commands_and_fields_are_accepted(number, mode, ranks, 
     machine = load_config_from_file(launch.config_file)
     assert (launch.num_processes or machine.num_processes) == ranks and launch.module
     name, *arguments = launch.training_script_args
-    flags = get_command(app).commands[name].make_context(name, arguments).params
+    flags = get_command(app_for("train")).commands[name].make_context(name, arguments).params
     HarnessSettings.of(read_config(flags["harness"]))
     fields = read_config(flags["config"]) | {"use_cpu": True, "bf16": False}
     config = grpo_config(Plan(flags["targets"], flags["model"], tmp_path, config=fields))

@@ -34,16 +34,22 @@ def main() -> None:
     app(prog_name="gymwright")
 
 
+def app_for(name: str) -> typer.Typer:
+    """With that command alone."""
+    app = _app()
+    app.command(help=COMMANDS[name])(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    return app
+
+
 def _run(name: str) -> None:
     from gymwright.cli.process import allow_many_files, collect_garbage_less_often, log_as_text
     from gymwright.core.errors import GymwrightError
 
-    logger, app = log_as_text(), _app()
+    logger = log_as_text()
     allow_many_files()
     collect_garbage_less_often()
-    app.command(help=COMMANDS[name])(getattr(importlib.import_module(f"{__name__}.{name}"), name))
     try:
-        app(prog_name="gymwright")
+        app_for(name)(prog_name="gymwright")
     except GymwrightError as error:
         logger.error("%s", error)
         sys.exit(2)

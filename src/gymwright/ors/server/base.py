@@ -94,7 +94,10 @@ class GymServer(ABC):
     async def drain(self) -> None:
         """Refuse new sessions and fail `/health`, until those that are open have ended or time is up."""
         self._is_draining = True
-        logger.info("draining %d sessions, for at most %g s", self.live_sessions, self.limits.drain_timeout)
+        if self.live_sessions:
+            logger.info(
+                "draining %d sessions, for at most %g s", self.live_sessions, self.limits.drain_timeout
+            )
         deadline = time.monotonic() + self.limits.drain_timeout
         while self.live_sessions and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
