@@ -31,9 +31,9 @@ test-audit: .venv/.installed
 test-interop: .venv/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
-test-scale: .venv/.installed
+test-scale: .venv/.installed .venv-peers/.installed
 	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m scale
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m scale
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

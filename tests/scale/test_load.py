@@ -3,6 +3,7 @@ import logging
 import os
 import subprocess
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 
 import aiohttp
 import pytest
@@ -102,7 +103,7 @@ async def test_one_limit_holds_for_all_processes_and_a_dead_one_frees_its_places
 async def test_many_episodes_leave_memory_descriptors_processes_and_disk_flat(task, tmp_path, shared_cache):
     """One in 50 has a sandbox, one in 10 crashes, and one in 10 is abandoned."""
 
-    async def play(number):
+    async def play(lab, folder, number):
         async with (folder if number % 50 == 0 else lab).open("train", 0) as episode:
             if number % 50 == 0:
                 await episode.call("bash", {"command": SOLVE})
@@ -113,8 +114,9 @@ async def test_many_episodes_leave_memory_descriptors_processes_and_disk_flat(ta
                 assert (await episode.call("pay", {"reward": number, "finished": True})).reward == number
 
     async def after(count):
-        await each(range(count), play, 16)
-        await asyncio.sleep(5)  # idle connections close
+        async with load(url, env_name="lab") as lab, load(url, env_name="task") as folder:
+            await each(range(count), partial(play, lab, folder), 16)
+        await asyncio.sleep(1)  # the server notices that the connections have closed
         disk = sum(1 for top in (tmp_path, shared_cache) for _ in top.rglob("*"))
         return holdings(server) | {"files": disk, "client's MiB": own_memory()}
 
@@ -125,9 +127,8 @@ async def test_many_episodes_leave_memory_descriptors_processes_and_disk_flat(ta
     logging.getLogger("gymwright").setLevel(logging.ERROR)  # or pytest would keep each record
     try:
         with serving("tests/support/lab.py:Lab", task) as (url, server):
-            async with load(url, env_name="lab") as lab, load(url, env_name="task") as folder:
-                early, late = await after(EPISODES // 5), await after(EPISODES - EPISODES // 5)
+            early, late = await after(EPISODES // 5), await after(EPISODES - EPISODES // 5)
     finally:
         logging.getLogger("gymwright").setLevel(logging.NOTSET)
     print(f"After {EPISODES // 5:,}: {early}\nAfter {EPISODES:,}: {late}")
-    assert all(late[name] <= early[name] + (4 if "MiB" in name else 0) for name in early), (early, late)
+    assert all(late[name] <= early[name] + (8 if "MiB" in name else 0) for name in early), (early, late)

@@ -1,5 +1,6 @@
 """Each driver is a process of its own, as a user's is."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ from gymwright import load
 from gymwright.runs import Store
 from tests.support import commands
 from tests.support.cluster import PRIVATE, cluster
-from tests.support.processes import processes_in
+from tests.support.processes import living, processes_in
 from tests.support.tasks import ON_DEBIAN, eventually, write_files, write_task
 from tests.support.tiny import call, save_tiny_model
 
@@ -23,19 +24,19 @@ PROJECT = {
     "helper.py": "import os\nNODE = os.environ.get('NODE', 'driver')\n",
     ".env": "TOKEN=not-for-nodes",
     "env.py": """
-import asyncio, os, pathlib
+import asyncio, logging, os, pathlib, time
 import helper
 from gymwright import Environment, Resources, ToolCall, ToolOutput, tool
 
 WORDS = pathlib.Path(__file__).with_name("words.txt").read_text().split()
 
 class Where(Environment):
-    cpus = 0
+    cpus = blocks = 0
     gate = ""
 
     @classmethod
     def list_tasks(cls, split):
-        return [{"word": word} for word in WORDS * 4]
+        return [{"word": word} for word in (WORDS if helper.NODE == "driver" else WORDS[::-1]) * 4]
 
     @classmethod
     def task_resources(cls, task):
@@ -47,6 +48,8 @@ class Where(Environment):
     @tool
     async def say(self, word: str) -> ToolOutput:
         "Say it."
+        logging.getLogger("mine").warning("using %s", self.secrets.get("token"))
+        time.sleep(self.blocks * (word == "stone"))
         if self.gate:
             pathlib.Path(self.gate, f"{helper.NODE}-{os.getpid()}").touch()
             while not pathlib.Path(self.gate, "open").exists():
@@ -61,7 +64,7 @@ class Where(Environment):
 
 FROM_PYTHON = """
 import asyncio, os, sys
-from gymwright import Environment, Invalid, ToolOutput, load, tool
+from gymwright import Environment, GymwrightError, ToolOutput, load, tool
 from gymwright.testing import check_gym
 
 class Mine(Environment):
@@ -94,6 +97,11 @@ async def main():
         assert f"{os.getpid()} t" not in prompts and all(prompt.endswith(" t") for prompt in prompts)
         assert "ZeroDivisionError" in played[0][1].reason
         assert [outcome.reward for _, outcome in played[1:]] == [1, 1 / 2, 1 / 3]
+    try:
+        async with load(Mine, ray="local", ray_cpus=1000):
+            raise AssertionError("it would wait for ever")
+    except GymwrightError as error:
+        assert "which this machine lacks" in str(error)
     print("done", flush=True)
     sys.stdin.read()
 
@@ -180,11 +188,26 @@ def test_a_task_and_its_image_go_to_a_node_and_its_end_state_comes_back(
     assert (again["rollouts"], again["mean_reward"], again["changes"]) == (3, 1, [])
 
 
-async def test_a_server_places_its_episodes(nodes, project):
-    with commands.started("serve", project, "--ray", nodes.address, "--ray-cpus", 2, "--port", 0) as server:
-        async with load(server.stdout.readline().split()[-1]) as gym, gym.open("train", 1) as episode:
-            output = await episode.call("say", {"word": "river"})
-    assert (output.reward, output.text.split()[0]) == (1, "other")
+async def test_a_server_plays_its_own_task_there_masks_secrets_and_drains(nodes, project):
+    flags = ["--ray", nodes.address, "--ray-cpus", 2, "--port", 0, "--log-format", "json"]
+    with commands.started("serve", project, *flags) as server:
+        async with (
+            load(server.stdout.readline().split()[-1]) as gym,
+            gym.open("train", 0, secrets={"token": "hunter2"}) as episode,
+        ):
+            server.terminate()
+            output = await episode.call("say", {"word": "stone"})
+        log = (await asyncio.to_thread(server.communicate))[1]
+    assert (output.reward, output.text.split()[0], server.returncode) == (1, "other", 0)
+    assert '"message": "using [secret]"' in log and "hunter2" not in log
+
+
+def test_an_actor_that_is_blocked_is_replaced(nodes, project):
+    flags = ["--ray", nodes.address, "--policy", "reference", "--num-tasks", 2, "--concurrency", 1, "--json"]
+    done = commands.run("eval", f"{project}#cpus=2,blocks=1000", *flags, "--timeout", 15, "--retries", 0)
+    assert [json.loads(done.stdout)[key] for key in ("rollouts", "invalid", "mean_reward")] == [2, 1, 1], (
+        done.stderr
+    )
 
 
 def test_a_lost_nodes_episodes_are_invalid_and_are_played_again_elsewhere(nodes, project, tmp_path):
@@ -194,6 +217,8 @@ def test_a_lost_nodes_episodes_are_invalid_and_are_played_again_elsewhere(nodes,
     with commands.started("eval", target, "--ray", address, "--policy", "reference", "--json") as run:
         eventually(lambda: len(list(gate.iterdir())) == 3)
         nodes.kill_other_node()
+        doomed = {int(file.name.partition("-")[2]) for file in gate.glob("other-*")}
+        eventually(lambda: not doomed & {process for process, *_ in living()})
         (gate / "open").touch()
         report, log = run.communicate(timeout=150)
     assert [json.loads(report)[key] for key in ("rollouts", "invalid", "mean_reward")] == [12, 0, 1], log

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gymwright.sandbox.backends import backend_name
+from gymwright.sandbox.places import sandbox_limit
 
 _FORMS = (
     "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL, owner/name, "
@@ -110,5 +111,6 @@ def task_options(
 
 
 def use_sandbox(name: str | None) -> None:
+    sandbox_limit()  # so that a bad one is refused now, and not by each episode
     if name:
         os.environ["GYMWRIGHT_SANDBOX"] = backend_name(name)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from gymwright.core.errors import GymwrightError, needs_extra
@@ -21,8 +22,15 @@ async def join(address: str) -> str:
     return node
 
 
+async def resources_in_all() -> Mapping[str, float]:
+    import ray
+
+    return dict(await _thread.run(ray.cluster_resources))
+
+
 def _join(address: str) -> str:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # on SIGTERM it would abort at once
     if address == LOCAL:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, it means loopback
     with needs_extra("ray"):

@@ -2,16 +2,18 @@
 
 import asyncio
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gymwright.cluster.connection import LOCAL, join
+from gymwright.cluster.connection import LOCAL, join, resources_in_all
 from gymwright.cluster.courier import Courier
 from gymwright.cluster.pool import Pool
-from gymwright.cluster.world import RayWorld
+from gymwright.cluster.world import CLOSING_PATIENCE, RayWorld
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import DeclarationError, GymwrightError
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.hints import AuditHints
 from gymwright.core.needs import Needs, Resources
@@ -32,6 +34,7 @@ class RayGym(Wrapper):
             raise DeclarationError(f"an episode's CPUs are a number from 0 up, and not {cpus}")
         super().__init__(gym)
         self._address, self._cpus = address, cpus
+        self._totals: Mapping[str, float] | None = None
         self._placing: tuple[Pool, Courier] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,13 +48,17 @@ class RayGym(Wrapper):
             pool, sent = Pool.of_loop(), self.gym.gym if isinstance(self.gym, LockedGym) else self.gym
             self._placing = pool, Courier(sent, pool, node)
             pool.users += 1
+            self._totals = await resources_in_all() if self.is_local else None
+            if await self.num_tasks(split := (await self.splits())[0].name):
+                await self._find(TaskRef(split, 0))
 
     async def close(self) -> None:
         placing, self._placing = self._placing, None
         if placing:
             pool, courier = placing
             unloading = (actor.ask("unload", courier.key) for actor in courier.actors if not actor.is_lost)
-            await asyncio.gather(*unloading, return_exceptions=True)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*unloading, return_exceptions=True), CLOSING_PATIENCE)
             pool.users -= 1
             if not pool.users:
                 pool.close()
@@ -59,7 +66,7 @@ class RayGym(Wrapper):
 
     async def audit_hints(self, split: str, index: int) -> AuditHints:
         hints = await super().audit_hints(split, index)
-        return replace(hints, is_local=hints.is_local and self._address == LOCAL)
+        return replace(hints, is_local=hints.is_local and self.is_local)
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         needs = await super().needs(task)
@@ -68,16 +75,17 @@ class RayGym(Wrapper):
         asked = replace(needs.resources or Resources(), cpus=self._cpus)
         return replace(needs, resources=asked if self._cpus else None)
 
-    async def fixed_room(self, task: TaskRef) -> int | None:
-        """How many such episodes fit at once. None if any number do, or a cluster might grow."""
-        import ray
+    @property
+    def is_local(self) -> bool:
+        return self._address == LOCAL
 
-        if self._address != LOCAL or not (asked := (await self.needs(task)).resources):
+    def room_for(self, asked: Resources | None) -> int | None:
+        """How many such episodes fit at once. None if any number do, or a cluster might grow."""
+        if not (self._totals and asked):
             return None
-        total = ray.cluster_resources()
         amounts = {"CPU": asked.cpus, "GPU": asked.gpus, "memory": asked.memory_mb * 2**20}
         return min(
-            (int(total.get(name, 0) / amount) for name, amount in amounts.items() if amount), default=None
+            (int(self._totals.get(name, 0) / each) for name, each in amounts.items() if each), default=None
         )
 
     def world(self, request: EpisodeRequest) -> World:
@@ -85,4 +93,10 @@ class RayGym(Wrapper):
             raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
         # The limit on time is kept here, where waiting for room counts too.
         there = replace(request, seed=self.info.seed if request.seed is None else request.seed, timeout=None)
-        return RayWorld(*self._placing, there, partial(self.needs, request.task))
+        return RayWorld(*self._placing, there, partial(self._find, request.task))
+
+    async def _find(self, task: TaskRef | JSONObject) -> tuple[JSONObject, Needs]:
+        needs = await self.needs(task)
+        if self.room_for(needs.resources) == 0:
+            raise Breakage(f"an episode asks for {needs.resources}, which this machine lacks; see --ray-cpus")
+        return await self.task(*task) if isinstance(task, TaskRef) else task, needs

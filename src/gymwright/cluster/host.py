@@ -1,20 +1,22 @@
 """What runs in an actor: Gyms and their episodes. Errors go back as values, since Ray rewraps them."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gymwright.cluster.parcels import Inbox
 from gymwright.cluster.recipe import Recipe
+from gymwright.cluster.relay import Line, Relay
 from gymwright.cluster.workplace import Described, bytes_of, describe, snapshot_of
+from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym
 from gymwright.core.outcome import Outcome
 from gymwright.core.version import __version__
-from gymwright.core.world import EpisodeRequest, Opening
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef
 from gymwright.sandbox import SandboxError, SandboxWrecked
 from gymwright.sandbox.workplace import Workplace
 
@@ -31,7 +33,10 @@ class Host:
         self._gyms: dict[str, Gym] = {}
         self._episodes: dict[str, Episode] = {}
         self._inbox = Inbox()
-        logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the driver reports each failure
+        self._relay = Relay()
+
+    async def answer(self, method: str, *arguments: Any) -> tuple[Any, list[Line]]:
+        return await getattr(self, method)(*arguments), self._relay.take()
 
     async def introduce(self) -> tuple[str, str]:
         import ray
@@ -57,8 +62,14 @@ class Host:
         if gym := self._gyms.pop(key, None):
             await gym.close()
 
-    async def open(self, key: str, name: str, request: EpisodeRequest) -> Answer:
-        episode = self._episodes[name] = self._gyms[key].episode(request)
+    async def open(self, key: str, name: str, request: EpisodeRequest, task: JSONObject) -> Answer:
+        """`task` is the driver's. Another process may list others, or list them in another order."""
+        gym = self._gyms[key]
+        try:
+            is_the_same = not isinstance(request.task, TaskRef) or await gym.task(*request.task) == task
+        except GymwrightError:
+            is_the_same = False
+        episode = self._episodes[name] = gym.episode(request if is_the_same else replace(request, task=task))
         try:
             await episode.start()
         except UnknownTask as error:

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gymwright.cluster.host import Host
+from gymwright.cluster.relay import log_again
 from gymwright.core.admission import SET_UP
 from gymwright.core.errors import Breakage
 from gymwright.core.needs import Resources
@@ -35,6 +36,8 @@ class Actor:
         """None for one that any number of episodes share. Otherwise it holds one at a time."""
         self.cpus = cpus
         self.episodes, self.last_used, self.is_lost = 0, time.monotonic(), False
+        self.is_retired = False
+        """Something was given up on, and may still be hogging it. It takes no more episodes."""
         self.node = ""
         """Known once it has started."""
         self.loading: dict[str, asyncio.Task[None]] = {}
@@ -56,7 +59,10 @@ class Actor:
         from ray.exceptions import RayError, RayTaskError
 
         try:
-            answer = await getattr(self._handle, method).remote(*arguments)
+            answer, lines = await self._handle.answer.remote(method, *arguments)
+        except asyncio.CancelledError:
+            self.is_retired = True
+            raise
         except RayTaskError as error:
             cause = f"{method} raised {type(error.cause).__name__} on a node"
             raise Breakage(f"{cause}: {error.cause}", cause) from error
@@ -64,6 +70,7 @@ class Actor:
             self.kill()
             cause = "its Ray actor or node was lost"
             raise HostLost(f"{cause}: {' '.join(str(error).split())[-300:]}", cause) from error
+        log_again(lines)
         return answer
 
     def kill(self) -> None:
@@ -98,7 +105,7 @@ class Pool:
         self._waiting.setdefault(resources, deque()).append(turn)
         self._deal()
         try:
-            if not await done_within(turn, _PATIENCE):
+            if not await done_within(turn, _LOOK_AGAIN if resources else _PATIENCE):
                 await self._wait_for_room(turn, resources)
             return turn.result()
         except asyncio.CancelledError:
@@ -121,21 +128,23 @@ class Pool:
         self._ready, self._pending, self._waiting = [], {}, {}
 
     async def _wait_for_room(self, turn: "asyncio.Future[Actor]", resources: Resources | None) -> None:
-        if resources is None:  # other processes hold every core, so make do with none of its own
-            if all(each.cpus for each in self._pending):
-                self._ask_for(None, cpus=0)
-        else:
-            self._warn(
-                "episodes are waiting for Ray to find %s each. Training keeps a whole batch open, so the "
-                "cluster must have room for one; --ray-cpus 0 lets episodes share.",
-                resources,
-            )
+        if resources is None and all(each.cpus for each in self._pending):
+            self._ask_for(None, cpus=0)  # other processes hold every core, so make do with none of its own
+        began = time.monotonic()
         with set_up.queueing() if (set_up := SET_UP.get()) else nullcontext():
             while not await done_within(turn, _LOOK_AGAIN):
                 self._deal()
+                if resources and time.monotonic() - began > _PATIENCE:
+                    self._warn(
+                        "episodes are waiting for Ray to find %s each; --ray-cpus 0 lets them share",
+                        resources,
+                    )
 
     def _deal(self) -> None:
-        self._ready = [actor for actor in self._ready if not actor.is_lost]
+        for each in self._ready:
+            if each.is_retired and not each.episodes:
+                each.kill()
+        self._ready = [each for each in self._ready if not each.is_lost]
         for resources, waiting in self._waiting.items():
             while waiting and (waiting[0].done() or (actor := self._free_actor(resources))):
                 if not (turn := waiting.popleft()).done():
@@ -145,14 +154,13 @@ class Pool:
         self._resize()
 
     def _free_actor(self, resources: Resources | None) -> Actor | None:
-        fitting = (
-            each for each in self._ready if each.resources == resources and not (resources and each.episodes)
-        )
-        return min(fitting, key=lambda actor: actor.episodes, default=None)
+        fitting = (each for each in self._ready if each.resources == resources and not each.is_retired)
+        actor = min(fitting, key=lambda each: each.episodes, default=None)
+        return None if actor and resources and actor.episodes else actor
 
     def _resize(self) -> None:
         """An actor that Ray cannot place yet stays pending, which is what an autoscaler looks for."""
-        shared = [actor for actor in self._ready if actor.resources is None]
+        shared = [actor for actor in self._ready if actor.resources is None and not actor.is_retired]
         wanted = {resources: len(waiting) for resources, waiting in self._waiting.items()}
         is_short = any(count for resources, count in wanted.items() if resources)
         if not shared:

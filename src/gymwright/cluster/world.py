@@ -1,5 +1,6 @@
 """An episode on an actor, as the world of one here."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -17,29 +18,38 @@ from gymwright.core.tools import ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, World
 from gymwright.sandbox import SandboxError
 
-_PLACINGS = 8
+Find = Callable[[], Awaitable[tuple[JSONObject, Needs]]]
+"""The task, and what it needs."""
+
+_PLACINGS = 32
+CLOSING_PATIENCE = 10.0
 
 
 class RayWorld(World):
     calls_terminal = True
 
-    def __init__(
-        self, pool: Pool, courier: Courier, request: EpisodeRequest, needs: Callable[[], Awaitable[Needs]]
-    ) -> None:
-        self._pool, self._courier, self._request, self._needs = pool, courier, request, needs
+    def __init__(self, pool: Pool, courier: Courier, request: EpisodeRequest, find: Find) -> None:
+        self._pool, self._courier, self._request, self._find = pool, courier, request, find
         self._name = uuid.uuid4().hex
         self._actor: Actor | None = None
         self._outcome: Outcome | None = None
         self._workplace: DistantWorkplace | None = None
 
     async def start(self) -> Opening:
-        """An actor may have died unnoticed. The agent has seen nothing yet, so another will do."""
-        needs = await self._needs()
-        for _ in range(_PLACINGS - 1):
-            with suppress(HostLost):
-                return await self._open(needs)
+        """An actor may have died unnoticed. The agent has seen nothing yet, so another will do.
+
+        But set-up may be what kills them, so it runs at most twice.
+        """
+        task, needs = await self._find()
+        with suppress(HostLost):
+            await self._place(needs)
+            return await self._open(task)
+        for _ in range(_PLACINGS):
             await self.close()
-        return await self._open(needs)
+            with suppress(HostLost):
+                await (await self._place(needs)).ask("introduce")
+                break
+        return await self._open(task)
 
     @property
     def workplace(self) -> DistantWorkplace | None:
@@ -74,16 +84,24 @@ class RayWorld(World):
         actor, self._actor = self._actor, None
         if actor:
             try:
-                with suppress(HostLost):
-                    if not actor.is_lost:
-                        await actor.ask("close", self._name, 0)  # any grace has been given here
+                with suppress(HostLost, TimeoutError):
+                    async with asyncio.timeout(CLOSING_PATIENCE if actor.is_retired else None):
+                        if not actor.is_lost:
+                            await actor.ask("close", self._name, 0)  # any grace has been given here
             finally:
                 self._pool.release(actor)
 
-    async def _open(self, needs: Needs) -> Opening:
+    async def _place(self, needs: Needs) -> Actor:
         self._actor = actor = await self._pool.take(needs.resources)
         await self._courier.deliver(actor, needs.images, needs.variables)
-        opening, place = self._read(await actor.ask("open", self._courier.key, self._name, self._request))
+        return actor
+
+    async def _open(self, task: JSONObject) -> Opening:
+        if self._actor is None:
+            raise HostLost("no Ray actor could be started")
+        opening, place = self._read(
+            await self._actor.ask("open", self._courier.key, self._name, self._request, task)
+        )
         if place:
             self._workplace = DistantWorkplace(*place, ask=self._use_workplace)
         return cast(Opening, opening)

@@ -22,7 +22,10 @@ class TextFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return prefix + self._masked(super().format(record))
+        return prefix + self.masked_text_of(record)
+
+    def masked_text_of(self, record: logging.LogRecord) -> str:
+        return self._masked(super().format(record))
 
     def _masked(self, text: str) -> str:
         for secret in sorted(filter(None, (*self._keys, *SECRETS.get())), key=len, reverse=True):

@@ -34,8 +34,12 @@ class Background:
         atexit.register(self.close_all)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._timed():
-            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        running = self.start(work)
+        try:
+            with self._timed():
+                return running.result()
+        finally:
+            running.cancel()  # if its caller was interrupted, or it would go on opening episodes
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

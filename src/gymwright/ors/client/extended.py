@@ -74,8 +74,11 @@ class ExtendedWorld(RemoteWorld):
             )
         headers |= self._once()
 
-        def try_another_replica() -> None:
-            headers[wire.SESSION_HEADER] = self._session_ids[-1] = os.urandom(16).hex()
+        def try_another_replica(may_have_been_created: bool) -> None:
+            if not may_have_been_created:
+                self._session_ids.pop()
+            self._session_ids.append(os.urandom(16).hex())
+            headers.update(self._headers)
 
         self._created = await self._link.transport.request(
             "POST",
@@ -95,7 +98,7 @@ class ExtendedWorld(RemoteWorld):
         )
 
     async def _delete(self, sid: str) -> None:
-        if self._is_closed_there and not self._link.endpoint.deployment:
+        if self._is_closed_there and sid == self._session_ids[-1] and not self._link.endpoint.deployment:
             self._link.ended.append(sid)
             return
         await self._link.release("/delete", sid)

@@ -74,7 +74,8 @@ class _Retries:
     backoff: tuple[float, ...]
     may_repeat: Callable[[], bool]
     """Whether the request can be sent again, given that it may have run."""
-    on_turned_away: Callable[[], None] | None = None
+    on_turned_away: Callable[[bool], None] | None = None
+    """Told whether an earlier attempt may have run."""
     failures: int = 0
     began: float = field(default_factory=time.monotonic)
 
@@ -88,7 +89,7 @@ class _Retries:
             may_have_run = not (error.starting or turned_away)
             if not may_have_run and (error.starting or error.retry_after is not None):
                 if self.on_turned_away and not error.starting:
-                    self.on_turned_away()
+                    self.on_turned_away(self.failures > 0)
                 patience = STARTING_PATIENCE if error.starting else BUSY_PATIENCE
                 pause = min(max(error.retry_after or 0.0, 0.2), 10.0)
                 return pause if time.monotonic() - self.began < patience else None
@@ -135,7 +136,7 @@ class Transport:
         repeatable: bool = True,
         silence: float = 120.0,
         backoff: tuple[float, ...] = BACKOFF,
-        on_turned_away: Callable[[], None] | None = None,
+        on_turned_away: Callable[[bool], None] | None = None,
     ) -> Answer:
         async def attempt() -> Answer:
             async with await self._send(method, path, body, headers or {}, silence) as response:

@@ -12,12 +12,13 @@ async def check_room(source: Source, task: TaskRef, batch: int) -> None:
     """Judged by one task."""
 
     async def holds_a_sandbox(episode: Episode) -> bool:
-        return bool(places_held())
+        return bool(places_held() or episode.workplace)
 
     gym, problem = await source.gym(), f"a batch keeps {batch} episodes open, but"
-    if isinstance(gym, RayGym) and (room := await gym.fixed_room(task)) is not None and room < batch:
-        raise GymwrightError(
-            f"{problem} this machine has room for {room} of {gym.info.name}; pass --ray-cpus 0"
-        )
+    if isinstance(gym, RayGym):
+        if not gym.is_local:  # each node has its own limit, and more nodes may come
+            return
+        if (room := gym.room_for((await gym.needs(task)).resources)) is not None and room < batch:
+            raise GymwrightError(f"{problem} this machine has room for {room}; pass --ray-cpus 0")
     if batch > sandbox_limit() and await source.with_episode(task, holds_a_sandbox):
         raise GymwrightError(f"{problem} this host may have {sandbox_limit()} sandboxes; raise {VARIABLE}")
