@@ -95,6 +95,7 @@ class ScoreGroupBody(StreamBody):
 
 
 _BLOCKS = {kind.model_fields["type"].default: kind for kind in get_args(MessageBlock)}
+_LISTS = ("verdicts", "notes")
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(
     Annotated[Outcome, Field(discriminator="kind")], config=ConfigDict(allow_inf_nan=False)
 )
@@ -165,6 +166,8 @@ def read_message(message: JSONObject) -> Message:
 
 
 def read_outcome(outcome: object) -> Outcome:
+    if isinstance(outcome, dict):  # an empty list is the default, and checking one is slow
+        outcome = {name: value for name, value in outcome.items() if value != [] or name not in _LISTS}
     return _OUTCOME.validate_python(outcome)
 
 

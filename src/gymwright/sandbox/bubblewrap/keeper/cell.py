@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from gymwright.sandbox.bubblewrap.keeper import linux
+from gymwright.sandbox.bubblewrap.keeper import children, linux
 from gymwright.sandbox.bubblewrap.keeper.capture import Capture
 from gymwright.sandbox.bubblewrap.keeper.layers import Copy, Layer, Overlay
 from gymwright.sandbox.bubblewrap.keeper.processes import Processes
@@ -99,6 +99,7 @@ class Cell:
                 Tree(layer.root, self._stage.users).apply(archive)
         except (OSError, RecursionError) as error:
             raise BadSnapshot(f"the files could not be put into the sandbox: {error}") from error
+        children.wait_until_they_let_go()
 
     def _root(self, layer: Layer, place: str) -> list[str]:
         mounts = ["--bind", layer.root_path, place or "/"]

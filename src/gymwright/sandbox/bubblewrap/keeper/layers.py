@@ -3,12 +3,11 @@
 import os
 import re
 import stat
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from gymwright.sandbox.bubblewrap.keeper import linux
+from gymwright.sandbox.bubblewrap.keeper import children, linux
 from gymwright.sandbox.bubblewrap.keeper.tree import FOLDER, mode_of, opened
 from gymwright.sandbox.snapshot import ENTRY_BYTES
 
@@ -99,15 +98,15 @@ class Copy(Layer):
     """For a kernel that gives ordinary users no overlay. Start time and memory grow with the image."""
 
     def _overhead(self, image: Sequence[str]) -> tuple[int, int]:
-        listing = subprocess.run(["find", *image, "-printf", r"%s\n"], capture_output=True, check=True)
-        sizes = [int(size) for size in listing.stdout.split()]
+        listing = children.output_of(["find", *image, "-printf", r"%s\n"])
+        sizes = [int(size) for size in listing.split()]
         return sum(-(-size // ENTRY_BYTES) * ENTRY_BYTES for size in sizes), len(sizes)
 
     def _fill(self, image: Sequence[str]) -> None:
         self._image = image
         for folder in image:
             copy = ["cp", "-a", "--remove-destination", f"{folder}/.", self.root_path]
-            subprocess.run(copy, capture_output=True, check=True)
+            children.output_of(copy)
         self.root = self.written = self._keep_open(self.root_path)
         self._folders = {
             os.stat(folder).st_ino: folder.removeprefix(self.root_path)

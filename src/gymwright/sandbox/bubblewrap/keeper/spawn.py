@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from gymwright.sandbox.bubblewrap.keeper import seccomp
+from gymwright.sandbox.bubblewrap.keeper import children, seccomp
 from gymwright.sandbox.bubblewrap.launch import Launch
 from gymwright.sandbox.spec import CAPABILITIES
 
@@ -45,7 +45,7 @@ class Bubble:
                 network = [] if launch.shares_network else ["--unshare-net"]
                 command = [launch.bubblewrap, *_FLAGS, *network, *(word for flag in flags for word in flag)]
                 self.helper.sendall(f"exec {held.fileno()}>&- 2>/dev/null; echo\n".encode())
-                self._process = subprocess.Popen(
+                self._process = children.start(
                     [*command, *mounts, "bash", "--norc", "-s"],
                     stdin=inner.fileno(),
                     stdout=inner.fileno(),
