@@ -1,0 +1,41 @@
+"""`format-1` is a store as the first release wrote it. Never write it again: it must always open."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gymwright.audit.report import Report
+from gymwright.runs import Store, signal_of
+from gymwright.runs.secrets import Redactor
+from tests.support import commands
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "old")
+
+
+def test_a_store_of_format_1_opens_whole(old):
+    with Store(old, create=False) as store:
+        audit, echoes, regrade, repair = store.runs()
+        assert [run.kind for run in store.runs()] == ["audit", "eval", "regrade", "eval"]
+        assert (regrade.parent, repair.environments["repair"].target) == (repair.id, "example:repair")
+        assert Report.model_validate(audit.report).ok
+        assert [row.reward for run in (echoes, regrade, repair) for row in store.rows(run)] == [1] * 4
+        assert signal_of(store, echoes)
+
+        _, rollout = store.read(store.rows(repair)[0].id)
+        assert rollout.steps[-1].finished and rollout.messages[0].role == "user" and rollout.outcome.verdicts
+        assert store.snapshots.get(rollout.states[-1], Redactor({})).changes()
+
+
+def test_it_can_be_exported_and_added_to(old, tmp_path):
+    with Store(old) as store:
+        run = store.runs()[1].id
+    assert commands.run("export", run, "--store", old, "--output", tmp_path / "out.jsonl").returncode == 0
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
+    assert (
+        commands.run("eval", "example:echo", "--policy", "noop", "--num-tasks", 1, "--store", old).returncode
+        == 0
+    )
