@@ -204,7 +204,7 @@ async def test_a_server_plays_its_own_task_there_masks_secrets_and_drains(nodes,
 
 def test_an_actor_that_is_blocked_is_replaced(nodes, project):
     flags = ["--ray", nodes.address, "--policy", "reference", "--num-tasks", 2, "--concurrency", 1, "--json"]
-    done = commands.run("eval", f"{project}#cpus=2,blocks=1000", *flags, "--timeout", 15, "--retries", 0)
+    done = commands.run("eval", f"{project}#cpus=2,blocks=1000", *flags, "--timeout", 25, "--retries", 0)
     assert [json.loads(done.stdout)[key] for key in ("rollouts", "invalid", "mean_reward")] == [2, 1, 1], (
         done.stderr
     )

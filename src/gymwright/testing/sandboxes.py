@@ -194,6 +194,7 @@ async def a_hostile_end_state_is_made_harmless(bench: Bench) -> None:
 async def a_snapshot_of_a_live_sandbox_is_of_one_moment(bench: Bench) -> None:
     sandbox = await bench.start()
     await say(sandbox, "(while :; do echo >> a; echo >> z; done) >&- 2>&- & head -c 3M /dev/zero > m")
+    await say(sandbox, "until [[ -s z ]]; do sleep 0.01; done")  # a busy machine may not have run it yet
     snapshot, place = await sandbox.snapshot(), sandbox.image.workdir
     first, last = (len(snapshot.read(f"{place}/{name}") or b"") for name in "az")
     assert first and first - last in (0, 1), f"{first} and {last} lines were written"
