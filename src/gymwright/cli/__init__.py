@@ -26,7 +26,10 @@ COMMANDS = {
 
 def main() -> None:
     if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
-        _run(sys.argv[1])
+        try:
+            _run(sys.argv[1])
+        except KeyboardInterrupt:  # Typer catches those that come once the command is imported
+            sys.exit(130)
         return
     app = _app(rich_markup_mode=None)  # Rich takes longer to import than all else that --help does
     for name, summary in COMMANDS.items():
@@ -36,8 +39,11 @@ def main() -> None:
 
 def app_for(name: str) -> typer.Typer:
     """With that command alone."""
+    from gymwright.cli.groups import with_groups_spread
+
+    command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
     app = _app()
-    app.command(help=COMMANDS[name])(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    app.command(name, help=COMMANDS[name])(with_groups_spread(command))
     return app
 
 

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from gymwright.cli import flags, policies
 from gymwright.cli.process import keep_output_for_the_report
-from gymwright.cli.values import read_config, read_secrets
+from gymwright.cli.values import read_secrets
 from gymwright.core.errors import GymwrightError
 from gymwright.targets import load
 
@@ -24,6 +24,7 @@ _CHECKS = "Checks"
 
 def audit(
     target: flags.OneTarget,
+    *,
     split: Annotated[str, Option(help="The split to audit.")] = "train",
     num_tasks: Annotated[int, Option(min=1, help="A random sample of this many tasks.")] = 8,
     task: Annotated[list[int] | None, Option(help="This task, in place of a sample. Repeatable.")] = None,
@@ -52,14 +53,7 @@ def audit(
             rich_help_panel=_CHECKS,
         ),
     ] = False,
-    model: policies.Model = None,
-    base_url: policies.BaseUrl = None,
-    policy: policies.Kind = None,
-    model_key: policies.ModelKey = None,
-    temperature: policies.Temperature = None,
-    max_tokens: policies.MaxTokens = 4096,
-    request: policies.RequestFields = None,
-    chat_template: policies.ChatTemplate = None,
+    model: policies.ModelFlags,
     group: Annotated[
         int, Option(min=1, help="The model's attempts at each task.", rich_help_panel=policies.PANEL)
     ] = 4,
@@ -70,18 +64,9 @@ def audit(
     timeout: flags.Timeout = 3600,
     store: flags.StoreFolder = None,
     as_json: flags.AsJSON = False,
-    env_name: flags.EnvName = None,
-    api_key: flags.ApiKey = None,
-    author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
-    ray: flags.RayAddress = None,
-    ray_cpus: flags.RayCpus = None,
-    python: flags.OtherPython = None,
-    sandbox: flags.SandboxName = None,
-    image: flags.ImageName = None,
-    network: flags.NetworkRule = None,
-    allow_env: flags.AllowEnv = None,
-    skip_unsupported: flags.SkipUnsupported = False,
+    served: flags.Served,
+    loading: flags.Loading,
 ) -> None:
     from gymwright import audit as auditing
     from gymwright.audit.display import described
@@ -89,14 +74,7 @@ def audit(
     from gymwright.runs import Store
     from gymwright.runs.origin import origin_of
 
-    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
-    options |= {"ray": ray, "ray_cpus": ray_cpus}
-    sampling, extra = (
-        {"temperature": temperature, "max_tokens": max_tokens},
-        read_config(request or (), "--request"),
-    )
-    has_model = model or policy or base_url
+    options = loading.options() | served.options()
     plan = auditing.Plan(
         split=split,
         num_tasks=num_tasks,
@@ -106,15 +84,13 @@ def audit(
         skip=skip or (),
         slow_seconds=slow,
         trust_shell=trust_shell,
-        policy=policies.make(policy, model, base_url, model_key, sampling, extra, chat_template)
-        if has_model
-        else None,
+        policy=model.make() if model.are_given else None,
         attempts=group,
         dense=reward == flags.Reward.SUM if reward else None,
         concurrency=concurrency or auditing.Plan.concurrency,
         timeout=timeout,
         secrets=read_secrets(secret or ()),
-        keys=[api_key, author_key],
+        keys=served.keys,
     )
 
     async def run(kept: Store) -> tuple[str, int]:
@@ -127,7 +103,9 @@ def audit(
             with counting("checks") as watch:
                 origin = origin_of(gym, target, options)
                 report = await auditing.audit(gym, kept, plan, every, origin=origin, watch=watch)
-        status = 1 if report.findings else 0 if report.ok else 2
+        status = 0 if report.ok else 2
+        if report.findings:
+            status = 1
         if as_json:
             return report.model_dump_json(), status
         text = described(report)
@@ -165,7 +143,6 @@ async def _replay(gym: "Gym", store: "Store", number: int, plan: "Plan", as_json
             {"rollout": number, "reward_before": before.reward, "reward": now.reward, "steps": steps}
         )
     else:
-        text = (
-            f"{transcript(now)} (it was {'invalid' if before.reward is None else format(before.reward, 'g')})"
-        )
+        was = "invalid" if before.reward is None else f"{before.reward:g}"
+        text = f"{transcript(now)} (it was {was})"
     return text, 0 if is_mended else 1

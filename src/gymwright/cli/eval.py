@@ -10,6 +10,7 @@ from typer import Exit, Option
 
 from gymwright.cli import flags, policies
 from gymwright.cli.process import keep_output_for_the_report
+from gymwright.cli.summaries import described, table
 from gymwright.cli.values import read_config, read_secrets
 from gymwright.core.errors import GymwrightError, Unsupported
 from gymwright.targets import load
@@ -20,14 +21,8 @@ if TYPE_CHECKING:
 
 def eval(
     target: flags.OneTarget,
-    model: policies.Model = None,
-    base_url: policies.BaseUrl = None,
-    policy: policies.Kind = None,
-    model_key: policies.ModelKey = None,
-    temperature: policies.Temperature = None,
-    max_tokens: policies.MaxTokens = 4096,
-    request: policies.RequestFields = None,
-    chat_template: policies.ChatTemplate = None,
+    *,
+    model: policies.ModelFlags,
     group: Annotated[int, Option(min=1, help="Rollouts of each task.")] = 1,
     split: Annotated[str, Option(help="The split to play.")] = "train",
     num_tasks: Annotated[int | None, Option(min=1, help="Play its first tasks only.")] = None,
@@ -43,34 +38,21 @@ def eval(
     harness: flags.HarnessOptions = None,
     agent: flags.AgentCommand = None,
     agent_files: flags.AgentFiles = None,
-    env_name: flags.EnvName = None,
-    api_key: flags.ApiKey = None,
-    author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
-    ray: flags.RayAddress = None,
-    ray_cpus: flags.RayCpus = None,
-    python: flags.OtherPython = None,
-    sandbox: flags.SandboxName = None,
-    image: flags.ImageName = None,
-    network: flags.NetworkRule = None,
-    allow_env: flags.AllowEnv = None,
-    skip_unsupported: flags.SkipUnsupported = False,
+    served: flags.Served,
+    loading: flags.Loading,
 ) -> None:
-    from gymwright.cli.progress import RunProgress, described, table
+    from gymwright.cli.progress import RunProgress
     from gymwright.harness import HarnessSettings, agent_for
     from gymwright.runs import Evaluation, Store, TaskSelection, evaluate
     from gymwright.runs.origin import origin_of
 
-    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    options |= {"env_name": env_name, "api_key": api_key, "author_key": author_key, "python": python}
-    options |= {"ray": ray, "ray_cpus": ray_cpus}
+    options = loading.options() | served.options()
     settings = HarnessSettings.of(read_config(harness or (), "--harness")).model_dump(exclude_unset=True)
-    sampling = {"temperature": temperature, "max_tokens": max_tokens}
-    extra = read_config(request or (), "--request")
 
     async def run() -> "Summary":
         async with load(target, **options) as gym:
-            if policy == policies.PolicyName.REFERENCE and not gym.info.has_reference:
+            if model.policy == policies.PolicyName.REFERENCE and not gym.info.has_reference:
                 raise Unsupported(f"{gym.info.name} has no reference, or gives it only with --author-key")
             selected = TaskSelection.read(selection).of(gym.info) if selection else None
             plan = Evaluation(
@@ -84,11 +66,11 @@ def eval(
                 concurrency=concurrency,
                 timeout=timeout,
                 secrets=read_secrets(secret or ()),
-                keys=[api_key, author_key],
+                keys=served.keys,
             )
             await gym.check_split(plan.split)
-            made = policies.make(policy, model, base_url, model_key, sampling, extra, chat_template)
-            player, origin = agent_for(made, settings, agent, agent_files), origin_of(gym, target, options)
+            player = agent_for(model.make(), settings, agent, agent_files)
+            origin = origin_of(gym, target, options)
             with Store(store) as kept, progress:
                 return await evaluate(gym, player, kept, plan, origin=origin, resume=resume, watch=progress)
 

@@ -1,6 +1,7 @@
 """Arguments and flags that several commands share."""
 
 import os
+from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ _FORMS = (
     "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL, owner/name, "
     "openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID."
 )
-_PANEL, _HARNESS, _SERVED = "Task folders", "Harness", "Served environments"
+_FOLDERS, _HARNESS, _SERVED = "Task folders", "Harness", "Served environments"
 
 
 class Reward(StrEnum):
@@ -40,9 +41,6 @@ RewardRule = Annotated[
 SecretValues = Annotated[
     list[str] | None, Option(help="NAME=value, or a variable's name, for each episode. Repeatable.")
 ]
-EnvName = Annotated[
-    str | None, Option(help="Which environment, where a target has several.", rich_help_panel=_SERVED)
-]
 ApiKey = Annotated[str | None, Option(help="The environment server's key.", rich_help_panel=_SERVED)]
 AuthorKey = Annotated[
     str | None, Option(help="Brings the reference and evidence from it.", rich_help_panel=_SERVED)
@@ -53,16 +51,6 @@ OtherPython = Annotated[
         metavar="PATH",
         help="The Python, or virtual environment, that has the framework.",
         rich_help_panel="Verifiers, SkyRL Gym and Gymnasium",
-    ),
-]
-RayAddress = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help="Run episodes on Ray: local, auto or HOST:PORT.", rich_help_panel="Ray"),
-]
-RayCpus = Annotated[
-    float | None,
-    Option(
-        min=0, help="For each episode; 0 lets them share.", show_default="the task's", rich_help_panel="Ray"
     ),
 ]
 HarnessOptions = Annotated[
@@ -84,30 +72,82 @@ AgentFiles = Annotated[
 AsJSON = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 SandboxName = Annotated[
     str | None,
-    Option(help="bubblewrap, docker or podman.", show_default="bubblewrap on Linux", rich_help_panel=_PANEL),
-]
-ImageName = Annotated[
-    str | None, Option(help="In place of each task's image. `host` needs no engine.", rich_help_panel=_PANEL)
-]
-NetworkRule = Annotated[
-    str | None, Option(help="In place of each task's rule: none, open, or HOST,HOST.", rich_help_panel=_PANEL)
-]
-AllowEnv = Annotated[
-    list[str] | None,
-    Option(help="A variable that a task's ${VAR} may read. Repeatable.", rich_help_panel=_PANEL),
-]
-SkipUnsupported = Annotated[
-    bool,
-    Option("--skip-unsupported", help="Leave out tasks that cannot be honoured.", rich_help_panel=_PANEL),
+    Option(
+        help="bubblewrap, docker or podman.", show_default="bubblewrap on Linux", rich_help_panel=_FOLDERS
+    ),
 ]
 
 
-def task_options(
-    sandbox: str | None, image: str | None, network: str | None, allow_env: list[str] | None, skip: bool
-) -> dict[str, Any]:
-    """As keywords for `load`. The back end goes by a variable, so that Python environments use it too."""
-    use_sandbox(sandbox)
-    return {"image": image, "network": network, "allow_env": allow_env or (), "skip_unsupported": skip}
+@dataclass(frozen=True)
+class Served:
+    """How to reach an environment on a server. The fields are keywords of `load`."""
+
+    env_name: Annotated[
+        str | None, Option(help="Which environment, where a target has several.", rich_help_panel=_SERVED)
+    ] = None
+    api_key: ApiKey = None
+    author_key: AuthorKey = None
+
+    def options(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def keys(self) -> list[str | None]:
+        return [self.api_key, self.author_key]
+
+
+@dataclass(frozen=True)
+class Folders:
+    """How to read a task folder, and what to run it in."""
+
+    sandbox: SandboxName = None
+    image: Annotated[
+        str | None,
+        Option(help="In place of each task's image. `host` needs no engine.", rich_help_panel=_FOLDERS),
+    ] = None
+    allow_env: Annotated[
+        list[str] | None,
+        Option(help="A variable that a task's ${VAR} may read. Repeatable.", rich_help_panel=_FOLDERS),
+    ] = None
+    skip_unsupported: Annotated[
+        bool,
+        Option(
+            "--skip-unsupported", help="Leave out tasks that cannot be honoured.", rich_help_panel=_FOLDERS
+        ),
+    ] = False
+
+    def options(self) -> dict[str, Any]:
+        """As keywords for `load`. The back end goes by a variable, so that Python environments use it too."""
+        use_sandbox(self.sandbox)
+        options = asdict(self) | {"allow_env": self.allow_env or ()}
+        del options["sandbox"]
+        return options
+
+
+@dataclass(frozen=True)
+class Loading(Folders):
+    """Where any target's episodes run."""
+
+    network: Annotated[
+        str | None,
+        Option(help="In place of each task's rule: none, open, or HOST,HOST.", rich_help_panel=_FOLDERS),
+    ] = None
+    python: OtherPython = None
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS", help="Run episodes on Ray: local, auto or HOST:PORT.", rich_help_panel="Ray"
+        ),
+    ] = None
+    ray_cpus: Annotated[
+        float | None,
+        Option(
+            min=0,
+            help="For each episode; 0 lets them share.",
+            show_default="the task's",
+            rich_help_panel="Ray",
+        ),
+    ] = None
 
 
 def use_sandbox(name: str | None) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,15 +18,13 @@ if TYPE_CHECKING:
 
 def lock(
     target: Annotated[str, Argument(help="A task folder, a folder of them, a data file or file.py.")],
+    *,
     seed: Annotated[
         int | None, Option(min=0, help="For episodes.", show_default="as locked before, or 0")
     ] = None,
     check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if it has drifted.")] = False,
     as_json: flags.AsJSON = False,
-    sandbox: flags.SandboxName = None,
-    image: flags.ImageName = None,
-    allow_env: flags.AllowEnv = None,
-    skip_unsupported: flags.SkipUnsupported = False,
+    folders: flags.Folders,
 ) -> None:
     from gymwright.tasks.lock import Lock, differences
 
@@ -35,12 +32,18 @@ def lock(
         raise GymwrightError(
             f"{target} is not a folder, Python file or data file here, and only those can be locked"
         )
-    gyms = load_unlocked(target, **flags.task_options(sandbox, image, None, allow_env, skip_unsupported))
-    file, earlier = lock_file(path), None
-    with suppress(*([] if check else [GymwrightError])):
+    gyms = load_unlocked(target, **folders.options())
+    file = lock_file(path)
+    try:
         earlier = Lock.read(file)
+    except GymwrightError:
+        if check:
+            raise
+        earlier = None  # one that is missing or damaged is written anew
     pins = asyncio.run(_pins(gyms, file))
-    now = Lock(seed=seed if seed is not None else earlier.seed if earlier else 0, pins=pins)
+    if seed is None:
+        seed = earlier.seed if earlier else 0
+    now = Lock(seed=seed, pins=pins)
     changes = differences(earlier.pins, pins) if earlier else []
     if earlier and earlier.seed != now.seed:
         changes.append(f"the seed was {earlier.seed}")

@@ -1,4 +1,4 @@
-"""A run's progress and its result, on the terminal."""
+"""A run's progress, on the terminal."""
 
 import sys
 import time
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from gymwright.cli.summaries import number
+
 if TYPE_CHECKING:
     from gymwright.runs.records import Row, Run
-    from gymwright.runs.summary import Summary
 
 LINE_SECONDS = 10
 
@@ -62,27 +63,3 @@ def counting(what: str) -> Iterator[Callable[[int, int], None]]:
     task = bar.add_task(what, total=None)
     with bar if console.is_terminal else nullcontext():
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.3f}"
-
-
-def table(lines: dict[str, object]) -> str:
-    return "\n".join(f"{label + ':':<20}{value}" for label, value in lines.items() if value != "")
-
-
-def counted(counts: dict[str, int]) -> str:
-    return "; ".join(f"{count} {name}" for name, count in list(counts.items())[:6])
-
-
-def described(summary: "Summary") -> dict[str, object]:
-    return {
-        "Run": summary.run,
-        "Mean reward": f"{number(summary.mean_reward)}  ({summary.rollouts - summary.invalid} graded)",
-        "Invalid": f"{summary.invalid}" + (f"  ({counted(summary.causes)})" if summary.invalid else ""),
-        "Retried": summary.retried or "",
-        "Flagged": counted(summary.flags),
-        "Ended by": counted(summary.stops),
-        "Tokens sampled": f"{summary.completion_tokens:,}" if summary.completion_tokens else "",
-    }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from gymwright.cli import flags
+from gymwright.cli.summaries import described, number, table
 from gymwright.cli.values import read_secrets
 from gymwright.core.errors import GymwrightError
 from gymwright.targets import load_unlocked
@@ -34,7 +35,7 @@ def regrade(
     sandbox: flags.SandboxName = None,
 ) -> None:
     from gymwright import runs
-    from gymwright.cli.progress import RunProgress, described, number, table
+    from gymwright.cli.progress import RunProgress
     from gymwright.runs.origin import origin_of
 
     flags.use_sandbox(sandbox)

@@ -27,6 +27,7 @@ class LogFormat(StrEnum):
 
 def serve(
     targets: flags.Targets,
+    *,
     protocol: Annotated[Protocol, Option(help="mcp lets a coding agent play, and stores it.")] = Protocol.ORS,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in; set an API key.")] = "127.0.0.1",
@@ -51,24 +52,19 @@ def serve(
     ] = LogFormat.TEXT,
     store: flags.StoreFolder = None,
     secret: flags.SecretValues = None,
-    ray: flags.RayAddress = None,
-    ray_cpus: flags.RayCpus = None,
-    python: flags.OtherPython = None,
-    sandbox: flags.SandboxName = None,
-    image: flags.ImageName = None,
-    network: flags.NetworkRule = None,
-    allow_env: flags.AllowEnv = None,
-    skip_unsupported: flags.SkipUnsupported = False,
+    loading: flags.Loading,
 ) -> None:
     from gymwright.ors.server import Limits, Server
 
     log_for_a_server([api_key, author_key], as_json=log_format == LogFormat.JSON)
-    given = {"max_sessions": max_sessions, "max_body_bytes": max_body_bytes, "idle_timeout": idle_timeout}
-    given |= {"drain_timeout": drain_timeout}
-    limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
-    options |= {"python": python}
-    options |= {"ray": ray, "ray_cpus": ray_cpus}
+    given: dict[str, Any] = {
+        "max_sessions": max_sessions,
+        "max_body_bytes": max_body_bytes,
+        "idle_timeout": idle_timeout,
+        "drain_timeout": drain_timeout,
+    }
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    options = loading.options()
     sources = {gym: target for target in targets for gym in load_all(target, **options)}
     shared: dict[str, Any] = {"api_key": api_key, "author_key": author_key, "limits": limits}
     if secret and protocol != Protocol.MCP:

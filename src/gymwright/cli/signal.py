@@ -5,9 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from rich.console import Console
+from rich.table import Table
 from typer import Option
 
 from gymwright.cli import flags
+from gymwright.cli.summaries import counted, number, table
 from gymwright.core.errors import GymwrightError
 
 if TYPE_CHECKING:
@@ -26,7 +29,11 @@ def signal(
     with Store(store, create=False) as kept:
         found = kept.run(run)
         report = signal_of(kept, found)
-    print(json.dumps(asdict(report))) if as_json else _show(report, num_tasks)
+    if as_json:
+        print(json.dumps(asdict(report)))
+    else:
+        _show_tasks(report, num_tasks)
+        _show_totals(report, num_tasks)
     if select:
         try:
             select.write_text(TaskSelection.from_signal(report, found).model_dump_json() + "\n")
@@ -36,30 +43,30 @@ def signal(
             print(f"Wrote {select}; train on it with --selection {select}")
 
 
-def _show(report: "Signal", listed: int) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    from gymwright.cli.progress import counted, number, table
-
-    if tasks := sorted(report.tasks, key=lambda task: -(task.spread or 0))[:listed]:
-        most = max(report.pass_at, default=1)
-        several = len({(task.environment, task.split) for task in report.tasks}) > 1
-        rows = Table(
-            "Task", "", "Mean", "Spread", "Pass rate (95%)", f"pass@{most}", "Invalid", "Advantages", box=None
+def _show_tasks(report: "Signal", listed: int) -> None:
+    tasks = sorted(report.tasks, key=lambda task: -(task.spread or 0))[:listed]
+    if not tasks:
+        return
+    most = max(report.pass_at, default=1)
+    several = len({(task.environment, task.split) for task in report.tasks}) > 1
+    rows = Table(
+        "Task", "", "Mean", "Spread", "Pass rate (95%)", f"pass@{most}", "Invalid", "Advantages", box=None
+    )
+    for task in tasks:
+        rows.add_row(
+            f"{task.environment}/{task.split}/{task.task}" if several else str(task.task),
+            task.kind.replace("_", " "),
+            number(task.mean),
+            number(task.spread),
+            _with_interval(task.pass_at.get(1), task.pass_interval),
+            number(task.pass_at.get(most)),
+            str(task.invalid),
+            " ".join(f"{advantage:+.1f}" for advantage in task.advantages[-1][:8]),
         )
-        for task in tasks:
-            rows.add_row(
-                f"{task.environment}/{task.split}/" * several + str(task.task),
-                task.kind.replace("_", " "),
-                number(task.mean),
-                number(task.spread),
-                _with_interval(task.pass_at.get(1), task.pass_interval),
-                number(task.pass_at.get(most)),
-                str(task.invalid),
-                " ".join(f"{advantage:+.1f}" for advantage in task.advantages[-1][:8]),
-            )
-        Console(width=140, highlight=False, markup=False).print(rows, "")
+    Console(width=140, highlight=False, markup=False).print(rows, "")
+
+
+def _show_totals(report: "Signal", listed: int) -> None:
     counts, known = report.counts, len(report.tasks) - report.counts["unknown"]
     share = _with_interval(counts["can_teach"] / known if known else None, report.can_teach_interval)
     unknown = f"{counts['unknown']}  (fewer than two graded rollouts in a group; use --group)"
@@ -67,7 +74,7 @@ def _show(report: "Signal", listed: int) -> None:
     lines: dict[str, object] = {
         "Run": report.run,
         "Can teach": f"{counts['can_teach']} of {len(report.tasks)} tasks"
-        + f"; a share of {share}" * bool(known),
+        + (f"; a share of {share}" if known else ""),
         "Always pass": counts["always_pass"],
         "Always fail": counts["always_fail"],
         "Unknown": unknown if counts["unknown"] else "",
@@ -75,7 +82,7 @@ def _show(report: "Signal", listed: int) -> None:
         "pass@k": "  ".join(f"{k}: {chance:.3f}" for k, chance in report.pass_at.items()),
         "With no signal": wasted,
         "Invalid": f"{report.invalid} of {report.rollouts}"
-        + f"  ({counted(report.causes)})" * bool(report.invalid),
+        + (f"  ({counted(report.causes)})" if report.invalid else ""),
     }
     print(table(lines | {"Flagged": f"{len(report.flagged)} rollouts" if report.flagged else ""}))
     for each in report.flagged[:listed]:
@@ -83,8 +90,6 @@ def _show(report: "Signal", listed: int) -> None:
 
 
 def _with_interval(value: float | None, interval: "Interval | None") -> str:
-    return (
-        "none"
-        if value is None
-        else f"{value:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
-    )
+    if value is None:
+        return "none"
+    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})" if interval else f"{value:.2f}"

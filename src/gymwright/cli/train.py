@@ -15,6 +15,7 @@ from gymwright.cli.values import read_config, read_secrets
 
 def train(
     targets: flags.Targets,
+    *,
     model: Annotated[str, Option(help="A Hugging Face model's name, or a folder.")],
     output: Annotated[Path, Option(help="Folder for checkpoints and the trained model.")] = Path(
         "checkpoints"
@@ -52,32 +53,22 @@ def train(
     harness: flags.HarnessOptions = None,
     agent: flags.AgentCommand = None,
     agent_files: flags.AgentFiles = None,
-    env_name: flags.EnvName = None,
-    api_key: flags.ApiKey = None,
-    author_key: flags.AuthorKey = None,
     secret: flags.SecretValues = None,
     as_json: flags.AsJSON = False,
-    ray: flags.RayAddress = None,
-    ray_cpus: flags.RayCpus = None,
-    python: flags.OtherPython = None,
-    sandbox: flags.SandboxName = None,
-    image: flags.ImageName = None,
-    network: flags.NetworkRule = None,
-    allow_env: flags.AllowEnv = None,
-    skip_unsupported: flags.SkipUnsupported = False,
+    served: flags.Served,
+    loading: flags.Loading,
 ) -> None:
     from gymwright.runs.store import DEFAULT_FOLDER
     from gymwright.trl import as_one_run, ranks, training
 
     with as_one_run():  # from here, so that a bad flag is one error too
-        options = flags.task_options(sandbox, image, network, allow_env, skip_unsupported)
         playing = read_config(harness or (), "--harness")
         fields = {"max_steps": steps, "num_generations": group, "seed": seed}
         plan = training.Plan(
             targets=targets,
             model=model,
             output=output,
-            load_options=options | {"python": python, "ray": ray, "ray_cpus": ray_cpus},
+            load_options=loading.options(),
             weights=weight,
             spec={
                 "split": split,
@@ -85,9 +76,7 @@ def train(
                 "reward": reward and reward.value,
                 "selection": selection,
                 "timeout": timeout,
-                "env_name": env_name,
-                "api_key": api_key,
-                "author_key": author_key,
+                **served.options(),
                 "secrets": read_secrets(secret or ()),
             },
             config=read_config(config or ())
