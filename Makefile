@@ -1,39 +1,37 @@
 PYTHON ?= python3
 HARBOR ?= harbor
-TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
-TORCH = $(shell grep '^torch==' $(PINS))
 
-.PHONY: run test test-audit test-interop test-scale lint bench bench-audit bench-growth bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
+.PHONY: run test test-audit test-install test-interop test-scale lint programs-run programs-test
+.PHONY: bench bench-audit bench-growth bench-humaneval-audit bench-learning bench-sandboxes bench-two-turns bench-verifiers bench-viewer
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
 KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=4294967296
 
 # The audit needs no torch, so it comes before the long installation.
-run: .venv/.core
-	@scripts/system-programs run
+run: programs-run .venv/.core
 	@$(BIN)/python -m demo.audit
 	@$(MAKE) --no-print-directory --silent .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
-test: .venv/.installed .venv-peers/.installed .tools/agents/.installed
-	@scripts/system-programs test
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not interop and not scale'
+test: programs-test .venv/.installed .venv-peers/.installed .tools/agents/.installed
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not install and not interop and not scale'
 
-test-audit: .venv/.installed
-	@scripts/system-programs test
+test-audit: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit
 
 test-interop: .venv/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
-test-scale: .venv/.installed .venv-peers/.installed
-	@scripts/system-programs test
+test-scale: programs-test .venv/.installed .venv-peers/.installed
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m scale
+
+test-install: programs-test .venv/.installed
+	$(BIN)/pytest -m install tests/install
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -41,19 +39,16 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed .venv-peers/.installed
-	@scripts/system-programs test
+bench: programs-test .venv/.installed .venv-peers/.installed
 	@$(BIN)/python -m benchmarks.speed --harbor $(HARBOR) $(ONLY)
 
 bench-growth: .venv/.installed
 	@$(BIN)/python -m benchmarks.growth
 
-bench-audit: .venv/.installed .venv-peers/.installed
-	@scripts/system-programs test
+bench-audit: programs-test .venv/.installed .venv-peers/.installed
 	@$(BIN)/python -m benchmarks.audit.planted --gradecheck .venv-peers/bin/gradecheck
 
-bench-humaneval-audit: .venv/.core
-	@scripts/system-programs run
+bench-humaneval-audit: programs-run .venv/.core
 	@$(BIN)/python -m benchmarks.audit.humaneval $(DATA)
 
 bench-learning: .venv/.installed
@@ -62,17 +57,18 @@ bench-learning: .venv/.installed
 bench-two-turns: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.two_turns
 
-bench-sandboxes: .venv/.installed
-	@scripts/system-programs test
+bench-sandboxes: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.sandboxes --harbor $(HARBOR)
 
-bench-verifiers: .venv/.installed
-	@scripts/system-programs run
+bench-verifiers: programs-run .venv/.installed
 	@$(BIN)/python -m benchmarks.verifiers $(DATA)
 
-bench-viewer: .venv/.installed
-	@scripts/system-programs test
+bench-viewer: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.viewer
+
+# First, so that nobody waits for an installation only to be asked for root.
+programs-run programs-test:
+	@scripts/system-programs $(@:programs-%=%)
 
 .venv/.core: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -81,14 +77,9 @@ bench-viewer: .venv/.installed
 	@$(BIN)/python $(PIP) -c $(PINS) -e .
 	@touch $@
 
-# On Linux, plain torch brings gigabytes of CUDA. With no GPU the CPU build goes in first: from wherever
-# pip is set up to look, or else from PyTorch's own index.
 .venv/.installed: .venv/.core
 	@echo "Installing torch, TRL and the development tools"
-	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null || \
-		$(BIN)/python $(PIP) --no-deps '$(TORCH)+cpu' --index-url $(TORCH_CPU_INDEX); \
-	fi
+	@scripts/install-torch $(BIN)/python
 	@$(BIN)/python $(PIP) -c $(PINS) -e '.[train,dev]'
 	@touch $@
 
@@ -109,7 +100,7 @@ bench-viewer: .venv/.installed
 # The frameworks conflict with one another, so each has a virtual environment. uv makes one in seconds.
 .tools/interop/%/.installed: constraints/interop/%.txt | .venv/.installed
 	@echo "Installing $* into $(@D)"
-	@python=$$(scripts/python-for $*) && $(BIN)/uv venv --quiet --clear --python "$$python" $(@D)
+	@python=$(if $(filter nemo,$*),$$(scripts/newer-python),$(BIN)/python) && $(BIN)/uv venv --quiet --clear --python "$$python" $(@D)
 	@$(BIN)/uv pip install --quiet --no-deps --python $(@D) -r $<
 	@touch $@
 
