@@ -1,42 +1,33 @@
-"""The Python in the manual runs. A block that opens with `# name.py` is saved as that file."""
+"""The Python in the manual runs, and its reference is whole. tests/scale runs its commands."""
 
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 from gymwright import GroupCandidate, Message, TextBlock, load
+from gymwright.cli import COMMANDS, app_for
 from gymwright.testing import check_gym
 from tests.support.judges import verdict
+from tests.support.manual import PAGES, ROOT, blocks, commands, save_files
 from tests.support.tasks import write_task
 from tests.support.tiny import call, save_tiny_model
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
 def code_of(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def read(page):
-        scripts = []
-        for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            if file := re.match(r"# (\w+\.py)\n", block):
-                Path(file[1]).write_text(block)
-            else:
-                scripts.append(block)
-        assert scripts or list(Path().glob("*.py"))
-        return "\n".join(scripts)
-
-    return read
+    return save_files
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["environments", "rubrics", "verifiers", "data-files", "sandboxes", "evaluating", "training", "audit"],
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and blocks(page, "python")])
 def test_a_pages_examples_and_their_assertions(code_of, sandboxed, page):
-    exec(code_of(f"docs/{page}.md"), {})
+    script = code_of(page)
+    assert script or list(Path().glob("*.py"))
+    exec(script, {})
 
 
 @pytest.mark.parametrize(("page", "file"), [("README.md", "sums.py"), ("docs/environments.md", "shop.py")])
@@ -54,7 +45,7 @@ async def test_the_manuals_group_is_scored(code_of, judge):
 
 
 def test_the_manuals_rubric_in_toml_loads(tmp_path):
-    [settings] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/rubrics.md").read_text(), re.DOTALL)
+    [settings] = blocks("docs/rubrics.md", "toml")
     task = write_task(
         tmp_path / "task", settings, files={"tests/cases.json": '[{"args": [[]], "returns": 0}]'}
     )
@@ -87,9 +78,36 @@ def test_the_readme_trains_on_its_short_environment(code_of, serve):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in map(ROOT.joinpath, PAGES):
         for path, anchor in re.findall(r"\]\(([\w./-]+\.md)(?:#([\w-]+))?\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(re.findall(r"\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text())) == set(PAGES) - {
+        "README.md"
+    }
+
+
+def test_every_command_in_the_manual_is_accepted():
+    """Also those that need a GPU or a cluster to run."""
+    lines = [line for page in PAGES for line in commands(page)]
+    found = [match[1] for line in lines if (match := re.search(r"(?:^|-m )gymwright (.*)", line))]
+    assert len(found) > 30
+    for name, *arguments in map(shlex.split, found):
+        get_command(app_for(name)).commands[name].make_context(name, arguments)
+
+
+def test_the_reference_has_every_command_and_package():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert set(re.findall(r"^\| \[`(\w+)`\]", text, re.MULTILINE)) == set(COMMANDS)
+    rows = re.findall(r"^\| `(gymwright[\w.]*)` \|.*\|(.*)\|$", text, re.MULTILINE)
+    for package, names in rows:
+        assert set(re.findall(r"`(\w+)`", names)) <= set(importlib.import_module(package).__all__)
+    public = [file.parent for file in ROOT.glob("src/**/__init__.py") if "__all__" in file.read_text()]
+    assert {package for package, _ in rows} == {
+        ".".join(each.relative_to(ROOT / "src").parts) for each in public
+    }

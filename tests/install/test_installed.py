@@ -1,7 +1,7 @@
 """gymwright as a user installs it: in an empty environment, and used from outside the checkout.
 
-These install what is committed, with the newest dependencies that its ranges allow. `FULL=1` tries each source on
-each Python, and trains with all of them.
+These install what is committed, with the newest dependencies that its ranges allow.
+`FULL=1` tries each source on each Python, and trains with all of them.
 """
 
 import json
