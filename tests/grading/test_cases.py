@@ -173,3 +173,9 @@ async def test_a_program_in_any_language(source, reward):
         "bash add.sh", [Run("1 2", "3"), Run("5 7\n", "12\n")], build="bash -n add.sh", timeout=1
     )
     assert (await after(workshop(program), files={"add.sh": source})).reward == reward
+
+
+async def test_a_build_that_hangs_is_told_by_its_own_limit():
+    program = Program("true", [Run()], build="test ! -e hang || sleep 30", build_timeout=0.5)
+    outcome = await after(workshop(program), files={"hang": ""})
+    assert outcome.reward == 0 and "the build took longer than 0.5 s" in outcome.verdicts[0].evidence

@@ -38,6 +38,11 @@ async def test_the_fix_passes_even_if_the_agent_wrecked_the_tests(project):
     assert outcome.reward == 1, outcome
 
 
+async def test_a_name_may_start_with_a_dot_and_a_slash(project):
+    outcome = await after(project(green="./tests/test_new.py::test_negative"), files={"calc.py": MENDED})
+    assert outcome.reward == 1, outcome
+
+
 @pytest.mark.parametrize(
     ("files", "said"),
     [

@@ -93,7 +93,7 @@ def _settings(value: Any) -> dict[str, Any]:
 
 @lru_cache(maxsize=2**16)
 def _content(file: Path, changed: int) -> str:
-    """A rubric is made for each episode, and may name a model's weights."""
+    """Cached until `changed` differs: a rubric is made for each episode, and may name a model's weights."""
     return fingerprint(file.resolve())
 
 

@@ -158,9 +158,8 @@ class Rubric:
 
 async def mark_all(entries: Sequence[Item | Gate], submission: Submission) -> dict[str, Mark] | Invalid:
     marks = {}
-    for entry, mark in zip(
-        entries, await asyncio.gather(*(e.mark(submission) for e in entries)), strict=True
-    ):
+    results = await asyncio.gather(*(entry.mark(submission) for entry in entries))
+    for entry, mark in zip(entries, results, strict=True):
         if isinstance(mark, Invalid):
             return mark
         marks[entry.name] = mark

@@ -161,12 +161,9 @@ class RubricWorld(World):
                     raise Breakage(f"the control failed: {error}", "the control failed") from error
                 finally:
                     await twin.close()
-        # The reference may have met a sub-goal on its way, and not at its end.
-        return (
-            replace(self._control, is_reference=False)
-            if self._rubric and self._rubric.subgoals
-            else self._control
-        )
+        if self._rubric and self._rubric.subgoals:  # it may have met one on its way, and not at its end
+            return replace(self._control, is_reference=False)
+        return self._control
 
     async def _play_control(self) -> Submission:
         await self.start()

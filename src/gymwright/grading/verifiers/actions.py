@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Action, Submission
-from gymwright.grading.verifier import Check, Mark, Verifier, brief, listed
+from gymwright.grading.verifier import Check, Mark, Verifier, as_verifier, brief, listed
 from gymwright.grading.verifiers import shell
+from gymwright.grading.verifiers.arguments import TEXT, TEXTS, TEXTS_IN_ORDER, check_fields, compiled
 from gymwright.grading.verifiers.holding import Holding
-from gymwright.grading.verifiers.text import compiled
 
 _COMMANDS = ("command", "cmd", "script")
 
@@ -25,7 +25,10 @@ class InOrder(Verifier):
     """Without it a step may also be taken early, as tests are run both before and after an edit."""
 
     def __post_init__(self) -> None:
-        _check_steps(self.steps, "InOrder needs steps")
+        check_fields(self, steps=TEXTS_IN_ORDER)
+        if not self.steps:
+            raise DeclarationError("InOrder needs steps")
+        _check_steps(self.steps)
 
     async def check(self, submission: Submission) -> Mark:
         _check_tools(self.steps, submission)
@@ -50,7 +53,10 @@ class Consulted(Verifier):
     """Text that only the source has. It does not count in the answer to a call that spelt it out."""
 
     def __post_init__(self) -> None:
-        _check_steps(self.steps, None if self.shown else "Consulted needs steps, or texts to be shown")
+        check_fields(self, steps=TEXTS, shown=TEXTS)
+        if not (self.steps or self.shown):
+            raise DeclarationError("Consulted needs steps, or texts to be shown")
+        _check_steps(self.steps)
 
     async def check(self, submission: Submission) -> Mark:
         _check_tools(self.steps, submission)
@@ -75,18 +81,21 @@ class Forbidden(Verifier):
     steps: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        _check_steps(self.steps, None if self.commands else "Forbidden needs commands or steps")
-        if not all(isinstance(command, str) and command.strip() for command in listed(self.commands)):
+        check_fields(self, commands=TEXTS, steps=TEXTS)
+        if not (self.commands or self.steps):
+            raise DeclarationError("Forbidden needs commands or steps")
+        _check_steps(self.steps)
+        if not all(command.strip() for command in listed(self.commands)):
             raise DeclarationError("a forbidden command must be a program's name, perhaps with arguments")
 
     async def check(self, submission: Submission) -> Mark:
         _check_tools(self.steps, submission)
-        taken = {
+        parameters = {
             name
             for tool in submission.tools or ()
             for name in (tool.input_schema or {}).get("properties", ())
         }
-        if self.commands and submission.tools is not None and taken.isdisjoint(_COMMANDS):
+        if self.commands and submission.tools is not None and parameters.isdisjoint(_COMMANDS):
             raise DeclarationError(
                 f"Forbidden reads an argument named {' or '.join(_COMMANDS)}, and no tool has one"
             )
@@ -95,11 +104,8 @@ class Forbidden(Verifier):
 
     def _search(self, actions: Sequence[Action]) -> Mark:
         for number, action in enumerate(actions, 1):
-            ran = (
-                list(shell.commands_in("\n".join(_script(action.input.get(name, "")) for name in _COMMANDS)))
-                if self.commands
-                else []
-            )
+            script = "\n".join(_script(action.input.get(name, "")) for name in _COMMANDS)
+            ran = list(shell.commands_in(script)) if self.commands else []
             found = [step for step in listed(self.steps) if _is(action, step)]
             found += [
                 each for each in listed(self.commands) if any(shell.is_like(words, each) for words in ran)
@@ -117,6 +123,10 @@ class Argument(Holding):
     argument: str
     holds: Check
 
+    def __post_init__(self) -> None:
+        check_fields(self, tool=TEXT, argument=TEXT)
+        as_verifier(self.holds)
+
     async def find(self, submission: Submission) -> str | Mark:
         _check_tools(self.tool, submission)
         calls = [action for action in submission.actions if action.name == self.tool and not action.is_error]
@@ -125,11 +135,9 @@ class Argument(Holding):
         return _text(calls[-1].input[self.argument])
 
 
-def _check_steps(steps: str | Sequence[str], if_none: str | None) -> None:
-    if if_none and not steps:
-        raise DeclarationError(if_none)
+def _check_steps(steps: str | Sequence[str]) -> None:
     for step in listed(steps):
-        tool, _, pattern = str(step).partition(":")
+        tool, _, pattern = step.partition(":")
         if tool.split() != [tool]:
             raise DeclarationError(f"a step is written `tool` or `tool: PATTERN`, not {brief(step)}")
         compiled(pattern.strip())

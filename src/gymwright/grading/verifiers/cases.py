@@ -14,6 +14,16 @@ from gymwright.core.errors import DeclarationError
 from gymwright.grading.blame import Sandboxed, Unclear
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, brief
+from gymwright.grading.verifiers.arguments import (
+    ANY_TEXT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    TEXT,
+    Kind,
+    check_fields,
+    list_of,
+    optional,
+)
 from gymwright.grading.verifiers.case_runner import READY, decode, encode
 from gymwright.grading.verifiers.code_blocks import code_in
 from gymwright.grading.verifiers.plain_data import same
@@ -21,6 +31,8 @@ from gymwright.sandbox import Sandbox, SandboxSpec, start_sandbox
 from gymwright.sandbox.spec import MIB
 
 MAX_REPORT_BYTES = 16 * MIB
+
+_SPEC = Kind("a SandboxSpec", lambda value: value is None or isinstance(value, SandboxSpec))
 
 
 @dataclass(frozen=True)
@@ -34,11 +46,12 @@ class Case:
     def __post_init__(self) -> None:
         if isinstance(kind := cast("object", self.raises), type):
             object.__setattr__(self, "raises", kind.__name__)
+        check_fields(self, raises=optional(ANY_TEXT))
         if not isinstance(self.args, list | tuple):
             raise DeclarationError(f"a case's args must be a list of arguments, not {brief(self.args)}")
         try:
             encode([self.args, self.returns, dict(self.kwargs)])
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise DeclarationError(f"a case cannot be used: {error}") from None
 
 
@@ -60,12 +73,12 @@ class Cases(Sandboxed):
     """For all the cases together."""
 
     def __post_init__(self) -> None:
+        check_fields(self, function=TEXT, cases=list_of(Case, "Case(args, returns)"), prelude=ANY_TEXT)
+        check_fields(self, tolerance=NOT_NEGATIVE, sandbox=_SPEC, timeout=POSITIVE)
         if not re.fullmatch(r"([\w.]+:)?[\w.]+", self.function) or ".py:" in self.function:
             raise DeclarationError(
                 f"name the function as `package.module:name` or `name`, not {self.function!r}"
             )
-        if not self.cases or not all(isinstance(case, Case) for case in self.cases):
-            raise DeclarationError("Cases needs a list of at least one Case(args, returns)")
 
     async def attempt(self, submission: Submission) -> Mark:
         module, _, name = self.function.rpartition(":")
@@ -99,9 +112,10 @@ class Cases(Sandboxed):
                 case ["returned", _] if line.count(",") > json.dumps(encode(case.returns)).count(",") + 1000:
                     got = "gave something far larger"
                 case ["returned", data]:
-                    if not case.raises and same(value := decode(data), case.returns, self.tolerance):
+                    value = decode(data)
+                    if not case.raises and same(value, case.returns, self.tolerance):
                         return None
-                    got = f"gave {brief(decode(data) if case.raises else value)}"
+                    got = f"gave {brief(value)}"
                 case ["raised", [str(kind), *bases], str(text)]:
                     if case.raises and case.raises in _lineage([kind, *bases]):
                         return None

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
 from gymwright.grading.blame import Sandboxed
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark
+from gymwright.grading.verifiers.arguments import POSITIVE, TEXT, WHOLE, check_fields, folder_of
 from gymwright.sandbox import Snapshot
 from gymwright.sandbox.packing import Packer
 
@@ -23,6 +23,7 @@ class Command(Sandboxed):
     timeout: float = field(default=120, kw_only=True)
 
     def __post_init__(self) -> None:
+        check_fields(self, command=TEXT, exit_code=WHOLE, timeout=POSITIVE)
         object.__setattr__(self, "tests", folder_of(self.tests))
 
     async def attempt(self, submission: Submission) -> Mark:
@@ -35,12 +36,6 @@ class Command(Sandboxed):
         return Mark(
             result.exit_code == self.exit_code, f"exited with {result.exit_code}\n{result.text}".strip()
         )
-
-
-def folder_of(tests: str | Path | None) -> Path | None:
-    if tests is not None and not Path(tests).is_dir():
-        raise DeclarationError(f"tests must be a folder, and {tests} is not")
-    return None if tests is None else Path(tests).resolve()
 
 
 def _packed(folder: Path) -> Snapshot:

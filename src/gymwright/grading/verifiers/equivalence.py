@@ -9,6 +9,7 @@ from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier, brief
 from gymwright.grading.verifiers import answers
+from gymwright.grading.verifiers.arguments import POSITIVE, check_fields
 from gymwright.grading.verifiers.limited import TooSlow, pool
 from gymwright.grading.verifiers.numerals import offered_numbers
 
@@ -32,7 +33,8 @@ class Math(Verifier):
     """Seconds of processor time, so that a busy machine changes no verdict."""
 
     def __post_init__(self) -> None:
-        if not str(self.expected).strip():
+        check_fields(self, timeout=POSITIVE)
+        if self.expected is None or not str(self.expected).strip():
             raise DeclarationError("Math expects an expression")
 
     def require(self) -> None:
@@ -54,7 +56,7 @@ class Math(Verifier):
             return Mark(0, f"answered {shown}, and hedged; expected {expected}")
         try:
             same = pool.run(
-                "equivalent", self.timeout, [expected, offers, prose], [expected, [expected], False]
+                "equivalent", self.timeout, [expected, offers, prose], control=[expected, [expected], False]
             )
         except TooSlow as slow:
             return Mark(0, f"answered {shown}; {slow}")

@@ -12,11 +12,12 @@ from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
 from gymwright.core.warn import WarnOnce
 from gymwright.grading.submission import Files, Submission
-from gymwright.grading.verifier import Check, Mark, Verifier, brief, listed
+from gymwright.grading.verifier import Check, Mark, Verifier, listed
+from gymwright.grading.verifiers.arguments import TEXTS, check_fields, check_path
 from gymwright.grading.verifiers.holding import Holding
 from gymwright.sandbox.packing import is_litter
-from gymwright.sandbox.snapshot import GRADER_ONLY, KERNEL_PATHS, is_removal
-from gymwright.sandbox.spec import MIB, within
+from gymwright.sandbox.snapshot import is_removal
+from gymwright.sandbox.spec import MIB
 
 MAX_FILE_BYTES = 16 * MIB
 
@@ -63,6 +64,7 @@ class Protected(Verifier):
     paths: str | Sequence[str]
 
     def __post_init__(self) -> None:
+        check_fields(self, paths=TEXTS)
         if not self.paths:
             raise DeclarationError("Protected needs a path")
         for path in listed(self.paths):
@@ -95,15 +97,6 @@ class Protected(Verifier):
         if unseen := [path for path in self.watches if files.place(path) not in before and "." not in path]:
             _warn("Protected names %s, which was not there at the start; is it mistyped?", unseen[0])
         return Mark(not touched, "; ".join(touched[:10]) or "nothing was touched")
-
-
-def check_path(path: str) -> None:
-    if not isinstance(path, str) or not path or ".." in path.split("/") or not path.isprintable():
-        raise DeclarationError(
-            f"{brief(path)} must be a path, absolute or from the work directory, without '..'"
-        )
-    if within(path, *GRADER_ONLY, *KERNEL_PATHS):
-        raise DeclarationError(f"{path} is never taken from the agent's sandbox")
 
 
 def _entries(files: Files) -> dict[str, object]:

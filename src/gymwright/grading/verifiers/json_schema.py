@@ -1,20 +1,17 @@
 """JSON that fits a schema."""
 
 import json
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import run_alone
-from gymwright.core.tools import nests_deeper
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier
+from gymwright.grading.verifiers.arguments import POSITIVE, check_fields
 from gymwright.grading.verifiers.limited import TooSlow, pool
-
-MAX_DEPTH = 64
+from gymwright.grading.verifiers.plain_data import lone_json
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,13 @@ class JsonSchema(Verifier):
     def __post_init__(self) -> None:
         import jsonschema  # slow to import
 
+        check_fields(self, timeout=POSITIVE)
         try:
-            jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator).check_schema(
-                self.schema
-            )
+            json.dumps(self.schema)  # which is how it gets to a worker
+            draft = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
+            draft.check_schema(self.schema)
+        except (TypeError, ValueError) as error:
+            raise DeclarationError(f"give the JSON schema as a dict of plain data: {error}") from None
         except jsonschema.SchemaError as error:
             raise DeclarationError(
                 f"the JSON schema is wrong at {error.json_path}: {error.message}"
@@ -47,35 +47,10 @@ class JsonSchema(Verifier):
 
     def _read(self, text: str) -> Mark:
         try:
-            problem = pool.run("misfit", self.timeout, [self.schema, lone_json(text)], [self.schema, None])
+            value = lone_json(text)
+            problem = pool.run("misfit", self.timeout, [self.schema, value], control=[self.schema, None])
         except ValueError as error:
             return Mark(0, f"it is not JSON: {error}")
         except TooSlow as slow:
             return Mark(0, str(slow))
         return Mark(not problem, problem or "it fits the schema")
-
-
-def lone_json(text: str) -> Any:
-    """Raises `ValueError` for anything that readers could take in two ways, such as a key given twice."""
-    text = text.strip()
-    if (fence := re.match(r"```\w*\s", text)) and text.endswith("```"):
-        text = text[fence.end() : -3]
-    try:
-        value = json.loads(text, object_pairs_hook=_object, parse_constant=_finite, parse_float=_finite)
-    except RecursionError:
-        raise ValueError("it nests too deep") from None
-    if nests_deeper(value, MAX_DEPTH):
-        raise ValueError("it nests too deep")
-    return value
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return members
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:20]} is not a finite number")
-    return number

@@ -3,14 +3,15 @@
 import json
 from dataclasses import dataclass, field, replace
 from statistics import median_low
-from typing import Any
 
-from gymwright.core.errors import DeclarationError
 from gymwright.core.threads import all_of
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier
 from gymwright.grading.verifiers import panel
+from gymwright.grading.verifiers.arguments import COUNT, TEXT, Kind, check_fields, optional
 from gymwright.models import Declined, Endpoint
+
+_SCALE = Kind("a whole number from 1 to 100", lambda value: COUNT.fits(value) and value <= 100)
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,8 @@ class Judge(Verifier):
     cache: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.criterion, str) or not self.criterion.strip():
-            raise DeclarationError("a judge needs a written criterion")
-        if self.votes < 1 or not (self.scale is None or 1 <= self.scale <= 100):
-            raise DeclarationError("a judge needs at least one vote, and a scale is from 1 to 100")
+        check_fields(self, criterion=TEXT, model=panel.MODEL, scale=optional(_SCALE))
+        check_fields(self, votes=COUNT, max_characters=COUNT)
         object.__setattr__(self, "model", panel.endpoint_for(self.model))
 
     @property
@@ -49,7 +48,7 @@ class Judge(Verifier):
         if not shown.strip() or len(shown) > self.max_characters:
             return Mark(0, f"not shown to the judge: it has {len(shown.strip()):,} characters")
         endpoint, ballot = panel.required(self.model), self._ballot(submission.prompt, shown)
-        for tries_left in (1, 0):
+        for is_last_try in (False, True):
             try:
                 votes = await all_of(
                     panel.vote(endpoint, ballot, n, cache=self.cache) for n in range(self.votes)
@@ -57,12 +56,12 @@ class Judge(Verifier):
                 break
             except Declined as declined:  # the submission's doing, if a harmless one is taken meanwhile
                 await panel.vote(endpoint, self._ballot(submission.prompt, "No answer."), 0, cache=False)
-                if not tries_left:
+                if is_last_try:
                     return Mark(0, f"the judge takes other submissions, and not this one: {declined}")
         levels = [ballot.choices.index(vote.verdict) for vote in votes]
         level = median_low(levels)
         verdict, reason = votes[levels.index(level)]
-        said: Any = f"{verdict} of {self.scale}" if self.scale else verdict
+        said = f"{verdict} of {self.scale}" if self.scale else verdict
         agreement = f"{levels.count(level)} of {len(votes)} votes agree"
         return Mark(level / (len(ballot.choices) - 1), f"{said} ({agreement}): {reason}")
 

@@ -24,7 +24,7 @@ class Pool:
         self.idle: list[subprocess.Popen[str]] = []
         self._room = threading.BoundedSemaphore(min(os.cpu_count() or 1, 8))
 
-    def run(self, job: str, seconds: float, arguments: list[Any], control: list[Any]) -> Any:
+    def run(self, job: str, seconds: float, arguments: list[Any], *, control: list[Any]) -> Any:
         """`control` is arguments with nothing of the agent's in them."""
         with self._room:
             for _ in range(2):
@@ -51,7 +51,7 @@ class Pool:
         with suppress(BrokenPipeError):
             print(json.dumps(question), file=worker.stdin, flush=True)
         if not (line := worker.stdout.readline()):
-            with suppress(BrokenPipeError), worker:
+            with suppress(BrokenPipeError), worker:  # leaving it closes the pipes
                 pass
             return worker.wait()
         self.idle.append(worker)

@@ -12,8 +12,8 @@ from gymwright.core.threads import run_alone
 from gymwright.grading.blame import Sandboxed, Unclear
 from gymwright.grading.submission import Files, Submission
 from gymwright.grading.verifier import Mark, listed
+from gymwright.grading.verifiers.arguments import POSITIVE, TEXTS, check_fields, folder_of
 from gymwright.grading.verifiers.cases import python_script
-from gymwright.grading.verifiers.command import folder_of
 from gymwright.grading.verifiers.pytest_runner import REPORT, STARTED
 from gymwright.sandbox.packing import walk
 from gymwright.sandbox.spec import MIB
@@ -35,6 +35,7 @@ class Pytest(Sandboxed):
     timeout: float = field(default=300, kw_only=True)
 
     def __post_init__(self) -> None:
+        check_fields(self, turn_green=TEXTS, stay_green=TEXTS, timeout=POSITIVE)
         object.__setattr__(self, "tests", folder_of(self.tests))
         if not self._names:
             raise DeclarationError("Pytest needs the names of tests, in turn_green or stay_green")
@@ -74,7 +75,7 @@ class Pytest(Sandboxed):
     @property
     def _targets(self) -> list[str]:
         """Whole modules, since pytest runs nothing if one name is missing."""
-        return list(dict.fromkeys(name.partition("::")[0].rstrip("/") for name in self._names))
+        return list(dict.fromkeys(str(PurePosixPath(name.partition("::")[0])) for name in self._names))
 
     async def _true_tests(self, original: Files) -> dict[str, str]:
         """The untouched world's tests and settings, with the hidden ones over them."""
@@ -94,9 +95,8 @@ class Pytest(Sandboxed):
         return {name: base64.b64encode(path.read_bytes()).decode() for name, path in found if path.is_file()}
 
     async def _ask(self, files: Files, job: Mapping[str, Any]) -> str:
-        stdin = json.dumps(
-            {"paths": [path for target in self._targets for path in _restored(target)], **job}
-        ).encode()
+        paths = [path for target in self._targets for path in _restored(target)]
+        stdin = json.dumps({"paths": paths, **job}).encode()
         async with await files.open() as sandbox:
             command = python_script("pytest_runner.py")
             result = await sandbox.run(
@@ -110,9 +110,9 @@ def _restored(target: str) -> list[str]:
     path = PurePosixPath(target)
     if folders := [folder for folder in (path, *path.parents) if folder.name in ("tests", "test")]:
         return [str(folders[-1])]
-    return (
-        [target] if path.suffix else [f"{target}/**/{name}" for name in ("test_*.py", "*_test.py", "tests")]
-    )
+    if path.suffix:
+        return [target]
+    return [f"{target}/**/{name}" for name in ("test_*.py", "*_test.py", "tests")]
 
 
 def _is_green(name: str, passed: Mapping[str, object]) -> bool:

@@ -1,6 +1,5 @@
 """A number, within a tolerance."""
 
-import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -8,6 +7,7 @@ from functools import cached_property
 from gymwright.core.errors import DeclarationError
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, brief
+from gymwright.grading.verifiers.arguments import NOT_NEGATIVE, check_fields
 from gymwright.grading.verifiers.numerals import Offer, number_in, offered_numbers
 from gymwright.grading.verifiers.text import TextVerifier
 
@@ -24,9 +24,8 @@ class Number(TextVerifier):
     """A tolerance as a share of the expected value. The wider of the two applies."""
 
     def __post_init__(self) -> None:
-        if not all(0 <= each < math.inf for each in (self.tolerance, self.relative)):
-            raise DeclarationError("a tolerance must be a number, and not a negative one")
-        _ = self._value
+        check_fields(self, tolerance=NOT_NEGATIVE, relative=NOT_NEGATIVE)
+        _ = self._value  # which raises if it is no number
 
     def read(self, submission: Submission) -> Mark:
         offers = offered_numbers(submission.message)

@@ -12,6 +12,13 @@ Offer = Fraction | str
 
 MAX_DIGITS = 1000
 
+
+def _improper(mixed: re.Match[str]) -> str:
+    """2 1/2 as 5/2."""
+    whole, above, below = mixed.groups()
+    return f"{int(whole) * int(below) + int(above)}/{below}"
+
+
 _SCALES = {"thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])-)?[$€£¥]?(?P<late_sign>(?<=[$€£¥])-)?"
@@ -25,18 +32,12 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"\\[dt]?frac(\d)(\d)", r"\\frac{\1}{\2}"),
     (r"(?<=\d) ?(?=\\[dt]?frac)", " "),
     (r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.]+)\}", r"\1/\2"),
-    (
-        r"(?<![\d./])(\d{1,9}) (\d{1,3})/(\d{1,3})\b",
-        lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}",
-    ),  # 2 1/2
+    (r"(?<![\d./])(\d{1,9}) (\d{1,3})/(\d{1,3})\b", _improper),
     (r"(?i)\b(?:negative|minus) (?=\$?\d)(?<!\d minus )", "-"),
     (r"(?<=\d)M\b", " million"),
     (r"[\u2212\u2013]", "-"),
     (r"\^\{?\\circ\}?|(?<=[a-z]{2})\^\{?[23]\}?|(?<=\bm)\^\{?[23]\}?", " "),  # units
-    (
-        r"\*\*|\\[,;! ()\[\]]|\\(?:left|right|q?quad)\b",
-        " ",
-    ),
+    (r"\*\*|\\[,;! ()\[\]]|\\(?:left|right|q?quad)\b", " "),
     (r"\\(?=[$%])", ""),
 ]
 _ARITHMETIC = re.compile(
@@ -157,9 +158,8 @@ def _results(text: str) -> Iterator[Offer]:
 def _value(match: re.Match[str]) -> Offer:
     if len(match[0]) > MAX_DIGITS or not (divisor := Fraction(match["divisor"] or 1)):
         return match[0][:200]
-    value = Fraction(match["digits"].replace(",", "") + (match["power"] or "")) * _SCALES.get(
-        (match["scale"] or "").lower(), 1
-    )
+    scale = _SCALES.get((match["scale"] or "").lower(), 1)
+    value = Fraction(match["digits"].replace(",", "") + (match["power"] or "")) * scale
     return (-value if match["sign"] or match["late_sign"] else value) / divisor
 
 

@@ -6,11 +6,11 @@ from itertools import permutations
 from statistics import fmean
 
 from gymwright.core.blocks import flatten, text_of
-from gymwright.core.errors import DeclarationError
 from gymwright.core.outcome import GroupCandidate, GroupScore
 from gymwright.core.reasoning import without_reasoning
 from gymwright.core.threads import all_of
 from gymwright.grading.verifiers import panel
+from gymwright.grading.verifiers.arguments import COUNT, TEXT, check_fields
 from gymwright.models import Declined, Endpoint
 
 _POINTS = {"A": 1.0, "B": 0.0, "tie": 0.5}
@@ -30,8 +30,7 @@ class Pairwise:
     cache: bool = True
 
     def __post_init__(self) -> None:
-        if not self.criterion.strip() or self.neighbours < 1:
-            raise DeclarationError("a pairwise judge needs a written criterion, and at least one neighbour")
+        check_fields(self, criterion=TEXT, model=panel.MODEL, neighbours=COUNT, max_characters=COUNT)
 
     async def score(self, candidates: Sequence[GroupCandidate], prompt: str = "") -> list[GroupScore]:
         """Each candidate's share of its comparisons won."""
@@ -71,9 +70,8 @@ class Pairwise:
 
     async def _ask(self, endpoint: Endpoint, prompt: str, first: str, second: str, *, cache: bool) -> float:
         data = ({"TASK": prompt} if prompt else {}) | {"SUBMISSION A": first, "SUBMISSION B": second}
-        vote = await panel.vote(
-            endpoint, panel.Ballot(_JOB, self.criterion, list(_POINTS), data), 0, cache=cache
-        )
+        ballot = panel.Ballot(_JOB, self.criterion, list(_POINTS), data)
+        vote = await panel.vote(endpoint, ballot, 0, cache=cache)
         return _POINTS[vote.verdict]
 
 

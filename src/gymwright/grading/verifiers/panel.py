@@ -15,12 +15,14 @@ from gymwright.core.cache import cache_folder
 from gymwright.core.errors import Breakage
 from gymwright.core.reasoning import spoken
 from gymwright.grading.verifier import brief
-from gymwright.grading.verifiers.json_schema import lone_json
+from gymwright.grading.verifiers.arguments import Kind
+from gymwright.grading.verifiers.plain_data import lone_json
 from gymwright.models import Declined, Endpoint, Request
 from gymwright.sandbox.packing import digest_of
 
 VARIABLES = "GYMWRIGHT_JUDGE"
 READINGS = 3
+MODEL = Kind("a model's name, or an Endpoint", lambda value: isinstance(value, Endpoint | str | None))
 
 _RULES = """You are a strict and fair grader. {job}
 
@@ -94,7 +96,7 @@ def required(endpoint: Endpoint | str | None) -> Endpoint:
 
 
 async def vote(endpoint: Endpoint, ballot: Ballot, number: int, *, cache: bool) -> Vote:
-    """Raises `Breakage`, or `Declined` if the service will not take this ballot."""
+    """Each `number` is cached apart. Raises `Breakage`, or `Declined` if the service will not take it."""
     question = ballot.question
     key = digest_of([endpoint.settings, endpoint.base_url, [turn.text for turn in question.messages], number])
     cache = cache and os.environ.get(f"{VARIABLES}_CACHE", "").lower() not in ("off", "0", "false", "no")
@@ -107,7 +109,8 @@ async def vote(endpoint: Endpoint, ballot: Ballot, number: int, *, cache: bool) 
             question = replace(question, schema=None)
             reply = await _ask(endpoint, question)
         if found := ballot.read(reply):
-            return (cache and ballot.read(_remember(key, reply))) or found
+            kept = ballot.read(_remember(key, reply)) if cache else None
+            return kept or found
     cause = "the judge's reply could not be read"
     raise Breakage(f"{cause}, {READINGS} times: {brief(reply)}", cause)
 

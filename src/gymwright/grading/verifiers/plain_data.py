@@ -1,7 +1,13 @@
-"""Comparing values that hold no code."""
+"""Reading and comparing values that hold no code."""
 
+import json
 import math
+import re
 from typing import Any
+
+from gymwright.core.tools import nests_deeper
+
+MAX_DEPTH = 64
 
 
 def same(got: Any, expected: Any, tolerance: float) -> bool:
@@ -25,3 +31,29 @@ def same(got: Any, expected: Any, tolerance: float) -> bool:
         close = math.isclose(got, expected, rel_tol=tolerance, abs_tol=tolerance)
         return close or (math.isnan(got) and math.isnan(expected))
     return bool(got == expected)
+
+
+def lone_json(text: str) -> Any:
+    """Raises `ValueError` for anything that readers could take in two ways, such as a key given twice."""
+    text = text.strip()
+    if (fence := re.match(r"```\w*\s", text)) and text.endswith("```"):
+        text = text[fence.end() : -3]
+    try:
+        value = json.loads(text, object_pairs_hook=_object, parse_constant=_finite, parse_float=_finite)
+    except RecursionError:
+        raise ValueError("it nests too deep") from None
+    if nests_deeper(value, MAX_DEPTH):
+        raise ValueError("it nests too deep")
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return members
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from shlex import join
 
-from gymwright.core.errors import DeclarationError
-from gymwright.grading.blame import Sandboxed
+from gymwright.grading.blame import Sandboxed, Unclear
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, brief
+from gymwright.grading.verifiers.arguments import (
+    ANY_TEXT,
+    POSITIVE,
+    TEXT,
+    TEXT_LIST,
+    WHOLE,
+    check_fields,
+    list_of,
+    optional,
+)
 from gymwright.grading.verifiers.cases import MAX_REPORT_BYTES, tally
 from gymwright.sandbox import Sandbox
 
@@ -19,6 +28,9 @@ class Run:
     """Compared line by line, without white space at the ends of lines."""
     args: Sequence[str] = ()
     exit_code: int = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self, stdin=ANY_TEXT, stdout=ANY_TEXT, args=TEXT_LIST, exit_code=WHOLE)
 
 
 @dataclass(frozen=True)
@@ -36,20 +48,19 @@ class Program(Sandboxed):
     build_timeout: float = field(default=120, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not self.cases or not all(isinstance(case, Run) for case in self.cases):
-            raise DeclarationError("Program needs a list of at least one Run(stdin, stdout)")
+        check_fields(self, command=TEXT, cases=list_of(Run, "Run(stdin, stdout)"), build=optional(ANY_TEXT))
+        check_fields(self, timeout=POSITIVE, build_timeout=POSITIVE)
 
     async def attempt(self, submission: Submission) -> Mark:
         async with await submission.after.files.open() as sandbox:
             if self.build:
-                built = self.ended(
-                    await sandbox.run(self.build, timeout=self.build_timeout, output_bytes=3000)
-                )
-                if not (await self.started(built, submission)).ok:
+                built = await sandbox.run(self.build, timeout=self.build_timeout, output_bytes=3000)
+                if built.timed_out:
+                    raise Unclear(f"the build took longer than {self.build_timeout:g} s")
+                if not (await self.started(self.ended(built), submission)).ok:
                     return Mark(0, f"the build exited with {built.exit_code}\n{built.text}")
-            return tally(
-                [await self._problem(sandbox, case, submission) for case in self.cases], partial=self.partial
-            )
+            problems = [await self._problem(sandbox, case, submission) for case in self.cases]
+        return tally(problems, partial=self.partial)
 
     async def _problem(self, sandbox: Sandbox, case: Run, submission: Submission) -> str | None:
         command = f"exec 2> /dev/null; {self.command} {join(case.args)}"

@@ -11,7 +11,9 @@ from gymwright.core.errors import Breakage, DeclarationError, require_extra
 from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier
+from gymwright.grading.verifiers.arguments import NUMBER, POSITIVE, Kind, check_fields
 
+_MODEL = Kind("a name on the Hub, or a folder", lambda value: isinstance(value, str | Path))
 _one_at_a_time = threading.Lock()  # a fast tokenizer is not thread-safe, and torch uses every core
 
 
@@ -31,8 +33,7 @@ class RewardModel(Verifier):
     device: str = field(default="cpu", compare=False)
 
     def __post_init__(self) -> None:
-        if not self.spread > 0:
-            raise DeclarationError("a reward model's spread must be positive")
+        check_fields(self, model=_MODEL, centre=NUMBER, spread=POSITIVE)
 
     @property
     def costly(self) -> bool:
@@ -45,7 +46,8 @@ class RewardModel(Verifier):
         if not submission.message.strip():
             return Mark(0, "there is no final message")
         self.require()
-        mark: Mark = await run_alone(self._score, submission.prompt * self.sees_prompt, submission.message)
+        prompt = submission.prompt if self.sees_prompt else ""
+        mark: Mark = await run_alone(self._score, prompt, submission.message)
         return mark
 
     def _score(self, prompt: str, message: str) -> Mark:
@@ -63,10 +65,10 @@ class RewardModel(Verifier):
                 return Mark(0, f"it is longer than the {room} tokens that {self.model} reads")
             logits = model(**inputs.to(self.device)).logits[0].double()
         if label is not None:
-            return Mark(chance := logits.softmax(0)[label].item(), f"P({self.label}) = {chance:.4f}")
-        return Mark(
-            ((logits[0] - self.centre) / self.spread).sigmoid().item(), f"its output is {logits[0]:.4f}"
-        )
+            chance = logits.softmax(0)[label].item()
+            return Mark(chance, f"P({self.label}) = {chance:.4f}")
+        score = ((logits[0] - self.centre) / self.spread).sigmoid().item()
+        return Mark(score, f"its output is {logits[0]:.4f}")
 
     def _label_of(self, config: Any) -> int | None:
         labels = {name: number for number, name in config.id2label.items()}
@@ -96,10 +98,8 @@ def _loaded(name: str, revision: str | None, device: str) -> tuple[Any, Any]:
 
 def _encoded(tokenizer: Any, prompt: str, message: str) -> Any:
     message = message.encode(errors="replace").decode()
-    for token in {
-        *tokenizer.all_special_tokens,
-        *(t.content for t in tokenizer.added_tokens_decoder.values() if t.special),
-    }:
+    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    for token in {*tokenizer.all_special_tokens, *added}:
         message = message.replace(token, f"{token[0]} {token[1:]}")  # or it could end its own turn
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": message}]

@@ -13,10 +13,12 @@ from gymwright.core.threads import run_alone
 from gymwright.grading import database
 from gymwright.grading.submission import State, Submission
 from gymwright.grading.verifier import Mark, Verifier, brief
-from gymwright.grading.verifiers.files import check_path
+from gymwright.grading.verifiers.arguments import POSITIVE, check_fields, check_path, mapping_to
 from gymwright.grading.verifiers.plain_data import same
 
 _SHADOWS = ("_data", "_idx", "_content", "_docsize", "_config", "_segments", "_segdir", "_stat")
+_CONDITIONS = mapping_to(str | int, "SQL conditions")  # 1 is one too, and stands for every row
+_COUNTS_OR_CONDITIONS = mapping_to(str | int, "counts or SQL conditions")
 
 Rows = dict[tuple[Any, ...], dict[str, Any]]
 
@@ -31,6 +33,7 @@ class _OfDatabase(Verifier):
     """Seconds of processor time."""
 
     def __post_init__(self) -> None:
+        check_fields(self, timeout=POSITIVE)
         if self.file is not None:
             check_path(self.file)
 
@@ -107,6 +110,10 @@ class OnlyChanged(_OfDatabase):
     """For a table, the most rows, or a condition that they meet."""
     removed: Mapping[str, str] = field(default_factory=dict)
     """For a table, a condition that its rows met at the start."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fields(self, updated=_CONDITIONS, added=_COUNTS_OR_CONDITIONS, removed=_CONDITIONS)
 
     def _inspect(self, submission: Submission) -> Mark:
         with self._open(submission.before) as before, self._open(submission.after) as after:

@@ -11,9 +11,11 @@ from gymwright.core.threads import run_alone
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark, Verifier, brief, listed
 from gymwright.grading.verifiers import answers
+from gymwright.grading.verifiers.arguments import ANY_TEXT, NUMBER, POSITIVE, check_fields, compiled, optional
 from gymwright.grading.verifiers.limited import TooSlow, pool
 
 _QUICK = 4000
+"""A text of up to this many characters is read on the event loop."""
 _NO_BREAK = "\u2060"
 _WRAPPING = "\"'`*_\u201c\u201d\u2018\u2019()[] .,;:!?"
 
@@ -91,13 +93,13 @@ class Pattern(Verifier):
     """Seconds of processor time."""
 
     def __post_init__(self) -> None:
+        check_fields(self, pattern=ANY_TEXT, timeout=POSITIVE)
         compiled(self.pattern)
 
     async def check(self, submission: Submission) -> Mark:
         try:
-            found = await run_alone(
-                pool.run, "search", self.timeout, [self.pattern, submission.message], [self.pattern, ""]
-            )
+            search = [self.pattern, submission.message]
+            found = await run_alone(pool.run, "search", self.timeout, search, control=[self.pattern, ""])
         except TooSlow as slow:
             return Mark(0, str(slow))
         return Mark(
@@ -113,6 +115,7 @@ class Words(TextVerifier):
     at_most: int | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self, at_least=NUMBER, at_most=optional(NUMBER))
         if self.at_most is not None and self.at_most < self.at_least:
             raise DeclarationError(f"no text has at least {self.at_least} words and at most {self.at_most}")
 
@@ -128,13 +131,6 @@ def normalised(text: str) -> str:
     text = re.sub(r"\\text\w{0,2}\{([^{}]{0,500})\}", r"\1", unicodedata.normalize("NFKC", text))
     text = " ".join(text.casefold().replace("\u2019", "'").replace(_NO_BREAK, " ").split())
     return re.sub(r"\A(?:the|an?) (?=\w\w)", "", text.strip(_WRAPPING)) or text
-
-
-def compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern, re.MULTILINE)
-    except (re.error, TypeError, OverflowError, RecursionError) as error:
-        raise DeclarationError(f"{brief(pattern)} is not a regular expression: {error}") from None
 
 
 def _letter(offer: str) -> str | None:
