@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gymwright import GroupCandidate, Invalid, Message, TextBlock
-from gymwright.core.errors import Breakage
+from gymwright.core.errors import Breakage, DeclarationError
 from gymwright.grading import Action
 from gymwright.grading.verifiers import Judge, Pairwise
 from gymwright.models import Endpoint
@@ -159,6 +159,41 @@ async def test_no_judge_and_a_dead_one_are_invalid():
         unheard.bind(("127.0.0.1", 0))
         dead = Endpoint("m", f"http://127.0.0.1:{unheard.getsockname()[1]}", retries=0)
         assert "could not be reached" in (await graded(Judge("Good.", dead), "text")).reason
+
+
+async def test_a_judge_with_a_name_alone_says_what_it_lacks(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_AUTH_TOKEN", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(Breakage, match="set GYMWRIGHT_JUDGE_URL, or OPENAI_API_KEY"):
+        Judge("Good.", "m").require()
+
+
+@pytest.mark.parametrize(
+    ("api", "path", "status", "remedy"),
+    [
+        ("openai", "", 404, "may need /v1"),
+        ("openai", "/v1", 404, "check the model's name"),
+        ("anthropic", "/v1", 404, "take /v1 off"),
+        ("anthropic", "", 401, "check its key"),
+    ],
+)
+async def test_a_refused_request_names_the_likely_remedy(judge, api, path, status, remedy):
+    judge.otherwise = status
+    assert remedy in (await graded(Judge("Good.", Endpoint("m", judge.url + path, api)), "text")).cause
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://", "http://127.0.0.1:port/v1"])
+def test_a_malformed_address_is_refused_with_its_variable(monkeypatch, url):
+    monkeypatch.setenv("GYMWRIGHT_JUDGE_URL", url)
+    with pytest.raises(DeclarationError, match="GYMWRIGHT_JUDGE_ variables: a model's URL is like"):
+        Judge("Good.", "m")
+
+
+async def test_a_server_in_the_sdks_own_variable_is_not_taken_for_the_makers(judge, model, monkeypatch):
+    monkeypatch.setenv(f"{model.api.upper()}_BASE_URL", model.base_url)
+    monkeypatch.delenv(f"{model.api.upper()}_API_KEY", raising=False)
+    assert await score(Judge("Good.", replace(model, base_url=None)), "text") == 1
+    assert judge.requests[0]["max_tokens"] == 4096
 
 
 def group(*texts):

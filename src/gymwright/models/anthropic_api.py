@@ -36,16 +36,15 @@ async def reply(endpoint: Endpoint, request: Request) -> Reply:
     except anthropic.AnthropicError as error:
         raise endpoint.failure(error) from error
     except (AttributeError, TypeError, LookupError, ValueError) as error:
-        cause = f"{endpoint.model} gave no message"
-        raise ChatError(f"{cause}; check its URL and key: {error}", cause) from error
+        cause = f"{endpoint.model} gave no message; check its URL"
+        raise ChatError(f"{cause}: {error}", cause) from error
     read = [usage.get(f"{kind}input_tokens") for kind in ("", "cache_read_", "cache_creation_")]
     stop: Any = _STOPS.get(answer.stop_reason, "end")
     return Reply(
         Message(role="assistant", blocks=blocks),
         stop,
-        None,
-        sum(filter(None, read)) or None,
-        usage.get("output_tokens"),
+        prompt_tokens=sum(filter(None, read)) or None,
+        completion_tokens=usage.get("output_tokens"),
     )
 
 
@@ -67,10 +66,9 @@ def _fields(endpoint: Endpoint, request: Request) -> dict[str, Any]:
         ]
     if request.schema:
         fields["output_config"] = {"format": {"type": "json_schema", "schema": request.schema}}
-    warmth = (
-        {} if endpoint.temperature is None else {"temperature": endpoint.temperature}
-    )  # not every model's
-    return fields | {"extra_body": {**warmth, **endpoint.extra}}
+    # In the body, since not every model takes one.
+    sampling = {} if endpoint.temperature is None else {"temperature": endpoint.temperature}
+    return fields | {"extra_body": {**sampling, **endpoint.extra}}
 
 
 def _content_out(blocks: MessageBlocks) -> list[dict[str, Any]]:
@@ -118,7 +116,6 @@ def _block_in(block: Mapping[str, Any]) -> MessageBlocks:
         case "redacted_thinking":
             return [ReasoningBlock(text="", detail={"redacted": block["data"]})]
         case "tool_use":
-            return turn_in(
-                {"role": "assistant", "tool_calls": [{**block, "arguments": block["input"]}]}, ""
-            ).blocks
+            call = {**block, "arguments": block["input"]}
+            return turn_in({"role": "assistant", "tool_calls": [call]}, "").blocks
     return []

@@ -7,9 +7,11 @@ import ssl
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Protocol, Self, cast
+from urllib.parse import urlsplit
 
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import DeclarationError, require_extra
+from gymwright.core.outcome import is_reward
 from gymwright.core.threads import run_alone
 from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request
 
@@ -27,7 +29,7 @@ class Endpoint:
 
     model: str
     base_url: str | None = field(default=None, compare=False)
-    """By default the API's maker's own."""
+    """By default that in the SDK's usual variable, or else the API's maker's own."""
     api: Literal["openai", "anthropic"] = field(default="openai", compare=False)
     api_key: str | None = field(default=None, compare=False, repr=False)
     """The SDK's usual variable is read only with no `base_url`, so its key goes to no other host."""
@@ -43,10 +45,14 @@ class Endpoint:
     def __post_init__(self) -> None:
         if self.api not in APIS:
             raise DeclarationError(f"there is no API {self.api!r}; there is {' and '.join(APIS)}")
-        if self.base_url is not None and not self.base_url.startswith(("http://", "https://")):
+        if not (isinstance(self.model, str) and self.model):
+            raise DeclarationError(f"an Endpoint needs a model's name first, not {self.model!r}")
+        if self.base_url is not None and not _is_url(self.base_url):
             raise DeclarationError(
-                f"a model's URL starts with http:// or https://, and {self.base_url!r} does not"
+                f"a model's URL is like http://127.0.0.1:8000/v1, and {self.base_url!r} is not"
             )
+        if not (is_reward(self.timeout) and self.timeout > 0):
+            raise DeclarationError(f"a model's timeout is a positive number of seconds, not {self.timeout!r}")
 
     @classmethod
     def from_variables(cls, prefix: str, model: str | None = None) -> Self | None:
@@ -58,7 +64,10 @@ class Endpoint:
             if not given["timeout"].replace(".", "", 1).isdecimal():
                 raise DeclarationError(f"{prefix}_TIMEOUT must be a number of seconds")
             given["timeout"] = float(given["timeout"])
-        return cls(**given) if "model" in given else None
+        try:
+            return cls(**given) if "model" in given else None
+        except DeclarationError as error:
+            raise DeclarationError(f"in the {prefix}_ variables: {error}") from None
 
     def require(self) -> None:
         require_extra(self.api, self.api)
@@ -68,6 +77,8 @@ class Endpoint:
         return {name: getattr(self, name) for name in ("model", "api", "temperature", "max_tokens", "extra")}
 
     async def reply(self, request: Request) -> Reply:
+        if lacks_access(self):
+            raise ChatError(f"give {self.model}'s server as base_url, or set {self.api.upper()}_API_KEY")
         if self.api not in _loaded:
             self.require()
             _loaded[self.api] = await run_alone(_prepared, self.api)  # an SDK takes seconds to import
@@ -79,9 +90,9 @@ class Endpoint:
     @property
     def client_options(self) -> dict[str, Any]:
         """What both SDKs take."""
-        key = self.api_key or ("none" if self.base_url else None)
+        uses_makers_key = not self.base_url and _has_makers_key(self)
         return {
-            "api_key": key,
+            "api_key": self.api_key or (None if uses_makers_key else "none"),  # an SDK insists on one
             "base_url": self.base_url,
             "timeout": self.timeout,
             "max_retries": self.retries,
@@ -91,14 +102,48 @@ class Endpoint:
         """From an SDK's error."""
         status = getattr(error, "status_code", None)
         if status:
-            cause = f"{self.model} answered with HTTP {status}"
+            cause = f"{self.model} answered with HTTP {status}{_remedy(self, status)}"
         elif "Timeout" in type(error).__name__:
             cause = f"{self.model} did not answer within {self.timeout:g} s"
         else:
-            cause = f"{self.model} could not be reached"
-        said = str(error).replace(self.api_key, "...") if self.api_key else str(error)
+            cause = f"{self.model} could not be reached; check its URL, and that its server is up"
+        said = " ".join(str(error).split())
+        said = said.replace(self.api_key, "...") if self.api_key else said
         kind = ContextFull if status == 413 or _CONTEXT_FULL.search(said) else Declined
         return (kind if status in (400, 413, 422) else ChatError)(f"{cause}: {said[:500]}", cause)
+
+
+def address_of(endpoint: Endpoint) -> str | None:
+    """The URL that the SDK will use. None for its maker's own."""
+    return endpoint.base_url or os.environ.get(f"{endpoint.api.upper()}_BASE_URL") or None
+
+
+def lacks_access(endpoint: Endpoint) -> bool:
+    """Whether it would go to the maker's service with no key."""
+    return not (address_of(endpoint) or endpoint.api_key or _has_makers_key(endpoint))
+
+
+def _has_makers_key(endpoint: Endpoint) -> bool:
+    return any(os.environ.get(f"{endpoint.api.upper()}_{name}") for name in ("API_KEY", "AUTH_TOKEN"))
+
+
+def _remedy(endpoint: Endpoint, status: int) -> str:
+    if status in (401, 403):
+        return "; check its key"
+    if status not in (404, 405):
+        return ""
+    address = address_of(endpoint)
+    if address and address.rstrip("/").endswith("/v1") != (endpoint.api == "openai"):
+        return "; its URL may need /v1 at the end" if endpoint.api == "openai" else "; take /v1 off its URL"
+    return "; check the model's name, and its URL"
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(str(text))
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # as for a port that is no number
+        return False
 
 
 class _Api(Protocol):

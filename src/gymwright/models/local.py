@@ -1,8 +1,9 @@
 """A transformers model in this process. Rollouts that wait for it together are sampled as one batch."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
@@ -21,24 +22,12 @@ def load_local(
     name: str, *, chat_template: str | None = None, temperature: float | None = None, max_tokens: int = 4096
 ) -> Templated:
     """From the Hub or a folder, which may hold LoRA adapters. Blocks."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        device = torch.accelerator.current_accelerator(check_available=True)
+    tokenizer = _tokenizer_of(name, chat_template)  # first, since the weights may take minutes
+    device = torch.accelerator.current_accelerator(check_available=True)
+    with _loading(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype="auto" if device else torch.float32
         )
-    except (OSError, ValueError) as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise GymwrightError(f"cannot load the model {name}: {first_line}") from error
-    if chat_template:
-        tokenizer.chat_template = template_text(chat_template)
-    if not tokenizer.chat_template:
-        raise GymwrightError(f"{name} has no chat template; pass --chat-template")
-    if chat_template or not getattr(tokenizer, "response_template", None):
-        from trl.chat_template_utils import add_response_schema
-
-        with suppress(ValueError):  # replies are then plain text
-            add_response_schema(tokenizer)
     sampler = LocalSampler(
         model.to(device or "cpu").eval(), tokenizer, 1.0 if temperature is None else temperature
     )
@@ -50,6 +39,35 @@ def load_local(
     }
     context = getattr(model.config.get_text_config(), "max_position_embeddings", 2**20)
     return Templated(sampler, tokenizer, sampler.ends, {**settings, "context_tokens": context})
+
+
+def _tokenizer_of(name: str, chat_template: str | None) -> Any:
+    with _loading(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if chat_template:
+        tokenizer.chat_template = template_text(chat_template)
+    if not tokenizer.chat_template:
+        raise GymwrightError(f"{name} has no chat template; pass --chat-template")
+    if chat_template or not getattr(tokenizer, "response_template", None):
+        from trl.chat_template_utils import add_response_schema
+
+        with suppress(ValueError):  # replies are then plain text
+            add_response_schema(tokenizer)
+    return tokenizer
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each format of weights has errors of its own
+        remedy = (
+            "the folder needs all that save_pretrained writes, of the model and of its tokenizer"
+            if Path(name).is_dir()
+            else "give a folder or a name on the Hub, or --base-url for a served one"
+        )
+        first_line = str(error).strip().partition("\n")[0].rstrip(":. ")
+        raise GymwrightError(f"cannot load the model {name}; {remedy} ({first_line})") from error
 
 
 class LocalSampler:
@@ -77,10 +95,12 @@ class LocalSampler:
             except Exception as error:
                 results = [error] * len(batch)
             for future, result in zip(futures, results, strict=True):
-                if not future.done():
-                    future.set_exception(result) if isinstance(result, Exception) else future.set_result(
-                        result
-                    )
+                if future.done():  # its rollout was cancelled
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _generate(
@@ -111,10 +131,8 @@ class LocalSampler:
             logits_processor=[choosing],
             stopping_criteria=[is_done],
         )[:, width:].tolist()
-        results = []
-        for prompt, limit, row, logprobs in zip(
-            prompts, limits, rows, torch.stack(choosing.logprobs, 1), strict=True
-        ):
+        results, all_logprobs = [], torch.stack(choosing.logprobs, 1)
+        for prompt, limit, row, logprobs in zip(prompts, limits, rows, all_logprobs, strict=True):
             length = min(limit, next((n for n, token in enumerate(row, 1) if token in self.ends), len(row)))
             results.append(Tokens(prompt, row[:length], logprobs[:length].tolist()))
         return results

@@ -8,7 +8,7 @@ import openai
 
 from gymwright.core.blocks import Message
 from gymwright.models.chat_format import tools_out, turn_in, turns_out
-from gymwright.models.endpoint import Endpoint, certificates
+from gymwright.models.endpoint import Endpoint, address_of, certificates
 from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request, Tokens
 
 _FOR_TOKENS = {"logprobs": True, "return_token_ids": True}
@@ -16,11 +16,11 @@ _UNREAD_CALL = re.compile(r"failed to parse (tool call|input)|tool_use_failed", 
 _COUNTS_THE_REPLY = re.compile(r"completion|max_tokens|output tokens")
 
 _without_tokens: set[tuple[str | None, str]] = set()
-"""Servers that have refused to be asked for them."""
+"""Servers that have refused a request for token ids."""
 
 
 async def reply(endpoint: Endpoint, request: Request) -> Reply:
-    server = (endpoint.base_url, endpoint.model)
+    server = (address_of(endpoint), endpoint.model)
     if not request.wants_tokens or _is_hosted(endpoint) or server in _without_tokens:
         return await _ask(endpoint, request, {})
     try:
@@ -43,7 +43,7 @@ async def _ask(endpoint: Endpoint, request: Request, extra: Mapping[str, Any]) -
     return await _send(endpoint, request, fields, extra)  # the server then allows whatever room is left
 
 
-async def _keep_the_slip(response: Any) -> None:
+async def _do_not_retry_a_bad_call(response: Any) -> None:
     """The SDK would retry it as a server's error, and the model would get a second draw for nothing."""
     if response.status_code >= 500 and _UNREAD_CALL.search((await response.aread()).decode(errors="replace")):
         response.headers["x-should-retry"] = "false"
@@ -52,7 +52,7 @@ async def _keep_the_slip(response: Any) -> None:
 async def _send(
     endpoint: Endpoint, request: Request, fields: Mapping[str, Any], extra: Mapping[str, Any]
 ) -> Reply:
-    hooks = {"response": [_keep_the_slip] if request.tools else []}
+    hooks = {"response": [_do_not_retry_a_bad_call] if request.tools else []}
     try:
         async with openai.DefaultAsyncHttpxClient(verify=certificates(), event_hooks=hooks) as http:
             client = openai.AsyncOpenAI(http_client=http, **endpoint.client_options)
@@ -83,12 +83,12 @@ def _fields(endpoint: Endpoint, request: Request) -> dict[str, Any]:
 
 def _read(body: Mapping[str, Any], request: Request) -> Reply:
     choice, usage = body["choices"][0], body.get("usage") or {}
-    if choice.get("finish_reason") in ("abort", "error"):
+    if (ending := choice.get("finish_reason")) in ("abort", "error"):
         raise ChatError("the server broke its reply off")
-    refused = choice.get("finish_reason") == "content_filter" or choice["message"].get("refusal")
+    refused = ending == "content_filter" or choice["message"].get("refusal")
     return Reply(
         turn_in({**choice["message"], "role": "assistant"}, str(request.turn)),
-        "refusal" if refused else "length" if choice.get("finish_reason") == "length" else "end",
+        "refusal" if refused else "length" if ending == "length" else "end",
         _tokens(body, choice),
         usage.get("prompt_tokens"),
         usage.get("completion_tokens"),
@@ -103,10 +103,9 @@ def _tokens(body: Mapping[str, Any], choice: Mapping[str, Any]) -> Tokens | None
         return None
     logprobs = [entry.get("logprob") for entry in entries]
     prompt = body.get("prompt_token_ids") or choice.get("prompt_token_ids")
-    return Tokens(
-        prompt, sampled, logprobs if len(logprobs) == len(sampled) and None not in logprobs else None
-    )
+    has_all = len(logprobs) == len(sampled) and None not in logprobs
+    return Tokens(prompt, sampled, logprobs if has_all else None)
 
 
 def _is_hosted(endpoint: Endpoint) -> bool:
-    return "api.openai.com" in (endpoint.base_url or "api.openai.com")
+    return "api.openai.com" in (address_of(endpoint) or "api.openai.com")

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from gymwright.core.blocks import JSONObject, Message, TextBlock, ToolCallBlock
 from gymwright.core.errors import GymwrightError
+from gymwright.core.tools import ToolSpec
 from gymwright.models.chat_format import tools_out, turn_in, turns_out
-from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request, Tokens
+from gymwright.models.policy import ChatError, ContextFull, Declined, Prefix, Reply, Request, Tokens
 
 
 class Sampler(Protocol):
@@ -45,38 +46,46 @@ class Templated:
         )
 
     def _prompt(self, request: Request) -> list[int]:
-        if not (prefix := request.prefix):
-            return self._encode(self._render(request.messages, request))
-        # What the template puts after a turn. A stand-in takes its place, since earlier ones get rewritten.
+        if prefix := request.prefix:
+            return [*prefix.ids, *self._encode(self._after(prefix, request))]
+        text = self._render(request.messages, request.tools)
+        # The name alone proves nothing, since the prompt may have it too.
+        if request.tools and (
+            request.tools[0].name not in text or text == self._render(request.messages, ())
+        ):
+            raise Declined(
+                "the model's chat template drops tools; pass --chat-template with one that can call them, "
+                "such as qwen2_5"
+            )
+        return self._encode(text)
+
+    def _after(self, prefix: Prefix, request: Request) -> str:
+        """What the template puts after the sampled turn. A stand-in plays it, as turns get rewritten."""
         mark, last = uuid.uuid4().hex, request.messages[prefix.messages - 1]
         calls = [
-            b.model_copy(update={"input": {"x": mark}}) for b in last.blocks if isinstance(b, ToolCallBlock)
+            block.model_copy(update={"input": {"x": mark}})
+            for block in last.blocks
+            if isinstance(block, ToolCallBlock)
         ]
         stand_in = Message(role="assistant", blocks=calls or [TextBlock(text=mark)])
         opening = Message(role="user", blocks=[TextBlock(text="x")])
-        after = self._render([opening, stand_in, *request.messages[prefix.messages :]], request).rpartition(
-            mark
-        )[2]
-        closings = [
-            (at, text) for end in self._ends if (at := after.find(text := self._tokenizer.decode([end]))) >= 0
-        ]
-        if not closings:
+        rendered = self._render([opening, stand_in, *request.messages[prefix.messages :]], request.tools)
+        after = rendered.rpartition(mark)[2]
+        endings = [self._tokenizer.decode([end]) for end in self._ends]
+        if not (closings := [(after.index(text), text) for text in endings if text in after]):
             raise ChatError("the chat template does not end a turn with any token that ends generation")
         at, closing = min(closings)
-        return [*prefix.ids, *self._encode(after[at + len(closing) * (prefix.ids[-1] in self._ends) :])]
+        is_closed = prefix.ids[-1] in self._ends
+        return after[at + len(closing) :] if is_closed else after[at:]
 
-    def _render(self, messages: Sequence[Message], request: Request) -> str:
-        turns, tools = turns_out(messages, wire=False), tools_out(request.tools) or None
+    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> str:
+        turns, functions = turns_out(messages, wire=False), tools_out(tools) or None
         options = {"add_generation_prompt": True, "tokenize": False, **self._options}
         try:
-            text: str = self._tokenizer.apply_chat_template(turns, tools=tools, **options)
+            text: str = self._tokenizer.apply_chat_template(turns, tools=functions, **options)
         except Exception as error:  # a template may raise anything
             cause = "the chat template refuses the conversation"
             raise Declined(f"{cause}: {error}", cause) from error
-        if tools and not request.prefix and request.tools[0].name not in text:
-            raise Declined(
-                "the model's chat template drops tools; give one that can call them, such as qwen2_5"
-            )
         return text
 
     def _encode(self, text: str) -> list[int]:
@@ -88,7 +97,8 @@ class Templated:
             try:
                 tools = tools_out(request.tools) or None
                 turn = self._tokenizer.parse_response(ids, prefix=list(tokens.prompt or ()), tools=tools)
-                turn_in(turn := {**turn, "role": "assistant"}, "")
+                turn = {**turn, "role": "assistant"}
+                turn_in(turn, "")  # which raises if the parser let a malformed one through
                 return turn, None
             except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
                 problem = "It is not in the form that calls take." if request.tools else None

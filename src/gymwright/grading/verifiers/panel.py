@@ -18,6 +18,7 @@ from gymwright.grading.verifier import brief
 from gymwright.grading.verifiers.arguments import Kind
 from gymwright.grading.verifiers.plain_data import lone_json
 from gymwright.models import Declined, Endpoint, Request
+from gymwright.models.endpoint import address_of, lacks_access
 from gymwright.sandbox.packing import digest_of
 
 VARIABLES = "GYMWRIGHT_JUDGE"
@@ -91,6 +92,11 @@ def required(endpoint: Endpoint | str | None) -> Endpoint:
     if not isinstance(endpoint, Endpoint):
         why = f"no judge is set: put a model's name in {VARIABLES}_MODEL, and its address in {VARIABLES}_URL"
         raise Breakage(why)
+    if lacks_access(endpoint):
+        raise Breakage(
+            f"the judge {endpoint.model} has no address and no key: set {VARIABLES}_URL, or "
+            f"{endpoint.api.upper()}_API_KEY for its maker's service"
+        )
     endpoint.require()
     return endpoint
 
@@ -98,7 +104,8 @@ def required(endpoint: Endpoint | str | None) -> Endpoint:
 async def vote(endpoint: Endpoint, ballot: Ballot, number: int, *, cache: bool) -> Vote:
     """Each `number` is cached apart. Raises `Breakage`, or `Declined` if the service will not take it."""
     question = ballot.question
-    key = digest_of([endpoint.settings, endpoint.base_url, [turn.text for turn in question.messages], number])
+    texts = [turn.text for turn in question.messages]
+    key = digest_of([endpoint.settings, address_of(endpoint), texts, number])
     cache = cache and os.environ.get(f"{VARIABLES}_CACHE", "").lower() not in ("off", "0", "false", "no")
     if cache and (known := ballot.read(_recall(key))):
         return known
@@ -111,8 +118,8 @@ async def vote(endpoint: Endpoint, ballot: Ballot, number: int, *, cache: bool) 
         if found := ballot.read(reply):
             kept = ballot.read(_remember(key, reply)) if cache else None
             return kept or found
-    cause = "the judge's reply could not be read"
-    raise Breakage(f"{cause}, {READINGS} times: {brief(reply)}", cause)
+    cause = "the judge's reply could not be read; it may need a stronger model, or more max_tokens"
+    raise Breakage(f"{cause}. The last of {READINGS} was {brief(reply)}", cause)
 
 
 async def _ask(endpoint: Endpoint, question: Request) -> str:
