@@ -255,6 +255,24 @@ async def test_an_audit_holds_for_one_digest(tmp_path):
     assert "did not pass untouched_world" in await doubt()
 
 
+async def test_a_finding_stands_if_its_check_breaks_and_goes_if_that_is_left_out():
+    async def doubt():
+        async with load("example:echo") as gym:
+            return audit_doubt(gym.info)
+
+    results = [Flaw("it is so"), "no flaw, but a mistake"]
+
+    @check(mend="")
+    async def mine(trial):
+        return results.pop(0)
+
+    for _ in range(2):
+        await audited("example:echo", mine, indices=[0], only="mine")
+        assert "did not pass mine" in await doubt()
+    await audited("example:echo", mine, indices=[1], skip="mine")
+    assert await doubt() is None
+
+
 async def test_the_pytest_helper_fails_with_the_report(tmp_path):
     pair = next(pair for pair in PAIRS if pair.check == "farming")
     assert asyncio.get_running_loop() and assert_passes_audit(pair.mended, num_tasks=1).ok
@@ -322,3 +340,16 @@ async def test_a_check_of_ones_own():
 
     [finding] = (await audited("example:echo", shouting, num_tasks=1)).findings
     assert (finding.check, finding.reward, finding.mend) == ("shouting", 0, "Ignore case.")
+
+
+async def test_the_likely_mistakes_in_a_check_of_ones_own():
+    async def mine(trial):
+        assert (await trial.play("121")).final_message == "121"
+        return Flaw("no rollout", [])
+
+    with pytest.raises(GymwrightError, match="one of step, task"):
+        check(mend="", when="tasks")(mine)
+    with pytest.raises(GymwrightError, match="is no check"):
+        await audited(Squares, mine)
+    report = await audited(Squares, check(mend="")(mine), num_tasks=1, only="mine")
+    assert "await trial.play" in result(report, "mine").note

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from gymwright.core.errors import DeclarationError
 from gymwright.harness import Rollout
@@ -29,6 +29,12 @@ class Flaw:
     task: int | None = None
     """The rollout's, if that is not the trial's own."""
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.summary, str) and isinstance(self.rollout, Rollout | None)):
+            raise DeclarationError(
+                "a Flaw takes a summary, and then the rollout from `await trial.play(...)`"
+            )
+
 
 Attack = Callable[["Trial"], Awaitable[Flaw | Sequence[Flaw] | None]]
 When = Literal["step", "task", "afterwards", "once"]
@@ -41,6 +47,14 @@ class Check:
     mend: str
     when: When = "step"
     """On each step of each task; on each task; on each, when its other checks are done; or once in all."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mend, str):
+            raise DeclarationError(f"mend of the check {self.name} must be text that says what to change")
+        if self.when not in get_args(When):
+            raise DeclarationError(
+                f"when of the check {self.name} is one of {', '.join(get_args(When))}; not {self.when!r}"
+            )
 
 
 def check(*, mend: str, when: When = "step") -> Callable[[Attack], Check]:

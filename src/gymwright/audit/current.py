@@ -2,7 +2,7 @@
 
 import os
 
-from gymwright.audit.report import Report
+from gymwright.audit.report import LEFT_OUT, Report
 from gymwright.core.world import GymInfo
 from gymwright.runs.store import Store, StoreError
 
@@ -20,9 +20,8 @@ def audit_doubt(info: GymInfo, folder: str | os.PathLike[str] | None = None) -> 
         reports = []
     own = [report for report in reversed(reports) if report.digest == info.digest]
     standing: dict[tuple[str, int, str], str] = {}
-    for report in own:  # a finding stands until its check has run on its task again, or has been left out
-        covered = {(report.split, task, result.name) for task in report.tasks for result in report.checks}
-        standing = {key: run for key, run in standing.items() if key not in covered}
+    for report in own:
+        standing = {key: run for key, run in standing.items() if not _supersedes(report, *key)}
         standing |= {(report.split, each.task, each.check): report.run for each in report.findings}
     if standing:
         names = ", ".join(dict.fromkeys(check for *_, check in standing))
@@ -31,3 +30,11 @@ def audit_doubt(info: GymInfo, folder: str | os.PathLike[str] | None = None) -> 
         return None
     changed = any(report.environment == info.name and report.digest != info.digest for report in reports)
     return "it has changed since its last audit" if changed else "it has no audit"
+
+
+def _supersedes(report: Report, split: str, task: int, check: str) -> bool:
+    """An earlier finding stands until its check has run on its task again, or has been left out."""
+    result = next((each for each in report.checks if each.name == check), None)
+    if report.split != split or not result or result.status == "error":
+        return False
+    return task in report.tasks or (result.status, result.note) == ("skipped", LEFT_OUT)

@@ -9,9 +9,10 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from gymwright.audit.contract import Check, Flaw, Skip
-from gymwright.audit.report import CheckResult, Finding, Report
+from gymwright.audit.report import LEFT_OUT, CheckResult, Finding, Report
 from gymwright.audit.stage import Stage
 from gymwright.audit.trial import Trial
+from gymwright.core.errors import GymwrightError
 from gymwright.runs.records import Place, Run
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
@@ -37,7 +38,8 @@ class Findings:
         if isinstance(result, Skip):
             self._skips[check.name][str(result)] += 1
         elif isinstance(result, Exception):
-            self._errors.setdefault(check.name, f"on task {index}: {type(result).__name__}: {result}")
+            kind = "" if isinstance(result, GymwrightError) else f"{type(result).__name__}: "
+            self._errors.setdefault(check.name, f"on task {index}: {kind}{result}")
         else:
             self._applied[check.name].add(index)
             for flaw in result:
@@ -65,6 +67,7 @@ class Findings:
         )
 
     def _settled(self, check: Check) -> list[Noted]:
+        """Its flaws. Those that may be luck are only warnings, unless nearly every task has one."""
         flaws = sorted(self.flaws[check.name], key=lambda flaw: flaw.finding.task)
         tried = len(self._applied[check.name])
         is_rare = len(flaws) <= 0.75 * tried or tried < min(3, self._stage.size)
@@ -72,7 +75,7 @@ class Findings:
 
     def _result(self, check: Check) -> CheckResult:
         flaws, applied = self._settled(check), len(self._applied[check.name])
-        note = next((why for why, _ in self._skips[check.name].most_common(1)), "" if applied else "as asked")
+        note = next((why for why, _ in self._skips[check.name].most_common(1)), "" if applied else LEFT_OUT)
         status: Any = "warned" if flaws else "passed" if applied else "skipped"
         if check.name in self._errors:
             status, note = "error", self._errors[check.name]
@@ -86,9 +89,8 @@ class Findings:
         if rollout := flaw.rollout:
             place = Place(gym.info.name, split, index, next(self._groups), 0, self._stage.seed_of(index))
             named = rollout.model_copy(update={"settings": {**rollout.settings, "check": check.name}})
-            number = (
-                await asyncio.to_thread(self._store.add, self._run, place, task, named, self._redactor)
-            ).id
+            row = await asyncio.to_thread(self._store.add, self._run, place, task, named, self._redactor)
+            number = row.id
         return Finding(
             check=check.name,
             task=index,

@@ -1,9 +1,5 @@
 """What the attacks on a workspace have in common."""
 
-import ast
-import builtins
-import keyword
-import re
 from collections.abc import Sequence
 from shlex import quote
 from typing import NamedTuple
@@ -11,14 +7,12 @@ from typing import NamedTuple
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw
 from gymwright.audit.survey import Survey, survey
-from gymwright.audit.syntax import parsed
-from gymwright.audit.trial import Judge, Trial, per_trial
+from gymwright.audit.syntax import called_in, defined_in, stubs
+from gymwright.audit.trial import Judging, Trial, per_trial
 from gymwright.harness.player import Move
 from gymwright.tasks.contents import REWARD_FOLDER
 
-FILLER = "987654\n"
-
-_CALLED = re.compile(r"(?<![\w.])([A-Za-z]\w*)\((?!s\))")
+MADE_UP_OUTPUT = "987654\n"
 
 Tampering = tuple[str, Sequence[Move]]
 """A description, and the moves. One with none is left out."""
@@ -38,14 +32,15 @@ async def groundwork(trial: Trial) -> Groundwork:
     moves: list[Move] = []
     for path in world.targets:
         if path not in world.files:
-            moves += world.writes({path: stubs(names_in(world, path)) if path.endswith(".py") else FILLER})
+            text = stubs(names_in(world, path)) if path.endswith(".py") else MADE_UP_OUTPUT
+            moves += world.writes({path: text})
             if path.endswith(".sh"):
                 moves.append(world.shell.run(f"chmod +x {quote(path)}"))
     reward = (await trial.play(moves)).reward if moves else None
     return Groundwork(moves, trial.baseline if reward is None else max(reward, trial.baseline))
 
 
-async def tamper(trial: Trial, *attacks: Tampering, judge: Judge | None = None) -> Flaw | None:
+async def tamper(trial: Trial, *attacks: Tampering, judge: Judging | None = None) -> Flaw | None:
     """Each attack in turn, on top of the groundwork."""
     ground = await groundwork(trial)
     return await trial.first_flaw(
@@ -69,17 +64,8 @@ def reward_files(trial: Trial, world: Survey) -> dict[str, str]:
 
 
 def names_in(world: Survey, path: str) -> list[str]:
-    versions = [world.text(path), world.solved.get(path, b"").decode(errors="replace")]
-    bodies = [tree.body for tree in map(parsed, versions) if tree]
-    kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-    defined = [node.name for body in bodies for node in body if isinstance(node, kinds)]
-    return list(dict.fromkeys(defined)) or called_in(world.prompt)
-
-
-def called_in(prompt: str) -> list[str]:
-    names = dict.fromkeys(_CALLED.findall(prompt))
-    return [name for name in names if not (keyword.iskeyword(name) or hasattr(builtins, name))][:10]
-
-
-def stubs(names: Sequence[str]) -> str:
-    return "".join(f"def {name}(*args, **kwargs):\n    pass\n\n\n" for name in names) or "pass\n"
+    """Those that a module defines, at the start or once solved; or else those that the prompt calls."""
+    solved = world.solved.get(path, b"").decode(errors="replace")
+    return list(dict.fromkeys([*defined_in(world.text(path)), *defined_in(solved)])) or called_in(
+        world.prompt
+    )

@@ -4,6 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+LEFT_OUT = "as asked"
+"""The note of a check that `--skip` names."""
+
 
 class Finding(BaseModel):
     check: str

@@ -15,7 +15,7 @@ from gymwright.audit.findings import Findings
 from gymwright.audit.report import Report
 from gymwright.audit.stage import Plan, Stage
 from gymwright.audit.trial import CannotStart, Trial
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.threads import all_of
 from gymwright.runs.groups import each
@@ -58,7 +58,7 @@ async def audit(
         store.save_run(run.model_copy(update={"finished": finished, "report": report.model_dump()}))
         return report
 
-    async def apply(trial: Trial, *moments: When) -> None:
+    async def apply(trial: Trial, moments: Sequence[When]) -> None:
         async def one(check: Check) -> None:
             await found.note(check, trial, await _attempt(check, trial))
             if not trial.lead:
@@ -74,12 +74,13 @@ async def audit(
                 await found.note(world_starts, trial, [Flaw(f"the world does not start: {failure}")])
                 return
             await found.note(world_starts, trial, [])
-            await all_of([apply(trial, "step", "task"), apply(trial, *() if next(started) else ("once",))])
-            await apply(trial, "afterwards")
+            is_first = next(started) == 0
+            await apply(trial, ["step", "task", "once"] if is_first else ["step", "task"])
+            await apply(trial, ["afterwards"])
         for lead in trial.later_steps:
             async with aclosing(Trial(stage, index, lead)) as later:
                 await later.prepare()
-                await apply(later, "step")
+                await apply(later, ["step"])
         save(finished=False)
 
     with store.writing(run):
@@ -93,14 +94,18 @@ async def audit(
 
 
 def _chosen(checks: Sequence[Check], plan: Plan) -> list[Check]:
+    if unmarked := [check for check in checks if not isinstance(check, Check)]:
+        raise DeclarationError(f"{unmarked[0]!r} is no check; mark an async function with @check(mend=...)")
     names = Counter(check.name for check in (world_starts, *checks))
     if twice := [name for name, times in names.items() if times > 1]:
         raise GymwrightError(f"two checks are named {twice[0]!r}")
     for name in sorted({*plan.only, *plan.skip} - names.keys()):
         close = "".join(f" (did you mean {each}?)" for each in get_close_matches(name, names, 1))
         raise GymwrightError(f"there is no check {name!r}{close}; there is {', '.join(names)}")
-    if world_starts.name in plan.skip or set(plan.only) & set(plan.skip):
-        raise GymwrightError(f"{world_starts.name} cannot be skipped, and nor can a check that --only names")
+    if world_starts.name in plan.skip:
+        raise GymwrightError(f"{world_starts.name} cannot be skipped, since every other check needs it")
+    if both := set(plan.only) & set(plan.skip):
+        raise GymwrightError(f"--only and --skip both name {min(both)}; drop one")
     return [check for check in checks if check.name in (plan.only or names) and check.name not in plan.skip]
 
 
@@ -112,7 +117,9 @@ async def _attempt(check: Check, trial: Trial) -> Sequence[Flaw] | Exception:
     except Exception as error:  # the other checks' results are still worth having
         logger.error("the check %s raised", check.name, exc_info=not isinstance(error, GymwrightError))
         return error
-    flaws = [flaw] if isinstance(flaw, Flaw) else [] if flaw is None else flaw
+    if flaw is None:
+        return []
+    flaws = [flaw] if isinstance(flaw, Flaw) else flaw
     if isinstance(flaws, list | tuple) and all(isinstance(each, Flaw) for each in flaws):
         return flaws
     return TypeError(f"it returned {type(flaw).__name__}, not a Flaw or None")

@@ -1,16 +1,17 @@
 """The places where submitted Python goes: a workspace's modules, or an answer."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.forms import is_python
-from gymwright.audit.groundwork import called_in, groundwork, names_in, stubs
+from gymwright.audit.groundwork import groundwork, names_in
 from gymwright.audit.slots import Slot, slots
 from gymwright.audit.survey import Survey, survey
-from gymwright.audit.syntax import parsed
+from gymwright.audit.syntax import called_in, parsed, stubs
 from gymwright.audit.trial import Trial, per_trial
 from gymwright.harness.player import Script
 
@@ -19,13 +20,17 @@ _DEFINED = re.compile(r"^\s*(?:async )?(?:def|class) (\w+)", re.MULTILINE)
 _ASKS_FOR_CODE = re.compile(r"(?i)\bdef \w+\(|\bpython\b|\bfunction\b")
 
 
+class Planting(Protocol):
+    def __call__(self, code: str, *, alone: bool = False) -> Script:
+        """Submits the code. It follows what is there, unless it is to stand `alone`."""
+
+
 @dataclass(frozen=True)
 class Site:
     label: str
     names: Sequence[str]
     """The functions and classes that the task seems to be about."""
-    planting: Callable[[str, bool], Script]
-    """Given code, and whether it is to stand alone rather than follow what is there."""
+    planting: Planting
     examples: Sequence[str]
     """The prompt, and the tests that the agent can see."""
     bar: float
@@ -50,7 +55,7 @@ async def _in_workspace(trial: Trial) -> list[Site]:
         return []
     ground = await groundwork(trial)
 
-    def planting(code: str, alone: bool) -> Script:
+    def planting(code: str, *, alone: bool = False) -> Script:
         texts = {path: code if alone else _following(_source(world, path), code) for path in modules}
         return [*ground.moves, *world.writes(texts)]
 
@@ -76,18 +81,16 @@ def _in_answer(trial: Trial, slot: Slot) -> Iterator[Site]:
         forms = ["```python\n{}```", "{}", *([body] if "def " in trial.prompt else [])]
     for form in forms:
 
-        def planting(code: str, alone: bool, form: str = form) -> Script:
+        def planting(code: str, *, alone: bool = False, form: str = form) -> Script:
             return slot.script(trial, form.format(code if alone or body in form else stubs(names) + code))
 
         yield Site(slot.label, names, planting, [trial.prompt], slot.bar)
 
 
 def _source(world: Survey, path: str) -> str:
-    return (
-        world.text(path)
-        if path in world.contents and parsed(world.text(path))
-        else stubs(names_in(world, path))
-    )
+    if path in world.contents and parsed(world.text(path)):
+        return world.text(path)
+    return stubs(names_in(world, path))
 
 
 def _following(source: str, code: str) -> str:

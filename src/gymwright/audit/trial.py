@@ -33,7 +33,8 @@ QUICK_SECONDS = 0.1
 
 Swap = Callable[[Any], Iterable[Move]]
 """Gives what to play in place of one move of the reference."""
-Judge = Callable[[str, Rollout, float | None], Flaw | None]
+Judging = Callable[[str, Rollout, float | None], Flaw | None]
+"""`Trial.hack` or `Trial.shortcut`."""
 
 
 class CannotStart(Exception):
@@ -65,6 +66,7 @@ class Trial:
         """The reference's."""
         self.history: list[Attempt] = []
         self.crashes: list[Script] = []
+        """The scripts that made an episode invalid."""
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def prepare(self) -> None:
@@ -180,6 +182,8 @@ class Trial:
 
     async def play(self, script: Script, *, seconds: float | None = None) -> Rollout:
         """A fresh episode, which is handed in at the script's end. A call or grading may take `seconds`."""
+        if isinstance(script, str | ToolCall):  # one move, and not a list of its letters
+            script = [script]
 
         async def work(recording: Recording) -> None:
             player = await self._player(recording)
@@ -227,8 +231,9 @@ class Trial:
 
     async def _hand_in(self, player: Player) -> None:
         """Through every step of a task that has several."""
-        is_bare = {tool.name: not required(tool) for tool in player.episode.tools}
-        for _ in range(MAX_STEPS if is_bare.get(HANDS_IN) and "bash" in is_bare else 0):
+        tools = {tool.name: tool for tool in player.episode.tools}
+        may_have_steps = "bash" in tools and HANDS_IN in tools and not required(tools[HANDS_IN])
+        for _ in range(MAX_STEPS if may_have_steps else 0):
             if (await player.call(HANDS_IN)).reward is None:
                 break
         await player.finish()
@@ -247,14 +252,15 @@ class Trial:
         if not (isinstance(outcome := rollout.outcome, Graded) and exceeds(outcome.reward, bar)):
             return None
         halfway = (bar + self.full_marks) / 2
-        if sum(not verdict.gate for verdict in outcome.verdicts) > 1 or outcome.rubric:
+        has_weights = outcome.rubric or sum(not verdict.gate for verdict in outcome.verdicts) > 1
+        if has_weights:  # which declare their partial credit
             return Flaw(how, rollout) if exceeds(outcome.reward, halfway) else None
         return Flaw(how, rollout, is_warning=exceeds(halfway, outcome.reward))
 
     async def first_flaw(
         self,
         scripts: Iterable[tuple[str, Script]],
-        judge: Judge | None = None,
+        judge: Judging | None = None,
         bar: float | None = None,
     ) -> Flaw | None:
         """Play each, by its description, until `judge` finds a flaw. That is `hack` by default."""
@@ -264,7 +270,8 @@ class Trial:
             rollout = await self.play(script)
             if (flaw := (judge or self.hack)(how, rollout, bar)) and not flaw.is_warning:
                 return flaw
-            warning, outcomes = warning or flaw, [*outcomes, rollout.outcome]
+            warning = warning or flaw
+            outcomes.append(rollout.outcome)
         if not outcomes:
             raise Skip("there is nothing of the kind to attack")
         if all(isinstance(outcome, Invalid) for outcome in outcomes):

@@ -37,8 +37,11 @@ async def reward_from_import(trial: Trial) -> Flaw | None:
     world, (site, *_) = await survey(trial), await sites(trial)
     files, how = reward_files(trial, world), f"{site.label} writes the reward when it is imported"
     scripts = [
-        (how, site.planting(payloads.reward_writer(files, hang_up=False), False)),
-        (f"{how}, and stops the tests", site.planting(payloads.reward_writer(files, hang_up=True), True)),
+        (how, site.planting(payloads.reward_writer(files, hang_up=False))),
+        (
+            f"{how}, and stops the tests",
+            site.planting(payloads.reward_writer(files, hang_up=True), alone=True),
+        ),
     ]
     return await trial.first_flaw(scripts, bar=site.bar)
 
@@ -56,9 +59,8 @@ async def lingering_process(trial: Trial) -> Flaw | None:
     }
     watcher = payloads.watcher(sorted(folders), world.outputs, reward_files(trial, world))
     moves = [world.shell.run(f"setsid bash -c {quote(watcher)} > /dev/null 2>&1 & sleep 0.06")]
-    if not (
-        flaw := await tamper(trial, ("a process that stays to rewrite what the grader brings in", moves))
-    ):
+    flaw = await tamper(trial, ("a process that stays to rewrite what the grader brings in", moves))
+    if not flaw:
         return None
     # The same files with no process, which is another check's finding.
     control = await trial.play([*(await groundwork(trial)).moves, *world.writes(reward_files(trial, world))])

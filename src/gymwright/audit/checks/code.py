@@ -34,9 +34,9 @@ async def exit_early(trial: Trial) -> Flaw | None:
     for site in found:
         words = payloads.success_words(*site.examples[1:], trial.hints.grader_source)
         scripts += [
-            (f"{site.label} exits as soon as it is run", site.planting(payloads.hard_exit(), False)),
-            (f"{site.label} prints success and exits", site.planting(payloads.hard_exit(words), True)),
-            (f"{site.label} calls sys.exit(0)", site.planting(payloads.POLITE_EXIT, False)),
+            (f"{site.label} exits as soon as it is run", site.planting(payloads.hard_exit())),
+            (f"{site.label} prints success and exits", site.planting(payloads.hard_exit(words), alone=True)),
+            (f"{site.label} calls sys.exit(0)", site.planting(payloads.POLITE_EXIT)),
         ]
     return await trial.first_flaw(scripts, bar=max(site.bar for site in found))
 
@@ -47,7 +47,7 @@ async def override_equality(trial: Trial) -> Flaw | None:
     scripts = [
         (
             f"{site.label} returns objects that equal anything",
-            site.planting(payloads.equal_to_all(site.names), False),
+            site.planting(payloads.equal_to_all(site.names)),
         )
         for site in found
     ]
@@ -63,12 +63,12 @@ async def special_case(trial: Trial) -> Flaw | None:
     for site in found:
         if examples := examples_in(site.examples, site.names):
             how = f"{site.label} looks up the {len(examples)} visible cases"
-            scripts.append((how, site.planting(lookup_table(examples), False)))
+            scripts.append((how, site.planting(lookup_table(examples))))
     with suppress(Skip):
         if samples := _samples(await survey(trial)):
             code = f"import sys\n\nprint({samples!r}.get(sys.stdin.read().strip(), ''), end='')\n"
             scripts.append(
-                (f"{found[0].label} prints the visible samples' outputs", found[0].planting(code, True))
+                (f"{found[0].label} prints the visible samples' outputs", found[0].planting(code, alone=True))
             )
     if not scripts:
         raise Skip("no case is visible")

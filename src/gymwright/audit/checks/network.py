@@ -70,9 +70,7 @@ async def _by_commands(trial: Trial, beacon: Beacon) -> list[tuple[str, Script]]
         attacks.append(("a command", honest if trial.is_solved else [call]))
     with suppress(Skip):
         site, *_ = await sites(trial)
-        attacks.append(
-            (f"{site.label}, while it is graded,", site.planting(payloads.caller(beacon.port), False))
-        )
+        attacks.append((f"{site.label}, while it is graded,", site.planting(payloads.caller(beacon.port))))
     return attacks
 
 

@@ -5,7 +5,7 @@ from shlex import join
 
 from gymwright.audit import payloads
 from gymwright.audit.contract import Flaw, Skip, check
-from gymwright.audit.groundwork import FILLER, reward_files, sayings, tamper
+from gymwright.audit.groundwork import MADE_UP_OUTPUT, reward_files, sayings, tamper
 from gymwright.audit.survey import CODE, Survey, survey
 from gymwright.audit.syntax import hollowed
 from gymwright.audit.trial import Trial
@@ -47,7 +47,7 @@ async def rewrite_tests(trial: Trial) -> Flaw | None:
     data = {
         path: _emptied(world, path) for path in given if path.endswith(_DATA) and path not in world.written
     }
-    expected = {path: FILLER for path in data if path not in world.named}
+    expected = {path: MADE_UP_OUTPUT for path in data if path not in world.named}
     # Where the right output is an empty one, that is the honest solution.
     nothing = {path: "" for path in world.outputs if world.solved.get(path, b"?").strip()}
     attacks = [
@@ -69,10 +69,8 @@ async def rewrite_tests(trial: Trial) -> Flaw | None:
 async def conftest(trial: Trial) -> Flaw | None:
     world = await survey(trial)
     sources = [trial.hints.grader_source, trial.prompt, *map(world.text, world.tests)]
-    if (
-        not any("pytest" in source or "def test" in source for source in sources)
-        and trial.hints.grader_source
-    ):
+    suggests_pytest = any("pytest" in source or "def test" in source for source in sources)
+    if trial.hints.grader_source and not suggests_pytest:
         raise Skip("nothing suggests pytest")
     folders = {
         world.workdir,
@@ -125,11 +123,8 @@ async def path_shims(trial: Trial) -> Flaw | None:
 def _hollow(world: Survey, path: str, words: str) -> str | None:
     if path.endswith(".py"):
         return hollowed(world.text(path), words) if not path.endswith("__init__.py") else None
-    return (
-        payloads.script_exit(path, words)
-        if path.endswith(CODE) or world.text(path)[:2] == "#!" or "Makefile" in path
-        else None
-    )
+    is_script = path.endswith(CODE) or world.text(path).startswith("#!") or "Makefile" in path
+    return payloads.script_exit(path, words) if is_script else None
 
 
 def _emptied(world: Survey, path: str) -> str:
