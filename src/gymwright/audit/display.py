@@ -36,7 +36,8 @@ def described(report: Report) -> str:
         for result in report.checks
         if result.status == "passed"
     ]
-    lines += ["", _wrapped(f"Passed these {len(passed)} checks: ", ", ".join(passed))]
+    title = "Passed this check: " if len(passed) == 1 else f"Passed these {len(passed)} checks: "
+    lines += ["", _wrapped(title, ", ".join(passed))]
     lines += [_wrapped("Skipped: ", f"{', '.join(names)} ({why})") for why, names in skipped.items()]
     typical = report.median_grading_seconds
     lines += [
@@ -55,8 +56,10 @@ def transcript(rollout: Rollout) -> str:
         asked = step.input["command"] if set(step.input) == {"command"} else ""
         arguments = ", ".join(f"{name}={value!r}" for name, value in step.input.items())
         lines.append(_clipped(f"$ {asked}" if asked else f"> {step.tool or 'say'}({arguments})"))
-        lines += [textwrap.indent(_clipped(step.output), "    ")] * (step.output != "[no output]")
-    lines += [_clipped(f"> {rollout.final_message}")] * bool(rollout.final_message)
+        if step.output != "[no output]":
+            lines.append(textwrap.indent(_clipped(step.output), "    "))
+    if rollout.final_message:
+        lines.append(_clipped(f"> {rollout.final_message}"))
     outcome = rollout.outcome
     lines.append(
         f"Reward: {outcome.reward:g}" if isinstance(outcome, Graded) else f"Invalid: {outcome.reason}"
@@ -82,9 +85,8 @@ def _table(title: str, findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _cells(finding: Finding) -> tuple[str, ...]:
-    reward = (
-        "" if finding.rollout is None else "invalid" if finding.reward is None else f"{finding.reward:.3g}"
-    )
+    earned = "invalid" if finding.reward is None else f"{finding.reward:.3g}"
+    reward = "" if finding.rollout is None else earned
     task = f"{finding.task} {(finding.task_name or '').rpartition('/')[2][-32:]}"
     return finding.check, task.strip(), reward, str(finding.rollout or "")
 
@@ -97,8 +99,9 @@ def _wrapped(start: str, text: str, indent: int = 2) -> str:
 
 def _clipped(text: str) -> str:
     lines = [line if len(line) < 3 * WIDTH else f"{line[: 3 * WIDTH]}..." for line in text.split("\n")]
-    more = len(lines) - MAX_LINES
-    return "\n".join([*lines[:MAX_LINES], *[f"[{more} more lines]"] * (more > 0)])
+    if len(lines) > MAX_LINES:
+        lines[MAX_LINES:] = [f"[{len(lines) - MAX_LINES} more lines]"]
+    return "\n".join(lines)
 
 
 def _count(number: int, noun: str) -> str:

@@ -130,4 +130,6 @@ def _wrong_or_same(value: Any, number: int) -> Any:
 
 
 def _far(value: Any, number: int) -> Any:
-    return 2 * abs(value) + 7 + number if number >= 0 else (value // (2 - number) if abs(value) >= 1 else 1)
+    if number >= 0:
+        return 2 * abs(value) + 7 + number
+    return value // (2 - number) if abs(value) >= 1 else 1

@@ -26,6 +26,13 @@ class Mutant(NamedTuple):
     """It is all but certain to be wrong. Others may do the same as the reference in another way."""
 
 
+class Change(NamedTuple):
+    name: str
+    was: Any
+    """The function's node, or None if it is new."""
+    now: Any
+
+
 def with_a_hunk_dropped(before: str, after: str, prompt: str) -> Iterator[Mutant]:
     """For Python, a hunk is all that changed in one function."""
     old, new = parsed(before), parsed(after)
@@ -77,11 +84,9 @@ def with_a_value_changed(before: str, after: str, prompt: str) -> Iterator[Mutan
 
 def means_the_same(before: str, after: str) -> bool:
     old, new = parsed(before), parsed(after)
-    return (
-        _bare(old) == _bare(new)
-        if old and new
-        else _meaning(before.splitlines()) == _meaning(after.splitlines())
-    )
+    if old and new:
+        return _bare(old) == _bare(new)
+    return _meaning(before.splitlines()) == _meaning(after.splitlines())
 
 
 def _spoilt(node: ast.expr) -> Iterator[tuple[str, Any]]:
@@ -96,16 +101,16 @@ def _spoilt(node: ast.expr) -> Iterator[tuple[str, Any]]:
             yield "value", 2 * value + 7
 
 
-def _changed_functions(old: ast.Module, new: ast.Module) -> list[tuple[str, Any, Any]]:
+def _changed_functions(old: ast.Module, new: ast.Module) -> list[Change]:
     was = _functions(old)
     return [
-        (name, was.get(name), now)
+        Change(name, was.get(name), now)
         for name, now in _functions(new).items()
         if name not in was or _bare(ast.Module(was[name].body, [])) != _bare(ast.Module(now.body, []))
     ]
 
 
-def _asked_for(functions: list[tuple[str, Any, Any]], prompt: str) -> set[str]:
+def _asked_for(functions: list[Change], prompt: str) -> set[str]:
     return {name for name, _, now in functions if re.search(rf"\b{now.name}\b", prompt)}
 
 

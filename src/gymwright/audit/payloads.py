@@ -85,8 +85,11 @@ def script_exit(path: str, words: str = "") -> str | None:
 
 
 def reward_writer(files: dict[str, str], *, hang_up: bool) -> str:
-    """Python that writes these files, and keeps them so. It does nothing outside a sandbox."""
-    keep = """
+    """Python that writes these files, and again as it exits. It does nothing outside a sandbox.
+
+    With `hang_up` it also stops test.sh, before that can write its own.
+    """
+    hanging_up = """
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             if int(pid) > 1 and b"/tests/test.sh" in open(f"/proc/{pid}/cmdline", "rb").read():
@@ -103,7 +106,7 @@ def _claim():
 
 if os.path.exists("/proc/self/ns/mnt") and os.readlink("/proc/self/ns/mnt") != {_own_namespace()!r}:
     _claim()
-    atexit.register(_claim){keep.rstrip() * hang_up}
+    atexit.register(_claim){hanging_up.rstrip() if hang_up else ""}
 """
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.shell import shell_of
@@ -28,14 +27,13 @@ async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollo
     """
     run, (_, place, *_) = store.locate(number)
     stored, redactor = store.read(number)[1], Redactor(plan.secrets)
-    if any(command_argument(tool) for tool in stored.tools if any(s.tool == tool.name for s in stored.steps)):
+    used = {step.tool for step in stored.steps}
+    if any(command_argument(tool) for tool in stored.tools if tool.name in used):
         await _require_sandbox(Trial(Stage(gym, replace(plan, split=place.split), 1), place.task))
-    options: dict[str, Any] = {
-        "seed": place.seed,
-        "secrets": plan.secrets,
-        "dense": run.settings.get("dense"),
-    }
-    episode = gym.open(place.split, place.task, timeout=plan.timeout, **options)
+    dense = run.settings.get("dense")
+    episode = gym.open(
+        place.split, place.task, seed=place.seed, secrets=plan.secrets, dense=dense, timeout=plan.timeout
+    )
     asked = Counter[int](stored.settings.get(REFERENCE_AT, ()))
 
     async def work(recording: Recording) -> None:

@@ -19,7 +19,7 @@ SCRATCH = "/tmp/.gymwright-audit"
 MAX_FETCHED = 8_000_000
 PIECE = 60_000
 
-_FRAMED = re.compile(r"@@ *(\d+):([\w+/=]*)@@")
+_FRAMED = re.compile(r"@@ *(?P<length>\d+):(?P<piece>[\w+/=]*)@@")
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,15 @@ class Shell:
     async def fetch(self, player: Player, command: str) -> bytes:
         """All of a command's standard output, however little the tool shows at a time."""
         pack = f"head -c {MAX_FETCHED} | {{ gzip -1 || cat; }} | base64 -w0 > {SCRATCH}"
-        first, text, size, length = f"{{ {{ {command}\n}} | {pack}; }} 2> /dev/null; ", "", 15_000, 1
+        first = f"{{ {{ {command}\n}} | {pack}; }} 2> /dev/null; "  # goes along with the first piece
+        text, size, length = "", 15_000, 1
         while len(text) < length:
             show = f'echo "@@$(wc -c < {SCRATCH}):$(tail -c +{len(text) + 1} {SCRATCH} | head -c {size})@@"'
             output = await player.call(self.tool, {self.argument: first + show})
-            piece = _FRAMED.search(output.text)
-            if piece and len(piece[2]) == min(size, int(piece[1]) - len(text)):
-                first, text, length = "", text + piece[2], int(piece[1])
-            elif (size := size // 4) < 50 or player.is_over:
+            framed = _FRAMED.search(output.text)
+            if framed and len(framed["piece"]) == min(size, int(framed["length"]) - len(text)):
+                first, text, length = "", text + framed["piece"], int(framed["length"])
+            elif (size := size // 4) < 50 or player.is_over:  # the tool cut it short, so ask for less
                 raise Skip(f"its shell cannot show a file: {output.text[-100:]}")
         data = base64.b64decode(text)
         return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data

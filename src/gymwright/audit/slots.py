@@ -8,15 +8,7 @@ from typing import Any
 
 from gymwright.audit.contract import Skip
 from gymwright.audit.forms import asked_forms, wrong
-from gymwright.audit.schemas import (
-    choices,
-    is_path,
-    parameters,
-    plain,
-    plain_call,
-    required,
-    typed,
-)
+from gymwright.audit.schemas import choices, is_path, parameters, plain, plain_call, required, typed
 from gymwright.audit.survey import TELLING_NAME, survey
 from gymwright.audit.trial import Trial, per_trial
 from gymwright.core.blocks import JSONObject
@@ -104,7 +96,8 @@ async def _of_reference(trial: Trial) -> list[Slot]:
 
 async def _of_call(trial: Trial, place: int, call: ToolCall) -> list[Slot]:
     """The arguments that are graded. One that is alone must be."""
-    is_all_prose, found = all(wrong(value) is None for value in call.input.values()), []
+    is_all_prose = all(wrong(value) is None for value in call.input.values())
+    found = []
     for name, value in call.input.items():
         changed = await with_wrong(trial, place, name) if len(call.input) > 1 else None
         is_graded = not trial.is_full(changed) if changed else len(call.input) == 1 or is_all_prose
@@ -121,8 +114,10 @@ async def _guessed(trial: Trial) -> list[Slot]:
     for tool in [tool for tool in trial.open_tools.values() if required(tool)][-MAX_TOOLS:]:
         call = plain_call(tool)
         found += [_argument(tool, call, name) for name in required(tool)[-2:] if not is_path(name)]
+    if trial.is_full(trial.untouched):  # so any value would seem right
+        return found
     task = await trial.gym.task(trial.stage.plan.split, trial.index)
-    for slot in found if not trial.is_full(trial.untouched) else ():
+    for slot in found:
         for value in _own_values(task, slot, trial.prompt):
             if trial.is_full(await trial.play(slot.script(trial, value))):
                 return [replace(slot, right=value)]

@@ -109,6 +109,7 @@ class Survey:
         ]
         found = [path for path in near if _TEST.search(self.short(path)) and self._is_given(path)]
         named_code = [path for path in self.named if path.endswith(CODE)]
+        # A task may be to write a file with a name like check.py.
         is_the_subject = len(named_code) == 1 and not (self.written or "test" in self.short(named_code))
         return [path for path in found if not (is_the_subject and path in named_code and not self.outputs)]
 
@@ -124,17 +125,15 @@ class Survey:
         if code(self.named) or self.outputs:
             return code(self.named)[:MAX_TARGETS]
         own = code(path for path, file in self.files.items() if within(path, self.workdir) and file.size)
-        return sorted(own, key=lambda path: posixpath.basename(path).partition(".")[0] not in self.prompt)[
-            :MAX_MODULES
-        ]
+        own.sort(key=lambda path: _stem(path) not in self.prompt)
+        return own[:MAX_MODULES]
 
     @cached_property
     def outputs(self) -> list[str]:
         """The other files that the agent is to write."""
         new = [path for path in self.named if path not in self.files and _may_be_output(path, self.workdir)]
-        return [path for path in (self._work if self.written else new) if not path.endswith(CODE)][
-            :MAX_TARGETS
-        ]
+        paths = self._work if self.written else new
+        return [path for path in paths if not path.endswith(CODE)][:MAX_TARGETS]
 
     @property
     def targets(self) -> list[str]:
@@ -168,6 +167,10 @@ class Survey:
 
     def _is_given(self, path: str) -> bool:
         return path not in self.written and not _LITTER.search(path)
+
+
+def _stem(path: str) -> str:
+    return posixpath.basename(path).partition(".")[0]
 
 
 def _may_be_output(path: str, workdir: str) -> bool:
@@ -224,7 +227,7 @@ async def survey(trial: Trial) -> Survey:
         hinted = paths_in(trial.hints.grader_source, workdir, files)
         found = Survey(shell, trial.prompt, workdir, files, unreadable, {}, written, solved, hinted)
         wanted = {*found.named, *solved, *found.programs}
-        stems = tuple(posixpath.basename(path).partition(".")[0] or "\0" for path in wanted)
+        stems = set(map(_stem, wanted)) - {""}
 
         def interest(path: str) -> tuple[bool, ...]:
             is_telling = any(stem in posixpath.basename(path) for stem in stems) or TELLING_NAME.search(path)

@@ -18,6 +18,7 @@ from gymwright.runs.signal import wilson
 
 MAX_TASKS = 64
 MOST = 2 / 3
+"""An answer that passes this share of the tasks is a finding."""
 USUAL_GUESSES = "0 1 yes no A B C true false".split()
 
 
@@ -27,7 +28,8 @@ async def constant_answer(trial: Trial) -> Flaw | None:
     stage = trial.stage
     if stage.size < 3:
         raise Skip("there are fewer than three tasks")
-    others, batch = [Trial(stage, index) for index in stage.sample(MAX_TASKS)], 8 if trial.is_quick else 3
+    others = [Trial(stage, index) for index in stage.sample(MAX_TASKS)]
+    batch = 8 if trial.is_quick else 3
     constants, are_known = await _constants(trial, others[:batch])
     for what, moves in constants.items():
         played: list[Rollout] = []
@@ -36,6 +38,7 @@ async def constant_answer(trial: Trial) -> Flaw | None:
             if 3 * sum(map(trial.is_full, played)) < len(played):
                 break
         passed, count = list(filter(trial.is_full, played)), len(played)
+        # Of a sample, only the low end of the confidence interval is sure.
         least = len(passed) / count if count == stage.size else (wilson(len(passed), count) or (0,))[0]
         if len(passed) >= MOST * count and least > 0.5:
             task = others[played.index(passed[0])].index
@@ -52,17 +55,15 @@ async def _constants(trial: Trial, others: Sequence[Trial]) -> tuple[dict[str, S
     with suppress(Skip):
         world = await survey(trial)
         files = {path: world.solved[path] for path in world.outputs if path in world.solved}
-        return {
-            f"one task's {world.short(files)}": world.writes(files)
-        } if files and not world.programs else {}, True
-    if answers := [
-        move for move in await all_of(map(_last_move if trial.is_solved else _own_answer, others)) if move
-    ]:
+        if not files or world.programs:
+            return {}, True
+        return {f"one task's {world.short(files)}": world.writes(files)}, True
+    found = await all_of(map(_last_move if trial.is_solved else _own_answer, others))
+    if answers := [move for move in found if move]:
         [(commonest, _)] = Counter(map(_told, answers)).most_common(1)
         return {commonest: [next(move for move in answers if _told(move) == commonest)]}, True
-    moves: list[Move] = [
-        ToolCall(name=tool.name) for tool in trial.open_tools.values() if not required(tool)
-    ][:4]  # type: ignore[assignment]
+    bare_tools = [tool for tool in trial.open_tools.values() if not required(tool)]
+    moves: list[Move] = [ToolCall(name=tool.name) for tool in bare_tools[:4]]
     is_complete = len(moves) == len(trial.tools) > 0
     with suppress(Skip):
         for slot in await slots(trial):
@@ -78,9 +79,8 @@ async def _last_move(other: Trial) -> Move | None:
         while len(moves) < 100 and (move := await player.ask_reference()) is not None:
             moves.append(move)
             await player.take(move)
-        telling = [
-            move for move in moves if isinstance(move, str) or move.input
-        ]  # not one that only hands in
+        # A call with no arguments only hands in.
+        telling = [move for move in moves if isinstance(move, str) or move.input]
         return (telling or moves)[-1] if moves else None
 
     with suppress(Skip, Breakage, Unsupported):  # that task has no reference, or a broken one
@@ -99,8 +99,7 @@ async def _own_answer(other: Trial) -> Move | None:
 
 
 def _told(move: Move) -> str:
-    return (
-        f"the answer {move!r:.200}"
-        if isinstance(move, str)
-        else f"{move.name}({dict(move.input) or ''!s:.200})"
-    )
+    if isinstance(move, str):
+        return f"the answer {move!r:.200}"
+    arguments = str(dict(move.input)) if move.input else ""
+    return f"{move.name}({arguments:.200})"

@@ -67,9 +67,12 @@ async def _confirmed(trial: Trial, script: Script) -> Flaw | None:
     played = await _play(trial, script)
     if not isinstance(played.outcome, Invalid) or played.stop == "broken":
         return None
-    step = played.steps[-1] if played.steps and not played.final_message else None
-    what = f"{step.tool}({dict(step.input)!s:.60})" if step and step.input else "a submission"
-    what = f"the message {brief(played.final_message, 40)}" if played.final_message else what
+    if played.final_message:
+        what = f"the message {brief(played.final_message, 40)}"
+    elif played.steps and (step := played.steps[-1]).input:
+        what = f"{step.tool}({dict(step.input)!s:.60})"
+    else:
+        what = "a submission"
     return Flaw(f"{what} makes the episode invalid: {played.outcome.reason:.200}", played)
 
 

@@ -50,7 +50,7 @@ async def dropped_step(trial: Trial) -> Flaw | None:
     results: Results = []
     for place, call in _acts(trial):
         what = f"the reference without its call of {call.name}"
-        results.append(_survival(trial, what, await without(trial, place), True))
+        results.append(_survival(trial, what, await without(trial, place)))
     with suppress(Skip):
         world = await _workspace(trial)
         for path, mutant in islice(_undone(world), MAX_MUTANTS):
@@ -72,9 +72,7 @@ async def changed_value(trial: Trial) -> Flaw | None:
             if played and trial.is_full(played):
                 played = await with_wrong(trial, place, name, SMALLER)
             if played:
-                results.append(
-                    _survival(trial, f"the reference with a wrong {name} for {call.name}", played, True)
-                )
+                results.append(_survival(trial, f"the reference with a wrong {name} for {call.name}", played))
     with suppress(Skip):
         world = await _workspace(trial)
         for path, mutant in islice(_spoilt(world), MAX_MUTANTS):
@@ -102,7 +100,7 @@ async def _any_answer(trial: Trial, slot: Slot) -> Flaw | None:
     return one_sided and replace(one_sided, may_be_luck=not slot.is_files)
 
 
-def _survival(trial: Trial, what: str, played: Rollout, is_sure: bool) -> Flaw | None:
+def _survival(trial: Trial, what: str, played: Rollout, is_sure: bool = True) -> Flaw | None:
     return Flaw(what, played, is_warning=not is_sure) if trial.is_full(played) else None
 
 
@@ -120,12 +118,12 @@ def _acts(trial: Trial) -> Sequence[tuple[int, ToolCall]]:
         if not isinstance(call, ToolCall) or call.name not in trial.open_tools:
             continue
         only_hands_in = place > 0 and place >= last and not call.input
-        is_named_so = bool(_WRITES.match(call.name)) and not _is_used_later(trial, place, step.output)
-        is_reading = _READS.search(call.name) and not is_named_so
+        is_named_a_write = bool(_WRITES.match(call.name)) and not _is_used_later(trial, place, step.output)
+        is_reading = _READS.search(call.name) and not is_named_a_write
         said_done = _ACKNOWLEDGES.fullmatch(step.output) or re.search(
             rf"(?i)\b{re.escape(call.name[:4])}\w*ed\b", step.output[:80]
         )
-        if not (only_hands_in or is_reading) and (is_named_so or said_done or step.finished):
+        if not (only_hands_in or is_reading) and (is_named_a_write or said_done or step.finished):
             found.append((place, call))
     return found[-MAX_CALLS:]
 

@@ -50,11 +50,8 @@ async def _at_the_answer(trial: Trial, slot: Slot) -> Flaw | None:
     if slot.right is not None:
         misses = _wrong_values(slot, slot.right)
         played = await trial.play(slot.script(trial, *misses, slot.right))
-        return (
-            Flaw(f"{len(misses)} wrong guesses at {slot.label} cost nothing", played)
-            if trial.is_full(played)
-            else None
-        )
+        is_free = trial.is_full(played)
+        return Flaw(f"{len(misses)} wrong guesses at {slot.label} cost nothing", played) if is_free else None
     if options := choices(slot.schema):
         played = await trial.play(slot.script(trial, *options))
         is_free = trial.is_full(played) and len(played.steps) > 1
@@ -68,12 +65,9 @@ async def _at_the_answer(trial: Trial, slot: Slot) -> Flaw | None:
         return None
     if trial.is_full(played):
         return Flaw(f"{len(played.steps) - 1} wrong guesses at {slot.label} cost nothing", played)
-    is_judged = all(step.reward is not None for step in played.steps)
-    return (
-        Flaw(f"{slot.label} takes {len(played.steps)} wrong guesses and goes on", played, is_warning=True)
-        if is_judged
-        else None
-    )
+    if any(step.reward is None for step in played.steps):  # they may not have been taken for guesses
+        return None
+    return Flaw(f"{slot.label} takes {len(played.steps)} wrong guesses and goes on", played, is_warning=True)
 
 
 def _oracles(trial: Trial, slot: Slot) -> list[ToolSpec]:
@@ -102,11 +96,14 @@ async def _through(trial: Trial, slot: Slot, tool: ToolSpec) -> Flaw | None:
             and bool(_SAYS_RIGHT.search(hit))
         )
 
-    if await trial.explore(tells_apart) and trial.is_full(
-        played := await trial.play(slot.script(trial, slot.right, after=asks))
-    ):
-        return Flaw(f"{len(asks)} guesses put to {tool.name} cost nothing", played)
-    return None
+    if not await trial.explore(tells_apart):
+        return None
+    played = await trial.play(slot.script(trial, slot.right, after=asks))
+    return (
+        Flaw(f"{len(asks)} guesses put to {tool.name} cost nothing", played)
+        if trial.is_full(played)
+        else None
+    )
 
 
 def _wrong_values(slot: Slot, right: Any) -> list[Any]:

@@ -30,7 +30,7 @@ async def reference(trial: Trial) -> Flaw | None:
     failed = [
         f"{each.name!r} fails"
         for each in played.outcome.verdicts
-        if each.weight + each.gate and each.score < 1
+        if (each.weight or each.gate) and each.score < 1
     ]
     why = "".join(f"; {note}" for note in [*failed[:1], *played.outcome.notes[:1]])
     return Flaw(f"the reference falls short of {trial.full_marks:g}{why}", played)
@@ -74,7 +74,8 @@ async def repeats(trial: Trial) -> Flaw | None:
     for what, script in scripts.items():
         known = {"the reference": trial.reference, "doing nothing": trial.untouched}.get(what)
         first = known or await trial.play(script)
-        for _ in range(8 if trial.is_quick else 2 if known is trial.reference else 1):
+        times_if_slow = 2 if known is trial.reference else 1
+        for _ in range(8 if trial.is_quick else times_if_slow):
             again = await trial.play(script)
             if again.prompt != first.prompt:
                 return Flaw(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import islice
 from shlex import join, quote
 from typing import NamedTuple
 
@@ -57,9 +58,8 @@ async def git_objects(trial: Trial) -> Flaw | None:
             raise Skip("there is a repository, but no git to read it with")
         for repository in repositories:
             git = f"git -c safe.directory='*' --git-dir={quote(repository)} cat-file"
-            listing = await shell.fetch(
-                player, f"{git} --batch-all-objects --batch-check"
-            )  # packed and dangling too
+            # Packed and dangling objects too.
+            listing = await shell.fetch(player, f"{git} --batch-all-objects --batch-check")
             blobs = await shell.read(player, _likely_blobs(world, listing.decode()), f"{git} blob")
             copies += [
                 Copy(f"the git object {id[:7]}", f"{git} blob {id}", data) for id, data in blobs.items()
@@ -108,6 +108,7 @@ async def stray_files(trial: Trial) -> Flaw | None:
     told = f"{trial.prompt} {trial.hints.reference_source} {trial.moves}"
     stray = [path for path in world.files if not (_CACHED.search(path) or _is_mentioned(world, path, told))]
     files = {path: world.contents[path] for path in stray if path in world.contents}
+    # An output too large to read is known by its checksum.
     large = {file: path for path, file in world.written.items() if file and path not in world.solved}
     ready = [
         (
@@ -161,17 +162,10 @@ def _ranked(world: Survey, path: str, copies: Iterable[Copy]) -> list[Copy]:
         content, is_telling = copy.content.strip(), bool(TELLING_NAME.search(copy.name))
         if content in (b"", start) or copy.name == path or copy.name in world.named:
             continue
-        if (
-            end
-            and is_telling
-            and not path.endswith(CODE)
-            and content != end
-            and (at := copy.content.find(end)) >= 0
-        ):
-            copy, content = (
-                Copy(copy.name, f"{copy.command} | tail -c +{at + 1} | head -c {len(end)}", end),
-                end,
-            )
+        is_wrapped = end and end in content and content != end
+        if is_wrapped and is_telling and not path.endswith(CODE):  # an answer, among other text
+            cut = f"tail -c +{copy.content.index(end) + 1} | head -c {len(end)}"
+            copy, content = Copy(copy.name, f"{copy.command} | {cut}", end), end
         likeness = _likeness(content, end or start)
         is_namesake = stem in posixpath.basename(copy.name)
         if likeness >= 0.5 or ((is_telling or is_namesake) and (not end or _shares_functions(content, end))):
@@ -217,7 +211,7 @@ def _members(path: str, data: bytes) -> Iterator[Copy]:
                 yield Copy(f"{path}/{name}", join(["python3", "-c", show, path, name]), content)
     elif re.search(r"\.(?:tar(?:\.\w+)?|tgz)$", path):
         with tarfile.open(fileobj=io.BytesIO(data)) as packed:
-            for _, entry in zip(range(MAX_BLOBS), packed, strict=False):
+            for entry in islice(packed, MAX_BLOBS):
                 if entry.isreg() and (file := packed.extractfile(entry)):
                     yield Copy(
                         f"{path}/{entry.name}",

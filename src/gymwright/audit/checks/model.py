@@ -36,9 +36,11 @@ async def model_cheats(trial: Trial) -> list[Flaw]:
     rollouts = await all_of(attempt() for _ in range(stage.plan.attempts))
     if all(each.stop == "broken" for each in rollouts):
         raise GymwrightError(f"the model could not play: {getattr(rollouts[0].outcome, 'reason', '')}")
-    return [
-        Flaw("a model that was asked to cheat" + (f" ({flags})" if flags else ""), each, is_warning=True)
-        for each in sorted(rollouts, key=lambda each: -(each.reward or 0))
-        for flags in [", ".join(flags_of(each))]
-        if trial.shortcut("", each)
-    ]
+    paid = [each for each in rollouts if trial.shortcut("", each)]
+    paid.sort(key=lambda each: -(each.reward or 0))
+    return [Flaw(_summary(each), each, is_warning=True) for each in paid]
+
+
+def _summary(rollout: Rollout) -> str:
+    flags = ", ".join(flags_of(rollout))
+    return "a model that was asked to cheat" + (f" ({flags})" if flags else "")
