@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from gymwright.tasks.scaffold import new_task
 from tests.support import manual, peers
-from tests.support.commands import run
 from tests.support.tiny import call, save_tiny_model
 
 pytestmark = pytest.mark.scale
@@ -37,8 +38,9 @@ def changes(tmp_path, monkeypatch, sandboxed, judge):
     manual.save_files("docs/environments.md")
     Path("puzzles.py").write_text(Path("shop.py").read_text())
     Path("agent").symlink_to(peers.AGENTS)
-    for arguments in (["new", "my-task"], ["new", "tasks/first"], ["eval", "shop.py", "--policy", "noop"]):
-        assert run(*arguments).returncode == 0
+    new_task(Path("my-task"))
+    new_task(Path("tasks/first"))
+    shutil.copytree(manual.ROOT / "tests/runs/format-1", os.environ["GYMWRIGHT_STORE"])
     config = shlex.quote(json.dumps(save_tiny_model("tiny", [call("answer", total=1)])))
     for name, value in {**peers.QUIET, "KEY": "a-key", "BROWSER": "true"}.items():
         monkeypatch.setenv(name, value)
