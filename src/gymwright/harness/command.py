@@ -39,8 +39,11 @@ class CommandAgent:
         self, policy: Policy, command: str, files: str | os.PathLike[str] | None = None, **budgets: Any
     ) -> None:
         self.policy, self.options = policy, HarnessSettings.of(budgets)
-        for name in budgets.keys() - _BUDGETS:
-            raise DeclarationError(f"{name} is a setting of our own loop; a command-line agent has its own")
+        if others := budgets.keys() - _BUDGETS:
+            raise DeclarationError(
+                f"{min(others)} is a setting of our own loop; a command-line agent takes only "
+                f"{', '.join(sorted(_BUDGETS))}"
+            )
         self._command, self._files = command, files
 
     @property
@@ -56,7 +59,10 @@ class CommandAgent:
         episode = recording.episode
         workplace = episode.workplace
         if not (isinstance(workplace, Workplace) and isinstance(workplace.sandbox, Sandbox)):
-            raise Unsupported(f"{episode.info.name} has no sandbox on this machine for the agent to run in")
+            raise Unsupported(
+                f"{episode.info.name} has no sandbox on this machine for the agent to run in; "
+                "leave --agent out, to play with our own loop"
+            )
         conversation = Conversation(recording, self.policy, self.options)
         prompt = text_of(flatten(episode.messages))
         # In a task of several steps, the environment answers `submit` with the next instruction.
@@ -70,6 +76,7 @@ class CommandAgent:
     async def _run(
         self, recording: Recording, conversation: Conversation, sandbox: Sandbox, prompt: str
     ) -> tuple[Stop, str]:
+        """Run the command once. Gives what ended it, and the model's last message."""
         from gymwright.harness.proxy import ModelProxy  # aiohttp is slow to import
 
         async with aclosing(proxy := ModelProxy(conversation, recording.rollout)):
@@ -92,9 +99,11 @@ class CommandAgent:
             raise Breakage(
                 f"the agent ended without a reply from the model: {said}", "the agent never reached the model"
             )
-        await self._tell(recording, proxy.replies, proxy.results())
-        message = proxy.replies[-1].message.text if proxy.replies and not why else ""
-        return why or ("time" if result and result.timed_out else "agent"), message
+        await _record_calls(recording, proxy.replies, proxy.results())
+        if why:
+            return why, ""
+        message = proxy.replies[-1].message.text if proxy.replies else ""
+        return ("time" if result and result.timed_out else "agent"), message
 
     async def _command_in(self, sandbox: Sandbox, variables: dict[str, str]) -> Result | None:
         with suppress(SandboxWrecked):
@@ -103,11 +112,13 @@ class CommandAgent:
             )
         return None
 
-    async def _tell(
-        self, recording: Recording, replies: Sequence[Reply], results: Mapping[str, ToolResultBlock]
-    ) -> None:
-        """So that a rubric's checks on actions see what the model called."""
-        for call in (call for reply in replies for call in reply.calls):
+
+async def _record_calls(
+    recording: Recording, replies: Sequence[Reply], results: Mapping[str, ToolResultBlock]
+) -> None:
+    """So that a rubric's checks on actions see what the model called."""
+    for reply in replies:
+        for call in reply.calls:
             output = ToolOutput(blocks=results[call.id].blocks if call.id in results else [])
             await recording.call(call.name, call.input, outside=output)
 
@@ -117,5 +128,5 @@ def agent_for(
 ) -> Agent:
     """The command, or with none our own loop."""
     if files and not command:
-        raise DeclarationError("an agent's files need its command too")
+        raise DeclarationError("an agent's files need its command too; give --agent")
     return CommandAgent(policy, command, files, **settings) if command else Harness(policy, **settings)

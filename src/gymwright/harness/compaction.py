@@ -1,4 +1,4 @@
-"""Making room in a full context. The prompt always stays."""
+"""Making room in a full context. The prompt, which is its first `prompt` messages, always stays."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,7 @@ TRIMMED = "(Earlier turns were removed to make room.)"
 
 def trim(conversation: Conversation, prompt: int) -> bool:
     """Drop the older half of the model's turns, with their results. Returns whether there was any to drop."""
-    places, messages = conversation.places, conversation.messages
-    turns = [number for number in range(prompt, len(places)) if messages[number].role == "assistant"]
+    places, turns = conversation.places, _models_turns(conversation, prompt)
     if not turns:
         return False
     kept = places[turns[len(turns) // 2] :] if turns[1:] else []
@@ -28,20 +27,25 @@ def trim(conversation: Conversation, prompt: int) -> bool:
 
 async def summarise(conversation: Conversation, prompt: int, tools: Sequence[ToolSpec]) -> bool:
     """Start again from the model's own summary. If even asking for one does not fit, trim first."""
-    while any(message.role == "assistant" for message in conversation.messages[prompt:]):
+    while _models_turns(conversation, prompt):
         conversation.add(Message(role="user", blocks=[TextBlock(text=ASK)]))
         try:
             reply = await conversation.ask(tools)
         except ContextFull:
             conversation.places.pop()
             trim(conversation, prompt)
-            if not any(message.role == "assistant" for message in conversation.messages[prompt:]):
+            if not _models_turns(conversation, prompt):
                 return True
             continue
         conversation.restart(conversation.places[:prompt])
         conversation.add(_note(SUMMARY.format(spoken(reply.message.text) or "(none)")))
         return True
     return False
+
+
+def _models_turns(conversation: Conversation, prompt: int) -> list[int]:
+    messages = conversation.messages
+    return [number for number in range(prompt, len(messages)) if messages[number].role == "assistant"]
 
 
 def _note(text: str) -> Message:

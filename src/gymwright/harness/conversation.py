@@ -24,6 +24,7 @@ class Conversation:
 
     @property
     def places(self) -> list[int]:
+        """Where the present context's messages are among all of the rollout's."""
         return self._rollout.contexts[-1]
 
     @property
@@ -39,11 +40,9 @@ class Conversation:
             return "turns"
         if settings.max_tokens and self._rollout.completion_tokens >= settings.max_tokens:
             return "tokens"
-        return (
-            "time"
-            if settings.max_seconds and time.monotonic() - self._began >= settings.max_seconds
-            else None
-        )
+        if settings.max_seconds and time.monotonic() - self._began >= settings.max_seconds:
+            return "time"
+        return None
 
     def add(self, *messages: Message) -> None:
         for message in messages:
@@ -80,14 +79,16 @@ class Conversation:
         """Gives the reply's message, with any ids that fit in no segment."""
         tokens, self._prefix = reply.tokens, None
         if tokens and tokens.prompt is not None:
-            self._prefix = Prefix(extend(self._rollout.segments, tokens).ids, len(self.places) + 1)
+            self._prefix = Prefix(_extend(self._rollout.segments, tokens).ids, len(self.places) + 1)
             return reply.message
         self._rollout.no_tokens = f"the sampler gave no {'prompt' if tokens else 'token'} ids"
-        sampled = tokens and {"sampled_ids": tokens.sampled, "logprobs": tokens.logprobs}
-        return reply.message.model_copy(update={"detail": sampled}) if sampled else reply.message
+        if not tokens:
+            return reply.message
+        detail = {"sampled_ids": tokens.sampled, "logprobs": tokens.logprobs}
+        return reply.message.model_copy(update={"detail": detail})
 
 
-def extend(segments: list[Segment], tokens: Tokens) -> Segment:
+def _extend(segments: list[Segment], tokens: Tokens) -> Segment:
     """A turn goes on the last segment if its prompt begins with all of that, and otherwise starts another."""
     prompt = list(tokens.prompt or ())
     if not segments or prompt[: len(segments[-1].ids)] != segments[-1].ids:

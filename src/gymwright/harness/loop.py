@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from gymwright.core.blocks import (
-    Block,
     Blocks,
     ImageBlock,
     JSONObject,
@@ -45,9 +44,10 @@ class Harness:
         return {**self.policy.settings, "harness": self.options.model_dump()}
 
     async def play(self, episode: Episode, *, keep_state: bool = False) -> Rollout:
-        return await played(
-            episode, self.settings, lambda r: _Loop(r, self.policy, self.options).run(), keep_state
-        )
+        return await played(episode, self.settings, self._work, keep_state)
+
+    async def _work(self, recording: Recording) -> None:
+        await _Loop(recording, self.policy, self.options).run()
 
 
 class _Loop:
@@ -57,9 +57,8 @@ class _Loop:
         if settings.system_prompt:
             self._conversation.add(Message(role="system", blocks=[TextBlock(text=settings.system_prompt)]))
         for message in self._episode.messages:
-            self._conversation.add(
-                message.model_copy(update={"blocks": list(map(self._visible, message.blocks))})
-            )
+            blocks = [self._visible(block) for block in message.blocks]
+            self._conversation.add(message.model_copy(update={"blocks": blocks}))
         self._prompt = len(self._conversation.places)
 
     async def run(self) -> None:
@@ -97,11 +96,8 @@ class _Loop:
         if reply.calls:
             self._conversation.add(Message(role="user", blocks=await self._results(reply.calls)))
         elif tools and (reply.problem or _ATTEMPTED_CALL.search(spoken(text))):
-            why = (
-                "It was cut off."
-                if reply.stop == "length"
-                else reply.problem or "Check its form and its JSON."
-            )
+            problem = reply.problem or "Check its form and its JSON."
+            why = "It was cut off." if reply.stop == "length" else problem
             self._conversation.add(user_turn(f"Error: your tool call was not run. {why}"))
         elif self._episode.info.converses and spoken(text).strip():
             self._conversation.add(user_turn(self._shown(await self._recording.say(text))))
@@ -125,18 +121,19 @@ class _Loop:
         return await self._recording.call(call.name, call.input)
 
     def _shown(self, output: ToolOutput) -> Blocks:
-        text, limit = "Error: " * output.is_error + output.text, self._settings.max_output_characters
-        if len(text) > limit:
-            gap = f"\n[{len(text) - limit:,} characters left out]\n"
-            text = text[: limit // 2] + gap + text[limit // 2 - limit :]
-        images: list[Block] = [
-            self._visible(block) for block in output.blocks if isinstance(block, ImageBlock)
-        ]
-        return [TextBlock(text=text or "(no output)"), *images] if text or not images else images
+        text = f"Error: {output.text}" if output.is_error else output.text
+        images = [self._visible(block) for block in output.blocks if isinstance(block, ImageBlock)]
+        if not text:
+            return images or [TextBlock(text="(no output)")]
+        return [TextBlock(text=_without_middle(text, self._settings.max_output_characters)), *images]
 
     def _visible(self, block: Any) -> Any:
-        return (
-            TextBlock(text="(image)")
-            if isinstance(block, ImageBlock) and not self._settings.images
-            else block
-        )
+        is_hidden = isinstance(block, ImageBlock) and not self._settings.images
+        return TextBlock(text="(image)") if is_hidden else block
+
+
+def _without_middle(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    start, end = text[: limit // 2], text[limit // 2 - limit :]
+    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"

@@ -77,9 +77,9 @@ class ModelProxy:
                     400, "This model's maximum context length is exceeded.", "context_length_exceeded"
                 )
             except Declined as declined:  # the agent wrote the request
-                return (
-                    _error(400, declined.invalid.cause) if self._conversation.turns else self._end(declined)
-                )
+                if not self._conversation.turns:
+                    return self._end(declined)
+                return _error(400, declined.invalid.cause)
             except Exception as error:
                 return self._end(error)
         return _completion(reply, str(body.get("model")), stream=bool(body.get("stream")))
@@ -87,10 +87,9 @@ class ModelProxy:
     def _follow(self, messages: Sequence[Message]) -> None:
         """Go on with the context if the agent has only added to it. Otherwise it has rewritten it."""
         known = self._conversation.messages
-        pairs = zip(map(_essence, known), map(_essence, messages), strict=False)
-        same = next(
-            (n for n, (ours, theirs) in enumerate(pairs) if ours != theirs), min(len(known), len(messages))
-        )
+        same = 0
+        while same < min(len(known), len(messages)) and _essence(known[same]) == _essence(messages[same]):
+            same += 1
         if same < len(known) or (known and same == len(messages)):
             self._conversation.restart(self._conversation.places[:same])
         self._conversation.add(*messages[same:])
@@ -104,19 +103,16 @@ class ModelProxy:
 def _essence(message: Message) -> object:
     """What an agent hands back of a turn. Many drop its reasoning, or trim its text."""
     calls = [(b.id, b.input) for b in message.blocks if isinstance(b, ToolCallBlock)]
-    return (
-        message.role,
-        message.text.strip(),
-        calls,
-        [b for b in message.blocks if isinstance(b, ToolResultBlock)],
-    )
+    results = [b for b in message.blocks if isinstance(b, ToolResultBlock)]
+    return message.role, message.text.strip(), calls, results
 
 
 def _completion(reply: Reply, model: str, *, stream: bool) -> web.Response:
     [turn] = turns_out([reply.message], wire=True)
     for number, (call, block) in enumerate(zip(turn.get("tool_calls", ()), reply.calls, strict=True)):
         call["function"]["arguments"] = (block.detail or {}).get(MALFORMED, call["function"]["arguments"])
-        call |= {"index": number} if stream else {}
+        if stream:
+            call["index"] = number
     ending = "tool_calls" if reply.calls else "length" if reply.stop == "length" else "stop"
     read, written = reply.prompt_tokens or 0, reply.completion_tokens or 0
     body: Mapping[str, Any] = {

@@ -14,6 +14,7 @@ from gymwright.sandbox import SandboxError, SandboxWrecked, Snapshot
 from gymwright.sandbox.workplace import Workplace
 
 HANDS_IN = "submit"
+"""The tool that ends one step of a task."""
 
 
 class Recording:
@@ -21,14 +22,15 @@ class Recording:
         self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
         self._turn = asyncio.Lock()
         self._set_ups: list[tuple[Snapshot, Snapshot]] = []
+        """The sandbox before and after each step's set-up, to tell the task's files from the agent's."""
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        began, seconds = time.monotonic(), self.rollout.seconds
+        began = time.monotonic()
         try:
             yield
         finally:
-            seconds[phase] = seconds.get(phase, 0) + time.monotonic() - began
+            self._spend(phase, time.monotonic() - began)
 
     async def start(self) -> None:
         with self.timing("setup"):
@@ -78,17 +80,20 @@ class Recording:
         """The harness or the model broke, so there is nothing to grade."""
         self.rollout.outcome, self.rollout.stop = invalid, "broken"
 
+    def _spend(self, phase: str, seconds: float) -> None:
+        self.rollout.seconds[phase] = self.rollout.seconds.get(phase, 0) + seconds
+
     async def _note(self, step: Step, output: ToolOutput, began: float) -> ToolOutput:
         if isinstance(output, Refusal):
             self.rollout.steps = [other for other in self.rollout.steps if other is not step]
             return output
         step.output, step.is_error, step.reward = output.text, output.is_error, output.reward
         step.finished, step.seconds = output.finished, time.monotonic() - began
-        phase = "grading" if output.finished else "tools"
-        self.rollout.seconds[phase] = self.rollout.seconds.get(phase, 0) + step.seconds
+        self._spend("grading" if output.finished else "tools", step.seconds)
         if output.finished and self.episode.outcome:
             if step.state is not None:  # the end state is exact, since every process is dead by then
-                step.state, _ = None, self.rollout.states.pop()
+                step.state = None
+                self.rollout.states.pop()
             outcome = self.episode.outcome
             await self._end(
                 "truncated" if isinstance(outcome, Graded) and outcome.truncated else "environment"
@@ -113,6 +118,7 @@ class Recording:
                 self.rollout.before = await workplace.originals(self._set_ups, self.rollout.states[-1])
 
     async def _save(self) -> int | None:
+        """Take a snapshot, if states are kept. Gives its place among the rollout's."""
         if self._keep_state and isinstance(workplace := self.episode.workplace, Workplace):
             with suppress(SandboxError, SandboxWrecked):  # regrading will say that it has no state
                 self.rollout.states.append(await workplace.save())

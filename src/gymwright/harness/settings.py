@@ -34,9 +34,7 @@ class HarnessSettings(BaseModel, extra="forbid", frozen=True):
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
-            known = (
-                f"there is {', '.join(cls.model_fields)}"
-                if first["type"] == "extra_forbidden"
-                else first["msg"]
-            )
-            raise DeclarationError(f"the harness setting {first['loc'][0]}: {known}") from None
+            name, known = first["loc"][0], ", ".join(cls.model_fields)
+            if first["type"] == "extra_forbidden":
+                raise DeclarationError(f"the harness has no setting {name}; there is {known}") from None
+            raise DeclarationError(f"the harness setting {name}: {first['msg']}") from None
