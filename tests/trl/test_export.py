@@ -95,4 +95,7 @@ async def test_with_nothing_to_export_it_says_why_and_writes_nothing(tmp_path):
         ]:
             with pytest.raises(GymwrightError, match=said):
                 export(store, store.run("last"), tmp_path / "out" / name, form, least)
-    assert not (tmp_path / "out").exists()
+        (tmp_path / "taken.jsonl").mkdir()
+        with pytest.raises(GymwrightError, match="give another --output"):
+            export(store, store.run("last"), tmp_path / "taken.jsonl")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["store", "taken.jsonl"]

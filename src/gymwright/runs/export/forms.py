@@ -61,8 +61,10 @@ def rollouts(one: Exported) -> Iterator[Record]:
 
 def chat(one: Exported) -> Iterator[Record]:
     """One for each context, up to the model's last turn in it."""
+    if one.row.reward is None:
+        return
     rollout, taught = one.rollout, set[int]()
-    for context in rollout.contexts if one.row.reward is not None else ():
+    for context in rollout.contexts:
         own = [n for n, place in enumerate(context) if rollout.messages[place].role == "assistant"]
         if own and context[own[-1]] not in taught:
             taught.update(context)
@@ -80,7 +82,9 @@ def _integer(digits: str) -> int | str:
 
 def tokens(one: Exported) -> Iterator[Record]:
     """One for each segment, in the fields that a TRL `rollout_func` returns."""
-    for number, segment in enumerate(one.rollout.segments if one.row.reward is not None else ()):
+    if one.row.reward is None:
+        return
+    for number, segment in enumerate(one.rollout.segments):
         start = segment.prompt_length
         yield one.heading | {
             "segment": number,

@@ -1,16 +1,16 @@
 """Writing a run's records to a file, which appears only when it is whole."""
 
 import json
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.core.errors import GymwrightError
 from gymwright.runs.export import forms
 from gymwright.runs.export.atif import atif
 from gymwright.runs.export.forms import Exported, Record
+from gymwright.runs.export.parquet import write_parquet
 from gymwright.runs.groups import groups_of
 from gymwright.runs.records import Run
 from gymwright.runs.signal import advantages
@@ -22,7 +22,6 @@ FORMS: dict[str, Callable[[Exported], Iterator[Record]]] = {
     "tokens": forms.tokens,
     "atif": atif,
 }
-BATCH = 256
 
 
 def export(
@@ -31,9 +30,10 @@ def export(
     """To `.jsonl` or `.parquet`; or for ATIF, to `.jsonl` or a new folder. Gives the number of records."""
     if form not in FORMS:
         raise GymwrightError(f"there is no form {form!r}; there is {', '.join(FORMS)}")
-    writers = {".jsonl": _lines} | ({"": _folder} if form == "atif" else {".parquet": _parquet})
+    writers = {".jsonl": _lines} | ({"": _folder} if form == "atif" else {".parquet": write_parquet})
     if not (write := writers.get(output.suffix.lower())):
-        raise GymwrightError(f"{form} is written to .jsonl or {'a folder' if form == 'atif' else '.parquet'}")
+        other = "a folder" if form == "atif" else ".parquet"
+        raise GymwrightError(f"cannot write {output}: {form} is written to .jsonl or {other}")
     if output.is_dir() and any(output.iterdir()):
         raise GymwrightError(f"{output} is a folder with files in it; give a new name")
     records = (record for one in _exported(store, run, min_reward) for record in FORMS[form](one))
@@ -41,15 +41,13 @@ def export(
         raise GymwrightError(
             f"run {run.id} has nothing to export as {form}: {_why_none(store, run, form, min_reward)}"
         )
-    partial = output.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        count = write(chain([first], records), partial)
-        partial.replace(output)
+        with TemporaryDirectory(".partial", ".", output.parent) as folder:
+            count = write(chain([first], records), draft := Path(folder, "draft"))
+            draft.replace(output)
     except OSError as error:
-        raise GymwrightError(f"cannot write {output}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.exists() and partial.unlink()  # type: ignore[func-returns-value]
+        raise GymwrightError(f"cannot write {output}: {error.strerror}; give another --output") from error
     return count
 
 
@@ -61,57 +59,25 @@ def _exported(store: Store, run: Run, min_reward: float | None) -> Iterator[Expo
 
 
 def _why_none(store: Store, run: Run, form: str, min_reward: float | None) -> str:
-    if not (
-        one := next((each for each in _exported(store, run, min_reward) if each.row.cause is None), None)
-    ):
+    one = next((each for each in _exported(store, run, min_reward) if each.row.cause is None), None)
+    if one is None:
         return "no rollout is graded" + ("" if min_reward is None else f" with at least {min_reward:g}")
     return (form == "tokens" and one.rollout.no_tokens) or "the model took no turn"
 
 
 def _lines(records: Iterator[Record], file: Path) -> int:
+    count = 0
     with file.open("w", encoding="ascii") as out:
-        return sum(bool(out.write(json.dumps(record) + "\n")) for record in records)
+        for record in records:
+            out.write(json.dumps(record) + "\n")
+            count += 1
+    return count
 
 
 def _folder(records: Iterator[Record], folder: Path) -> int:
     folder.mkdir()
-    return sum(
-        bool((folder / f"{each['session_id']}.json").write_text(json.dumps(each, indent=1)))
-        for each in records
-    )
-
-
-def _parquet(records: Iterator[Record], file: Path) -> int:
-    with needs_extra("parquet"):
-        import pyarrow as arrow
-        import pyarrow.parquet
-
-    # Where the first records might show no type. Arguments differ from tool to tool, so those are JSON.
-    turns = arrow.list_(arrow.json_())
-    types = {"step": arrow.int64(), "reward": arrow.float64(), "logprobs": arrow.list_(arrow.float64())}
-    batch = list(islice(records, BATCH))
-    nested = [name for name in ("messages", "tools") if isinstance(batch[0].get(name), list)]
-    types |= dict.fromkeys(nested, turns)
-    schema = arrow.schema(
-        [(name, types.get(name) or arrow.array([_encodable(value)]).type) for name, value in batch[0].items()]
-    )
-    plain = arrow.schema(
-        [field.with_type(arrow.list_(arrow.string())) if field.name in nested else field for field in schema]
-    )
     count = 0
-    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while batch:
-            rows = [
-                {
-                    name: list(map(json.dumps, value)) if name in nested else _encodable(value)
-                    for name, value in each.items()
-                }
-                for each in batch
-            ]
-            writer.write_table(arrow.Table.from_pylist(rows, plain).cast(schema))
-            count, batch = count + len(batch), list(islice(records, BATCH))
+    for record in records:
+        (folder / f"{record['session_id']}.json").write_text(json.dumps(record, indent=1))
+        count += 1
     return count
-
-
-def _encodable(value: object) -> object:
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
