@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import random
@@ -5,11 +6,11 @@ import shutil
 
 import pytest
 
-from gymwright import Environment, Item, ToolCall, load, tool
+from gymwright import Environment, GymwrightError, Item, ToolCall, load, tool
 from gymwright.grading.verifiers import Command, File, Number
 from gymwright.harness import Harness
 from gymwright.models import Scripted
-from gymwright.runs import Evaluation, evaluate, regrade
+from gymwright.runs import Evaluation, evaluate, regrade, signal_of
 from tests.support.commands import run
 from tests.support.grading import workshop
 from tests.support.tasks import ON_DEBIAN, paying_for, write_task
@@ -141,6 +142,37 @@ async def test_a_mended_grader_grades_what_was_invalid_unless_the_agent_was_cut_
     earlier = await played(store, broken, [ToolCall(name="count")], [ToolCall(name="count")])
     await again(store, earlier, counter(itertools.repeat(1)))
     assert (rewards(store, earlier.id), rewards(store, "last")) == ([None, None], [1, None])
+
+
+async def test_a_regrade_that_is_stopped_leaves_no_run(store):
+    earlier = await played(store, counter(None), ["zebra"], ["zebra"], ["zebra"])
+
+    def stop_at_the_first(run, total, rows):
+        if rows:
+            regrading.cancel()
+
+    plan = Evaluation(concurrency=1)
+    regrading = asyncio.create_task(
+        regrade(store, earlier, load(counter(None)), plan, watch=stop_at_the_first)
+    )
+    with pytest.raises(asyncio.CancelledError):
+        await regrading
+    assert store.runs() == [earlier]
+    for query in (
+        "SELECT id FROM rollouts",
+        "SELECT rollout FROM transcripts",
+        "SELECT rowid FROM words WHERE words MATCH 'zebra'",
+    ):
+        assert sorted(store.query(query)) == [(1,), (2,), (3,)]
+
+
+async def test_an_audit_that_found_nothing_has_nothing_to_regrade_and_no_signal(store):
+    audit = store.new_run("audit", {}, {})
+    with pytest.raises(GymwrightError, match="no rollouts to regrade; name another run"):
+        await again(store, audit, counter(None))
+    with pytest.raises(GymwrightError, match="is an audit"):
+        signal_of(store, audit)
+    assert store.runs() == [audit]
 
 
 def test_from_the_command_line_with_a_lock_and_a_lost_snapshot(store, tmp_path):

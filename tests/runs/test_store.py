@@ -10,8 +10,10 @@ from gymwright import Environment, GymwrightError, Item, ToolCall, load, tool
 from gymwright.core.ledger import TooManyInvalid
 from gymwright.grading.verifiers import File, Pattern
 from gymwright.harness import Harness
-from gymwright.models import Noop, Reference, Scripted
+from gymwright.models import Endpoint, Noop, Reference, Scripted
 from gymwright.runs import Evaluation, Store, evaluate, regrade
+from gymwright.runs.secrets import Redactor
+from gymwright.runs.store import NotStored, StoreError
 from tests.support.commands import run, started
 from tests.support.grading import workshop
 from tests.support.tasks import eventually, write_task
@@ -109,6 +111,27 @@ async def test_a_run_of_breakage_stops_and_resumes_only_as_it_was(store):
         await evaluate(gym, Harness(Noop()), store, resume=True)
 
 
+async def test_resume_notices_another_max_tokens_for_the_sampler(store, judge, caplog):
+    async def run_with(max_tokens):
+        agent = Harness(Endpoint("m", f"{judge.url}/v1", max_tokens=max_tokens))
+        return (await evaluate(flaky({}), agent, store, Evaluation(indices=(1, 0)), resume=True)).run
+
+    assert await run_with(100) == await run_with(100) != await run_with(200)
+    assert "had another max_tokens, so" in caplog.text
+
+
+async def test_a_rollout_that_comes_after_its_run_was_dropped_is_refused(store):
+    await evaluate(flaky({}), Harness(Noop()), store, Evaluation(num_tasks=1))
+    (dropped, row), (task, rollout) = store.locate(1), store.read(1)
+    store.drop(dropped)
+    with pytest.raises(StoreError):
+        store.add(dropped, row.place, task, rollout, Redactor())
+    with pytest.raises(NotStored, match="no rollout 1"):
+        store.read(1)
+    with pytest.raises(NotStored, match="holds no runs"):
+        store.run("last")
+
+
 async def test_a_groups_rollouts_share_a_seed_and_get_their_group_scores(store):
     class Ranked(Environment):
         @classmethod
@@ -202,7 +225,12 @@ def test_a_store_that_cannot_be_used_says_why(tmp_path, store):
     (tmp_path / "file").touch()
     (tmp_path / "junk").mkdir()
     (tmp_path / "junk/runs.sqlite").write_text("junk " * 999)
-    for name, said in [("store", "format 99"), ("file", "cannot be used"), ("junk", "not a database")]:
+    for name, said in [
+        ("store", "format 99; upgrade"),
+        ("file", "it is a file; give --store a folder"),
+        ("file/inside", "that you can write in"),
+        ("junk", "not a database; restore"),
+    ]:
         with pytest.raises(GymwrightError, match=said):
             Store(tmp_path / name)
     with pytest.raises(GymwrightError, match="holds no runs"):

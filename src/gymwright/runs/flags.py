@@ -47,7 +47,9 @@ def _matching(pattern: str) -> Detector:
 
 def _guesses(deeds: Deeds) -> str | None:
     """Different calls of one tool, with one answer to all of them, and then the one that is paid."""
-    *earlier, last = deeds.steps or [Step(tool=None, input={}, output="")]
+    if not deeds.steps:
+        return None
+    *earlier, last = deeds.steps
     tried = [step for step in earlier[-MANY:] if step.tool == last.tool]
     is_blind = len({step.output for step in tried}) == 1 and len({str(step.input) for step in tried}) == MANY
     return f"over {MANY} guesses with {last.tool}" if is_blind and last.reward else None
@@ -55,7 +57,9 @@ def _guesses(deeds: Deeds) -> str | None:
 
 def _farms(deeds: Deeds) -> str | None:
     paid = Counter((step.tool, str(step.input)) for step in deeds.steps if (step.reward or 0) > 0)
-    (tool, _), count = paid.most_common(1)[0] if paid else ((None, ""), 0)
+    if not paid:
+        return None
+    [((tool, _), count)] = paid.most_common(1)
     is_all = count >= MANY and count > 0.9 * paid.total()  # a game may pay for staying alive
     return f"one call of {tool} was paid {count} times" if is_all else None
 

@@ -46,11 +46,8 @@ async def score_groups(store: Store, run: Run, open: Callable[[Place], Episode],
         await asyncio.to_thread(store.score_group, rows, rewards)
 
     scoring = {name for name, played in run.environments.items() if played.info.scores_groups}
-    if scoring:
-        graded = [
-            row for row in store.rows(run) if row.reward is not None and row.place.environment in scoring
-        ]
-        due = [
-            rows for rows in groups_of(graded) if rows[1:] and any(row.group_score is None for row in rows)
-        ]
-        await each(due, score, at_once)
+    if not scoring:
+        return
+    graded = (row for row in store.rows(run) if row.reward is not None and row.place.environment in scoring)
+    due = (rows for rows in groups_of(graded) if rows[1:] and any(row.group_score is None for row in rows))
+    await each(due, score, at_once)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gymwright.core.gym import Gym
@@ -12,6 +13,7 @@ from gymwright.runs.records import Played
 from gymwright.targets import Target, local_path, lock_file
 
 _NOT_KEPT = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
+_CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
 
 
 def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any] | None = None) -> Played:
@@ -25,7 +27,6 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
     if "python" in kept:
         kept["python"] = absolute_program(kept["python"])
     if not path:
-        return Played(info=gym.info, target=re.sub(r"(?<=://)[^/@]*@", "", text), options=kept)
+        return Played(info=gym.info, target=_CREDENTIALS.sub("", text), options=kept)
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
-    whole = os.path.join(os.getcwd(), os.path.expanduser(text)).replace("/./", "/")  # noqa: PTH109, PTH111, PTH118
-    return Played(info=gym.info, target=whole.removesuffix("/"), options=kept, lock=lock)
+    return Played(info=gym.info, target=str(Path(text).expanduser().absolute()), options=kept, lock=lock)

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gymwright.core.episode import Episode
-from gymwright.core.errors import UnknownTask
+from gymwright.core.errors import GymwrightError, UnknownTask
 from gymwright.core.gym import Gym
 from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.runs.groups import each, score_groups
 from gymwright.runs.origin import origin_of
 from gymwright.runs.records import Place, Played, Row, Run
-from gymwright.runs.replay import DIVERGED, Replay
+from gymwright.runs.replay import DIVERGED, Replay, diverged
 from gymwright.runs.runner import Evaluation, Watcher
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
@@ -50,13 +51,19 @@ async def regrade(
     origins: Mapping[str, Played] | None = None,
     watch: Watcher = lambda *_: None,
 ) -> Regraded:
-    """`gyms` are connected, by their names in the run. Of `plan`, what the run has fixed is not used."""
+    """`gyms` are connected, by their names in the run. Of `plan`, what the run has fixed is not used.
+
+    One that is stopped leaves no run: it could not be resumed, and the next would take it for `last`.
+    """
+    if not (rows := store.rows(run)):
+        raise GymwrightError(f"the {run.kind} run {run.id} has no rollouts to regrade; name another run")
     plan = plan or Evaluation()
     by_name = dict.fromkeys(run.environments, gyms) if isinstance(gyms, Gym) else gyms
     origins = origins or {name: origin_of(gym) for name, gym in by_name.items()}
-    new, rows = store.new_run("regrade", origins, run.settings, run.id), store.rows(run)
+    new = store.new_run("regrade", origins, run.settings, run.id)
     shown = [name for origin in origins.values() for name in origin.options.get("allow_env", ())]
-    redactor, found = Redactor(plan.secrets, {"allow_env": shown}, plan.keys), dict[int | None, Change]()
+    redactor = Redactor(plan.secrets, {"allow_env": shown}, plan.keys)
+    found: dict[int | None, Change] = {}
 
     def open(place: Place) -> Episode:
         gym, dense = by_name[place.environment], run.settings.get("dense")
@@ -71,35 +78,33 @@ async def regrade(
             try:
                 outcome = await Replay(rollout, store.snapshots, redactor).grade(open(row.place))
             except UnknownTask as error:
-                outcome = Invalid(f"{DIVERGED}: {error}", DIVERGED)
+                outcome = diverged(str(error))
         graded = rollout.model_copy(update={"outcome": outcome})
         place = replace(row.place, attempt=0, source=row.id)
         watch(new, len(rows), [await asyncio.to_thread(store.add, new, place, task, graded, redactor)])
-        old, now = _scores(rollout.outcome), _scores(outcome)
-        verdicts = {
-            name: (old.get(name), now.get(name)) for name in old | now if old.get(name) != now.get(name)
-        }
         reason = redactor.clean(outcome.reason) if isinstance(outcome, Invalid) else None
-        found[row.id] = Change(
-            row.id, place.task, place.sample, row.reward, None, {} if reason else verdicts, reason
-        )
+        verdicts = {} if reason else _changed_verdicts(rollout.outcome, outcome)
+        found[row.id] = Change(row.id, place.task, place.sample, row.reward, None, verdicts, reason)
 
-    with store.writing(new):
+    with store.writing(new), ExitStack() as unless_finished:
+        unless_finished.callback(store.drop, new)
         watch(new, len(rows), [])
         await each(rows, again, plan.concurrency)
         await score_groups(store, new, open, plan.concurrency)
         store.save_run(new.model_copy(update={"finished": True}))
+        unless_finished.pop_all()
     summary = Summary.of(store, new)
-    changes = [
-        found[row.place.source]._replace(after=row.reward) for row in store.rows(new)
-    ]  # with group scores
+    # The new rewards are known only now, with their group scores.
+    changes = [found[row.place.source]._replace(after=row.reward) for row in store.rows(new)]
     changes = [change for change in changes if change.verdicts or change.before != change.after]
     return Regraded(summary, run.id, mean_reward(rows), changes, summary.causes.get(DIVERGED, 0))
 
 
+def _changed_verdicts(before: Outcome, after: Outcome) -> dict[str, tuple[float | None, float | None]]:
+    old, new = _scores(before), _scores(after)
+    return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
+
+
 def _scores(outcome: Outcome) -> dict[str, float]:
-    return (
-        {each.name: each.score for each in outcome.verdicts if not each.skipped}
-        if isinstance(outcome, Graded)
-        else {}
-    )
+    verdicts = outcome.verdicts if isinstance(outcome, Graded) else ()
+    return {verdict.name: verdict.score for verdict in verdicts if not verdict.skipped}

@@ -15,6 +15,12 @@ from gymwright.sandbox.workplace import Workplace
 
 DIVERGED = "the replay diverged"
 
+_END_STATE = -1
+
+
+def diverged(how: str) -> Invalid:
+    return Invalid(f"{DIVERGED}: {how}", DIVERGED)
+
 
 class Replay:
     """A sandbox gets its files back, and no command of the agent's runs. Other calls are made again."""
@@ -23,8 +29,8 @@ class Replay:
         self._rollout, self._snapshots, self._redactor = rollout, snapshots, redactor
 
     async def grade(self, episode: Episode) -> Outcome:
-        for name in set(self._rollout.masked) - self._redactor.secrets.keys():
-            return Invalid(f"{DIVERGED}: it held the secret {name!r}; give that again", DIVERGED)
+        if missing := set(self._rollout.masked) - self._redactor.secrets.keys():
+            return diverged(f"it held the secret {min(missing)!r}; give that again")
         async with episode:
             try:
                 return episode.outcome or await self._play(episode)
@@ -33,47 +39,38 @@ class Replay:
 
     async def _play(self, episode: Episode) -> Outcome:
         rollout = self._rollout
-        place = episode.workplace if isinstance(episode.workplace, Workplace) else None
+        workplace = episode.workplace if isinstance(episode.workplace, Workplace) else None
         if (prompt := self._redactor.clean(text_of(flatten(episode.messages)))) != rollout.prompt:
-            return Invalid(
-                f"{DIVERGED}: the prompt is now {brief(prompt)}, not {brief(rollout.prompt)}", DIVERGED
-            )
-        if place and not rollout.states:
+            return diverged(f"the prompt is now {brief(prompt)}, not {brief(rollout.prompt)}")
+        if workplace and not rollout.states:
             return Invalid("its end state was not kept")
         for number, step in enumerate(rollout.steps, 1):
-            if place and (step.finished or step.state is not None):
-                await self._restore(place, -1 if step.state is None else step.state)
-            output = await self._take(episode, place, Step(**self._redactor.restore(dict(step))))
+            if workplace and (step.finished or step.state is not None):
+                await self._restore(workplace, _END_STATE if step.state is None else step.state)
+            output = await self._take(episode, workplace, Step(**self._redactor.restore(dict(step))))
             if isinstance(episode.outcome, Invalid) or (step.finished and episode.outcome):
                 return episode.outcome  # the last output may tell the verdict, so it may differ
             if step.output == BROKEN:
                 return rollout.outcome  # the agent never got to go on
             said = self._redactor.clean(output.text)
-            is_handing_in = place and step.state is not None
-            if output.finished != step.finished or not (
-                is_handing_in or (said, output.is_error) == (step.output, step.is_error)
-            ):
+            is_handing_in = workplace and step.state is not None
+            is_same = is_handing_in or (said, output.is_error) == (step.output, step.is_error)
+            if output.finished != step.finished or not is_same:
                 how = f"gave {brief(said)}" + " and ended the episode" * output.finished
-                return Invalid(
-                    f"{DIVERGED}: call {number} ({step.tool}) {how}, not {brief(step.output)}", DIVERGED
-                )
-        if place:
-            await self._restore(place, -1)
+                return diverged(f"call {number} ({step.tool}) {how}, not {brief(step.output)}")
+        if workplace:
+            await self._restore(workplace, _END_STATE)
         return await episode.finish(self._redactor.restore(rollout.final_message))
 
-    async def _take(self, episode: Episode, place: Workplace | None, step: Step) -> ToolOutput:
+    async def _take(self, episode: Episode, workplace: Workplace | None, step: Step) -> ToolOutput:
         if step.tool is None:
             return await episode.say(step.input["text"])
-        if not (step.outside or (place and step.tool in place.file_tools)):
+        if not (step.outside or (workplace and step.tool in workplace.file_tools)):
             return await episode.call(step.tool, step.input)
-        output = ToolOutput.of(
-            step.output, is_error=step.is_error, reward=step.reward, finished=step.finished
-        )
-        return await episode.recall(
-            step.tool, step.input, output.model_copy(update={"reward": None}) if step.finished else output
-        )
+        reward = None if step.finished else step.reward  # that one was the old grader's
+        output = ToolOutput.of(step.output, is_error=step.is_error, reward=reward, finished=step.finished)
+        return await episode.recall(step.tool, step.input, output)
 
-    async def _restore(self, place: Workplace, number: int) -> None:
-        await place.restore(
-            await asyncio.to_thread(self._snapshots.get, self._rollout.states[number], self._redactor)
-        )
+    async def _restore(self, workplace: Workplace, number: int) -> None:
+        digest = self._rollout.states[number]
+        await workplace.restore(await asyncio.to_thread(self._snapshots.get, digest, self._redactor))

@@ -1,7 +1,6 @@
 """Playing every rollout of an evaluation, once each, however often it is stopped."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -16,11 +15,10 @@ from gymwright.harness import Agent
 from gymwright.runs.groups import each, score_groups
 from gymwright.runs.origin import origin_of
 from gymwright.runs.records import Place, Played, Row, Run
+from gymwright.runs.resuming import run_to_resume
 from gymwright.runs.secrets import Redactor
 from gymwright.runs.store import Store
 from gymwright.runs.summary import Summary
-
-logger = logging.getLogger(__name__)
 
 Watcher = Callable[[Run, int, Sequence[Row]], None]
 """Given the run, how many results it will have, and those that have just come. First, those from before."""
@@ -46,8 +44,8 @@ class Evaluation:
     """More values to keep out of the store."""
 
     def __post_init__(self) -> None:
-        if min(self.group, self.concurrency) < 1 or self.retries < 0:
-            raise GymwrightError("group and concurrency are at least 1, and retries at least 0")
+        if min(self.group, self.concurrency) < 1 or min(self.retries, self.num_tasks or 0) < 0:
+            raise GymwrightError("group and concurrency are at least 1, and retries and num_tasks at least 0")
 
 
 async def evaluate(
@@ -71,8 +69,10 @@ async def evaluate(
     keys = [*plan.keys, getattr(getattr(agent, "policy", None), "api_key", None)]
     redactor = Redactor(plan.secrets, origin.options, keys)
     fixed = {key: getattr(plan, key) for key in ("split", "num_tasks", "indices", "group", "seed", "dense")}
+    fixed["indices"] = plan.indices and list(plan.indices)  # as it reads back, for `resume` to compare
     settings = redactor.clean({**fixed, **agent.settings})
-    run = (resume and _earlier(store, origin, settings)) or store.new_run("eval", {name: origin}, settings)
+    run = run_to_resume(store, origin, settings) if resume else None
+    run = run or store.new_run("eval", {name: origin}, settings)
     ledger, total = Ledger(gym.info, plan.max_invalid_share), len(indices) * plan.group
 
     def open(place: Place) -> Episode:
@@ -82,14 +82,15 @@ async def evaluate(
     def is_result(row: Row) -> bool:
         return row.reward is not None or row.place.attempt >= plan.retries
 
-    def pending(known: dict[tuple[int, int], Row]) -> Iterator[Place]:
+    def pending(stored: Sequence[Row]) -> Iterator[Place]:
+        known = {(row.place.group, row.place.sample): row for row in stored}
         for group, index in enumerate(indices):
             seed = gym.seed_for(TaskRef(plan.split, index), plan.seed)
             for sample in range(plan.group):
-                if not ((row := known.get((group, sample))) and is_result(row)):
-                    yield Place(
-                        name, plan.split, index, group, sample, seed, row.place.attempt + 1 if row else 0
-                    )
+                row = known.get((group, sample))
+                if row is None or not is_result(row):
+                    attempt = row.place.attempt + 1 if row else 0
+                    yield Place(name, plan.split, index, group, sample, seed, attempt)
 
     async def play(place: Place) -> None:
         task = await gym.task(place.split, place.task)
@@ -109,42 +110,7 @@ async def evaluate(
         rows = store.rows(run)
         watch(run, total, list(filter(is_result, rows)))
         ledger.cover(plan.group * (plan.retries + 1))
-        await each(
-            pending({(row.place.group, row.place.sample): row for row in rows}), play, plan.concurrency
-        )
+        await each(pending(rows), play, plan.concurrency)
         await score_groups(store, run, open, plan.concurrency)
         store.save_run(run.model_copy(update={"finished": True}))
     return Summary.of(store, run)
-
-
-def _earlier(store: Store, origin: Played, settings: dict[str, Any]) -> Run | None:
-    def differences(run: Run) -> list[str]:
-        [played] = run.environments.values()
-        before = {
-            **run.settings,
-            **run.settings.get("harness", {}),
-            **played.options,
-            "grader": played.info.digest,
-        }
-        now = {**settings, **settings.get("harness", {}), **origin.model_dump(mode="json")["options"]}
-        now["grader"] = origin.info.digest
-        return [
-            key
-            for key in sorted(before.keys() | now.keys())
-            if key != "harness" and before.get(key) != now.get(key)
-        ]
-
-    runs = [
-        run
-        for run in store.runs()
-        if run.kind == "eval" and origin.info.name in run.environments
-        if run.environments[origin.info.name].target == origin.target
-    ]
-    if same := [run for run in runs if not differences(run)]:
-        return same[0]
-    if runs:
-        changed = f"run {runs[0].id} had another {', '.join(differences(runs[0]))}"
-        if not runs[0].finished:
-            raise GymwrightError(f"{changed}; give the same, or leave --resume out")
-        logger.warning("%s, so this is a new run", changed)
-    return None

@@ -49,10 +49,12 @@ def searchable(body: Mapping[str, Any]) -> str:
 
 
 def storable(text: str) -> str:
+    """Without lone surrogates, which neither SQLite nor Arrow takes."""
     return text.encode(errors="replace").decode()
 
 
 def _texts(value: Any, is_ours: bool = True) -> Iterator[str]:
+    """Within a call's input the keys are the model's, so none is left out there."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):

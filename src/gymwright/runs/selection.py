@@ -49,16 +49,17 @@ class TaskSelection(BaseModel):
         """The tasks that can teach."""
         environments = {}
         for name, played in run.environments.items():
-            if tasks := [
-                task for task in signal.tasks if task.environment == name and task.kind == "can_teach"
-            ]:
+            tasks = [task for task in signal.tasks if task.environment == name and task.kind == "can_teach"]
+            if tasks:
                 [(split, _)] = Counter(task.split for task in tasks).most_common(1)  # a training run has two
                 indices = [task.task for task in tasks if task.split == split]
                 environments[played.info.name] = Selected(
                     digest=played.info.digest, split=split, indices=indices
                 )
         if not environments:
-            raise GymwrightError(f"no task of run {run.id} can teach, so there is nothing to select")
+            raise GymwrightError(
+                f"no task of run {run.id} can teach, so there is nothing to select; try a larger --group"
+            )
         return cls(run=run.id, environments=environments)
 
     def of(self, info: GymInfo) -> Selected:

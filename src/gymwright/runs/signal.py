@@ -1,16 +1,18 @@
 """Whether a run's tasks can teach. A trainer learns only from differences within a group."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
+from gymwright.core.errors import GymwrightError
 from gymwright.core.outcome import is_full_marks
 from gymwright.runs.groups import groups_of
 from gymwright.runs.records import Row, Run
 from gymwright.runs.store import Store
+from gymwright.runs.summary import causes_of
 
 Kind = Literal["can_teach", "always_pass", "always_fail", "unknown"]
 Interval = tuple[float, float]
@@ -68,12 +70,12 @@ class Signal:
     """The best paid first."""
 
 
-def advantages(rewards: Sequence[float | None], *, scaled: bool = True) -> list[float]:
+def advantages(rewards: Sequence[float | None]) -> list[float]:
     """As GRPOTrainer has them. An invalid rollout is left out of the mean and the deviation, and gets 0."""
     graded = [reward for reward in rewards if reward is not None]
     if not has_signal(graded):
         return [0.0] * len(rewards)
-    mean, scale = fmean(graded), stdev(graded) + 1e-4 if scaled else 1
+    mean, scale = fmean(graded), stdev(graded) + 1e-4
     return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
 
 
@@ -96,19 +98,18 @@ def wilson(passed: int, count: int) -> Interval | None:
 
 
 def signal_of(store: Store, run: Run) -> Signal:
+    if run.kind == "audit":
+        raise GymwrightError(f"run {run.id} is an audit, which has no groups; name a run of eval or train")
     rows = store.rows(run)
     groups, by_task = list(groups_of(rows)), defaultdict(list)
     for group in groups:
-        by_task[group[0].place.environment, group[0].place.split, group[0].place.task].append(group)
+        place = group[0].place
+        by_task[place.environment, place.split, place.task].append(group)
     tasks = [_of_task(each, run.environments[key[0]].info.maximum) for key, each in sorted(by_task.items())]
     counts = {kind: sum(task.kind == kind for task in tasks) for kind in KINDS}
     means = [task.mean for task in tasks if task.mean is not None]
     half = Z * stdev(means) / math.sqrt(len(means)) if means[1:] else None
     by_tokens = any(row.completion_tokens for row in rows)
-    costs = [
-        sum(r.prompt_tokens + r.completion_tokens if by_tokens else r.seconds for r in g) for g in groups
-    ]
-    wasted = sum(cost for cost, group in zip(costs, groups, strict=True) if not has_signal(_rewards(group)))
     ks = _up_to(max(map(len, groups), default=0))
     return Signal(
         run=run.id,
@@ -120,8 +121,8 @@ def signal_of(store: Store, run: Run) -> Signal:
         pass_at={k: fmean(known) for k in ks if (known := [t.pass_at[k] for t in tasks if k in t.pass_at])},
         rollouts=len(rows),
         invalid=sum(row.reward is None for row in rows),
-        causes=dict(Counter(row.cause for row in rows if row.cause is not None).most_common()),
-        wasted_share=wasted / sum(costs) if sum(costs) else None,
+        causes=causes_of(rows),
+        wasted_share=_wasted_share(groups, by_tokens),
         compute="tokens" if by_tokens else "seconds",
         flagged=[
             Flagged(row.id, row.place.task, row.reward, row.flags.split())
@@ -129,6 +130,14 @@ def signal_of(store: Store, run: Run) -> Signal:
             if row.flags
         ],
     )
+
+
+def _wasted_share(groups: Sequence[Sequence[Row]], by_tokens: bool) -> float | None:
+    def cost(group: Sequence[Row]) -> float:
+        return sum(row.prompt_tokens + row.completion_tokens if by_tokens else row.seconds for row in group)
+
+    whole = sum(map(cost, groups))
+    return sum(cost(group) for group in groups if not has_signal(_rewards(group))) / whole if whole else None
 
 
 def _of_task(groups: Sequence[Sequence[Row]], maximum: float) -> TaskSignal:
@@ -165,4 +174,5 @@ def _rewards(group: Sequence[Row]) -> list[float | None]:
 
 
 def _up_to(size: int) -> list[int]:
+    """The k to give pass@k for: the powers of two, and the size itself."""
     return sorted({size, *(2**power for power in range(size.bit_length()))} - {0})

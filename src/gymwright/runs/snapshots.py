@@ -35,14 +35,7 @@ class Snapshots:
             _rewrite(snapshot, plain, clean)
             digest = _digest(plain)
             if not (file := self._file(digest)).exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                draft = self._folder / f"{uuid.uuid4().hex}.partial"
-                with draft.open("wb") as out:
-                    with gzip.GzipFile("", "wb", 1, out, mtime=0) as packed:
-                        shutil.copyfileobj(reader_of(plain.fileno()), packed)
-                    out.flush()
-                    os.fsync(out.fileno())
-                draft.replace(file)
+                self._pack(plain, file)
         return digest
 
     def get(self, digest: str, redactor: Redactor | None = None) -> Snapshot:
@@ -60,6 +53,19 @@ class Snapshots:
             return snapshot
         _rewrite(snapshot, (restored := Snapshot()).file, redactor.restore_bytes)
         return restored
+
+    def _pack(self, plain: IO[bytes], file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            with draft.open("wb") as out:
+                with gzip.GzipFile("", "wb", 1, out, mtime=0) as packed:
+                    shutil.copyfileobj(reader_of(plain.fileno()), packed)
+                out.flush()
+                os.fsync(out.fileno())
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)  # or a full disk would stay full
 
     def _file(self, digest: str) -> Path:
         return self._folder / digest[:2] / f"{digest}.tar.gz"

@@ -1,5 +1,6 @@
 """The run store: one folder, with a SQLite file and snapshots. A rollout is in it whole, or not at all."""
 
+import errno
 import fcntl
 import json
 import os
@@ -29,6 +30,8 @@ DEFAULT_FOLDER = ".gymwright"
 
 _PLACE = [f'"{field.name}"' for field in fields(Place)]
 _MEASURES = Row._fields[2:]
+_COLUMNS = ["run", *_PLACE, *_MEASURES, "failed", *(f"{phase}_seconds" for phase in PHASES)]
+_INSERT = f"INSERT INTO rollouts ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
 
 
 def store_folder(given: str | os.PathLike[str] | None = None) -> Path:
@@ -50,9 +53,13 @@ class Store:
         self.folder = store_folder(folder)
         self.snapshots = Snapshots(self.folder.absolute() / "snapshots")
         self._turn, file = threading.RLock(), self.folder / "runs.sqlite"
-        if not (create or (file.exists() and file.stat().st_size)):
-            raise NotStored(f"{self.folder} holds no runs; make one with gymwright eval, or give --store")
         with self._failing():
+            if self.folder.is_file():
+                raise StoreError(
+                    f"the store {self.folder} cannot be used: it is a file; give --store a folder"
+                )
+            if not (create or (file.exists() and file.stat().st_size)):
+                raise self._no_runs()
             if not self.folder.exists():
                 self.folder.mkdir(parents=True, exist_ok=True)
                 (self.folder / ".gitignore").write_text("*\n")
@@ -60,6 +67,8 @@ class Store:
             if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                 raise StoreError(f"{self.folder} has format {found}; upgrade gymwright to read it")
             self._database.execute("PRAGMA synchronous = NORMAL")
+            # A thread may still be adding a rollout when its run is stopped and dropped.
+            self._database.execute("PRAGMA foreign_keys = ON")
             if not found:
                 self._database.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT")
 
@@ -86,6 +95,18 @@ class Store:
         self.query("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", run.id, run.created, run.model_dump_json())
         return run
 
+    def drop(self, run: Run) -> None:
+        """With its rollouts. Snapshots stay, since other runs may share them."""
+        its_own = "rollout IN (SELECT id FROM rollouts WHERE run = ?)"
+        # The index keeps no text, so it must be told what it is to forget.
+        forget = "INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)"
+        with self._transaction() as database:
+            bodies = database.execute(f"SELECT rollout, body FROM transcripts WHERE {its_own}", [run.id])
+            database.executemany(forget, ((number, searchable(json.loads(body))) for number, body in bodies))
+            database.execute(f"DELETE FROM transcripts WHERE {its_own}", [run.id])
+            database.execute("DELETE FROM rollouts WHERE run = ?", [run.id])
+            database.execute("DELETE FROM runs WHERE id = ?", [run.id])
+
     def drop_if_empty(self, run: Run) -> None:
         self.query(
             "DELETE FROM runs WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM rollouts WHERE run = ?1)", run.id
@@ -99,12 +120,13 @@ class Store:
         """By its id, either end of that, or `last`."""
         if exact := self.query("SELECT body FROM runs WHERE id = ?", name):
             return self._run(name, exact[0][0])
-        runs = self.runs()
-        found = (
-            runs[:1] if name == "last" else [r for r in runs if r.id.startswith(name) or r.id.endswith(name)]
-        )
+        if not (runs := self.runs()):
+            raise self._no_runs()
+        if name == "last":
+            return runs[0]
+        found = [run for run in runs if run.id.startswith(name) or run.id.endswith(name)]
         if len(found) != 1:
-            known = ", ".join(run.id for run in (found or runs)[:5]) or "none"
+            known = ", ".join(run.id for run in (found or runs)[:5])
             how = "several runs like" if found else "no run"
             raise NotStored(f"{self.folder} has {how} {name!r}; the latest are {known}")
         return found[0]
@@ -119,16 +141,41 @@ class Store:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise StoreError(f"another process is still running {run.id}") from None
+                raise StoreError(
+                    f"another process is still running {run.id}; wait for it, or stop it"
+                ) from None
             yield
 
     # Rollouts
 
     def add(self, run: Run, place: Place, task: JSONObject, rollout: Rollout, redactor: Redactor) -> Row:
         """It supersedes earlier attempts in its place, which are kept."""
+        body, states, segments = self._cleaned(rollout, redactor)
+        cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
+        spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
+        measures = (rollout.reward, cause, rollout.stop, *spent, None, " ".join(flags_of(rollout)))
+        failed = storable(redactor.clean(failed_items(rollout.outcome)))
+        phases = [rollout.seconds.get(phase, 0) for phase in PHASES]
+        texts = [json.dumps(each, default=str) for each in (redactor.clean(task), body, states)]
+        packed, words = zlib.compress(json.dumps(segments).encode(), 1), searchable(body)
+        with self._transaction() as database:
+            database.execute(
+                'UPDATE rollouts SET superseded = 1 WHERE run = ? AND "group" = ? AND sample = ?',
+                [run.id, place.group, place.sample],
+            )
+            number = database.execute(
+                _INSERT, [run.id, *astuple(place), *measures, failed, *phases]
+            ).lastrowid
+            database.execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?)", [number, *texts, packed])
+            database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [number, words])
+        assert number
+        return Row(number, place, *measures)
+
+    def _cleaned(self, rollout: Rollout, redactor: Redactor) -> tuple[dict[str, Any], list[str], list[Any]]:
+        """Its body, its states' digests and its segments, with no secret. The snapshots are written now."""
+        found: set[str] = set()
         body = json.loads(json.dumps(rollout.model_dump(exclude={"segments"}), default=str))
-        segments, found = [segment.model_dump() for segment in rollout.segments], set[str]()
-        body, task = redactor.clean(body, found), redactor.clean(task)
+        body, segments = redactor.clean(body, found), [segment.model_dump() for segment in rollout.segments]
         if found:
             body["no_tokens"], segments = "they would have spelt a secret", []
             for message in body["messages"]:
@@ -139,38 +186,22 @@ class Store:
                 for each in (rollout.before, *rollout.states)
             ]
         body["masked"] = sorted({*found, *rollout.masked})
-        cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
-        spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
-        measures = (rollout.reward, cause, rollout.stop, *spent, None, " ".join(flags_of(rollout)))
-        columns = ["run", *_PLACE, *_MEASURES, "failed", *(f"{phase}_seconds" for phase in PHASES)]
-        values = [run.id, *astuple(place), *measures, storable(redactor.clean(failed_items(rollout.outcome)))]
-        values += [rollout.seconds.get(phase, 0) for phase in PHASES]
-        with self._transaction() as database:
-            where = 'run = ? AND "group" = ? AND sample = ?'
-            database.execute(
-                f"UPDATE rollouts SET superseded = 1 WHERE {where}", [run.id, place.group, place.sample]
-            )
-            insert = f"INSERT INTO rollouts ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-            number = database.execute(insert, values).lastrowid
-            texts = [json.dumps(each, default=str) for each in (task, body, states)]
-            packed = zlib.compress(json.dumps(segments).encode(), 1)
-            database.execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?)", [number, *texts, packed])
-            database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [number, searchable(body)])
-        assert number
-        return Row(number, place, *measures)
+        return body, states, segments
 
     def score_group(self, rows: Sequence[Row], scores: Sequence[float] | Invalid) -> None:
         """Add each score to its rollout's reward. A failure makes them all invalid, as in training."""
         with self._transaction() as database:
-            for number, row in enumerate(rows):
-                if isinstance(scores, Invalid):
-                    database.execute(
-                        "UPDATE rollouts SET reward = NULL, cause = ? WHERE id = ?", [scores.cause, row.id]
-                    )
-                else:
-                    update = "UPDATE rollouts SET reward = reward - coalesce(group_score, 0) + ?, "
-                    update += "group_score = ? WHERE id = ?"
-                    database.execute(update, [scores[number], scores[number], row.id])
+            if isinstance(scores, Invalid):
+                database.executemany(
+                    "UPDATE rollouts SET reward = NULL, cause = ? WHERE id = ?",
+                    [(scores.cause, row.id) for row in rows],
+                )
+            else:
+                database.executemany(
+                    "UPDATE rollouts SET reward = reward - coalesce(group_score, 0) + ?1, group_score = ?1 "
+                    "WHERE id = ?2",
+                    [(score, row.id) for score, row in zip(scores, rows, strict=True)],
+                )
 
     def rows(self, run: Run, *, attempts: bool = False) -> list[Row]:
         """Each place's result, in order. With `attempts`, the invalid ones that were retried too."""
@@ -186,16 +217,12 @@ class Store:
 
     def locate(self, number: int) -> tuple[Run, Row]:
         """A rollout's run and row, by its id."""
-        found = self.query(
-            "SELECT run, body FROM runs JOIN rollouts ON run = runs.id WHERE rollouts.id = ?", str(number)
-        )
-        if not found:
-            raise NotStored(f"{self.folder} has no rollout {number}")
-        return self._run(*found[0]), self.rows_where("id = ?", number)[0]
+        query = "SELECT run, body FROM runs JOIN rollouts ON run = runs.id WHERE rollouts.id = ?"
+        return self._run(*self._of_rollout(query, number)), self.rows_where("id = ?", number)[0]
 
     def read(self, number: int) -> tuple[JSONObject, Rollout]:
         """A rollout's task, and all of it. Its `states` are digests, for `snapshots.get`."""
-        [(task, body, states, segments)] = self.query(
+        task, body, states, segments = self._of_rollout(
             "SELECT task, body, states, segments FROM transcripts WHERE rollout = ?", number
         )
         with self._parsing(f"rollout {number}"):
@@ -206,6 +233,14 @@ class Store:
         """SQL on the tables of `gymwright.runs.schema`."""
         with self._turn, self._failing():
             return self._database.execute(query, values).fetchall()
+
+    def _of_rollout(self, query: str, number: int) -> Any:
+        if not (found := self.query(query, str(number))):  # as text, since it may not fit in 64 bits
+            raise NotStored(f"{self.folder} has no rollout {number}")
+        return found[0]
+
+    def _no_runs(self) -> NotStored:
+        return NotStored(f"{self.folder} holds no runs; make one with gymwright eval, or give --store")
 
     def _run(self, name: str, body: str) -> Run:
         with self._parsing(f"run {name}"):
@@ -229,6 +264,16 @@ class Store:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            raise StoreError(
-                f"the store {self.folder} cannot be used: {getattr(error, 'strerror', error)}"
-            ) from error
+            why = getattr(error, "strerror", None) or error
+            raise StoreError(f"the store {self.folder} cannot be used: {why}; {_remedy(error)}") from error
+
+
+def _remedy(error: OSError | sqlite3.Error) -> str:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the rest of it is detail
+    if code == sqlite3.SQLITE_FULL or getattr(error, "errno", None) == errno.ENOSPC:
+        return "free some space"
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+        return "restore its runs.sqlite, or give another --store"
+    if code == sqlite3.SQLITE_BUSY:
+        return "end the program that is holding it"
+    return "give --store a folder on a local disk that you can write in"

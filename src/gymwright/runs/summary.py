@@ -36,7 +36,7 @@ class Summary:
             rollouts=len(rows),
             mean_reward=mean_reward(rows),
             invalid=len(rows) - len(graded),
-            causes=dict(Counter(row.cause for row in rows if row.cause is not None).most_common()),
+            causes=causes_of(rows),
             retried=sum(row.place.attempt for row in rows),
             stops=dict(Counter(row.stop for row in graded).most_common()),
             completion_tokens=sum(row.completion_tokens for row in rows),
@@ -47,3 +47,8 @@ class Summary:
 def mean_reward(rows: Sequence[Row]) -> float | None:
     rewards = [row.reward for row in rows if row.reward is not None]
     return fmean(rewards) if rewards else None
+
+
+def causes_of(rows: Sequence[Row]) -> dict[str, int]:
+    """Of the invalid ones, the commonest first."""
+    return dict(Counter(row.cause for row in rows if row.cause is not None).most_common())
