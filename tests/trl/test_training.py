@@ -94,6 +94,12 @@ def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
         ({"fields": {"use_vllm": True}}, "cannot set the trainer up.*vLLM"),
         ({"fields": {"remove_unused_columns": "yes"}}, "would drop the column"),
         ({"fields": {"beta": None}}, "beta takes a number"),
+        ({"fields": {"num_generations": 0}}, "at least 2"),
+        ({"fields": {"model_init_kwargs": 3}}, "takes an object"),
+        ({"fields": {"loss_type": "grop"}}, "refuses loss_type=grop"),
+        ({"fields": {"temperature": 0}}, "refuses temperature=0"),
+        ({"harness": {"max_turn": 1}}, "no setting max_turn"),
+        ({"output": "model/config.json/out"}, "give another --output"),
         ({"resume": True}, "no checkpoint"),
         ({"eval_split": "dev"}, "no split 'dev'"),
         ({"weights": [1, 2]}, "one positive --weight"),
@@ -115,6 +121,19 @@ def test_a_model_that_cannot_call_tools_is_told_the_remedy_and_the_remedy_works(
     shutil.rmtree(tmp_path / "model")
     with pytest.raises(GymwrightError, match="cannot load the model"):
         train(plan(Lab, output="other"))
+
+
+def test_a_damaged_template_or_model_is_named(plan, tmp_path):
+    for text, said in [
+        ("\n{% if %}", "not valid Jinja; mend line 2"),
+        ("Hello.", "own.jinja cannot call tools"),
+    ]:
+        (template := tmp_path / "own.jinja").write_text(text)
+        with pytest.raises(GymwrightError, match=said):
+            train(plan(Lab, chat_template=str(template)))
+    (tmp_path / "model" / "model.safetensors").write_text("cut short")
+    with pytest.raises(GymwrightError, match=r"weights of .* are damaged"):
+        train(plan(Lab))
 
 
 def test_held_out_figures_use_their_own_split_and_the_declared_floor(plan):

@@ -13,7 +13,7 @@ from gymwright.trl.background import background
 from gymwright.trl.binding import tool_methods
 from gymwright.trl.content import Content
 from gymwright.trl.groups import GroupOpener
-from gymwright.trl.rollout import Rollout
+from gymwright.trl.rollout import LiveRollout
 from gymwright.trl.source import Source
 
 
@@ -22,7 +22,7 @@ class Adapter:
 
     def __init__(self, factory: "AdapterFactory") -> None:
         self._factory = factory
-        self._rollout: Rollout | None = None
+        self._rollout: LiveRollout | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.outcome or 'no outcome yet'}>"
@@ -91,7 +91,7 @@ class Adapter:
         return await background().run_async(self._current.call(name, arguments))
 
     @property
-    def _current(self) -> Rollout:
+    def _current(self) -> LiveRollout:
         if self._rollout is None:
             raise RuntimeError("call reset() first: no episode is open")
         return self._rollout

@@ -46,7 +46,7 @@ class Background:
 
     async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
         with self._timed():
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+            return await asyncio.wrap_future(self.start(work))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -70,7 +70,7 @@ class Background:
 
         if self.at_exit and self._pid == os.getpid():
             with suppress(TimeoutError):
-                asyncio.run_coroutine_threadsafe(close_all(), self._loop).result(_EXIT_PATIENCE)
+                self.start(close_all()).result(_EXIT_PATIENCE)
 
 
 _creating = threading.Lock()

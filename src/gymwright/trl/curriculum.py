@@ -11,6 +11,7 @@ from gymwright.trl.dataset import Row, dataset_of
 LEAST = 0.1
 """A task that had no signal may gain some as the model learns, so none is dropped for good."""
 MEMORY = 0.3
+"""How much of a task's weight is left from before its latest group."""
 
 
 class SignalSampler:
@@ -23,9 +24,8 @@ class SignalSampler:
     @property
     def dataset(self) -> Any:
         """As long as the rows. A slot whose own row has no signal mostly gives another."""
-        return dataset_of([{"prompt": "", "slot": slot} for slot in range(len(self._rows))]).with_transform(
-            self._fill
-        )
+        slots = [{"prompt": "", "slot": slot} for slot in range(len(self._rows))]
+        return dataset_of(slots).with_transform(self._fill)
 
     def weight(self, row: Mapping[str, Any]) -> float:
         return max(self._recent.get(_key(row), 1.0), LEAST)
@@ -36,7 +36,8 @@ class SignalSampler:
         part = [(_key({name: batch[name][n] for name in columns}), each) for n, each in enumerate(rewards)]
         groups: dict[Hashable, list[float]] = {}
         for key, reward in ranks.gather_batch(part):
-            groups.setdefault(key, []).extend([] if reward is None else [reward])
+            if reward is not None:
+                groups.setdefault(key, []).append(reward)
         self._batches += 1
         for key, graded in groups.items():
             if graded[1:]:

@@ -9,7 +9,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.outcome import Invalid
 from gymwright.core.world import TaskRef
 from gymwright.trl.content import Content
-from gymwright.trl.rollout import Rollout
+from gymwright.trl.rollout import LiveRollout
 from gymwright.trl.source import Source
 
 NO_PROMPT = "This task could not be started. Reply with one word."
@@ -23,8 +23,8 @@ _TRIES_FOR_A_PROMPT = 3
 @dataclass
 class _Group:
     task: TaskRef | JSONObject
-    members: list[Rollout] = field(default_factory=list)
-    waiting: deque[Rollout] = field(default_factory=deque)
+    members: list[LiveRollout] = field(default_factory=list)
+    waiting: deque[LiveRollout] = field(default_factory=deque)
     """Opened ahead of their reset."""
     prompt: Content | None = None
     failure: Invalid | None = None
@@ -43,7 +43,7 @@ class GroupOpener:
         self._last_size: dict[str | None, int] = {}
         self._turn = asyncio.Lock()
 
-    async def open(self, task: TaskRef | JSONObject) -> tuple[Rollout, Content]:
+    async def open(self, task: TaskRef | JSONObject) -> tuple[LiveRollout, Content]:
         """The group's next rollout, and the prompt to give the model."""
         async with self._turn:
             group = self._group
@@ -57,12 +57,12 @@ class GroupOpener:
             rollout.lacks_prompt = group.failure is not None
             return rollout, self._prompt_for(rollout, group)
 
-    def leave(self, rollout: Rollout) -> None:
+    def leave(self, rollout: LiveRollout) -> None:
         """This rollout is being scored or replaced, so its group has had all its resets."""
         if self._group and not self._turn.locked() and rollout in self._group.members:
             self._end_group()
 
-    async def _next_rollout(self, group: _Group) -> Rollout:
+    async def _next_rollout(self, group: _Group) -> LiveRollout:
         if group.failure:
             # A vLLM server generates a whole group from its first prompt, which here was not the task's.
             rollout = await self._new_rollout(group)
@@ -96,10 +96,12 @@ class GroupOpener:
         if group.prompt is None:
             group.prompt = next((rollout.prompt for rollout in rollouts if rollout.prompt is not None), None)
 
-    async def _new_rollout(self, group: _Group) -> Rollout:
-        return Rollout(self._source, group.task, await self._source.episode(group.task), images=self.images)
+    async def _new_rollout(self, group: _Group) -> LiveRollout:
+        return LiveRollout(
+            self._source, group.task, await self._source.episode(group.task), images=self.images
+        )
 
-    def _prompt_for(self, rollout: Rollout, group: _Group) -> Content:
+    def _prompt_for(self, rollout: LiveRollout, group: _Group) -> Content:
         if rollout.prompt is None:
             return NO_PROMPT if group.prompt is None else group.prompt
         if rollout.prompt != group.prompt:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from gymwright.core.errors import GymwrightError
@@ -17,7 +18,7 @@ from gymwright.trl.dataset import Row, dataset_of
 from gymwright.trl.lockstep import Lockstep, Seat, TrainersPolicy, generate, generate_nothing
 from gymwright.trl.mix import Mix
 from gymwright.trl.rewards import Rewards, report_flags
-from gymwright.trl.settling import Played, settle
+from gymwright.trl.settling import OwnRollout, settle
 from gymwright.trl.source import Source
 from gymwright.trl.spec import OpenRewardSpec
 
@@ -26,7 +27,7 @@ class RewrittenPrefix(GymwrightError):
     """A rollout has several segments, and TRL takes one row for each prompt."""
 
 
-class _Asked(NamedTuple):
+class _Task(NamedTuple):
     source: Source
     task: TaskRef
 
@@ -74,25 +75,12 @@ class Harnessed:
     def rollout_func(self, prompts: Sequence[str], trainer: Any) -> dict[str, Any]:
         asked = [self._read(prompt) for prompt in prompts]
         rollouts = self._play_in_step(asked, trainer)
-        part = [Played(*each, rollout, rollout.answer) for each, rollout in zip(asked, rollouts, strict=True)]
+        part = [
+            OwnRollout(*each, rollout, rollout.answer) for each, rollout in zip(asked, rollouts, strict=True)
+        ]
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         settle(part, trainer.state.global_step, size).report(None)
-        # One with no tokens is invalid. It needs a row all the same, with nothing in it to learn from.
-        blank = Segment(ids=trainer.eos_token_ids[:1] * 2, mask=[0, 0], logprobs=[0, 0])
-        rows = [
-            (each.segments[0], each.segments[0].prompt_length) if each.segments else (blank, 1)
-            for each in rollouts
-        ]
-        has_logprobs = (
-            all(each.segments[0].logprobs for each in rollouts if each.segments) and trainer.use_vllm
-        )
-        return {
-            "prompt_ids": [segment.ids[:start] for segment, start in rows],
-            "completion_ids": [segment.ids[start:] for segment, start in rows],
-            "env_mask": [segment.mask[start:] for segment, start in rows],
-            "logprobs": [(segment.logprobs or [])[start:] for segment, start in rows]
-            if has_logprobs
-            else None,
+        return _token_columns(rollouts, trainer) | {
             "harness_reward": [_reward(played) for played in part],
             "group_score": [played.group_score or 0.0 for played in part],
             "rollout": rollouts,
@@ -105,7 +93,7 @@ class Harnessed:
             report_flags(rollouts, batch.get("log_metric"))
         return harness_reward
 
-    def _read(self, prompt: object) -> _Asked:
+    def _read(self, prompt: object) -> _Task:
         try:
             name, split, index = json.loads(str(prompt))
             source = self._specs[name].source
@@ -113,9 +101,9 @@ class Harnessed:
             raise GymwrightError(
                 f"the prompt {prompt!r:.80} names no task; train on this `train_dataset`"
             ) from None
-        return _Asked(source, TaskRef(split or "train", index))
+        return _Task(source, TaskRef(split or "train", index))
 
-    def _play_in_step(self, asked: Sequence[_Asked], trainer: Any) -> list[Rollout]:
+    def _play_in_step(self, asked: Sequence[_Task], trainer: Any) -> list[Rollout]:
         """Generating may be a collective, so every rank does it until the last has no turn left."""
         lockstep = Lockstep(len(asked))
         playing = background().start(self._play(asked, lockstep, trainer))
@@ -124,14 +112,14 @@ class Harnessed:
             while batch:
                 ranks.gather(True)
                 batch = background().run(lockstep.next_batch(generate(trainer, batch)))
-            rollouts: list[Rollout] = background().run(_result(playing))
+            rollouts = background().run(_result(playing))
         finally:
             playing.cancel()
         while any(ranks.gather(False)):
             generate_nothing(trainer)
         return rollouts
 
-    async def _play(self, asked: Sequence[_Asked], lockstep: Lockstep, trainer: Any) -> list[Rollout]:
+    async def _play(self, asked: Sequence[_Task], lockstep: Lockstep, trainer: Any) -> list[Rollout]:
         async def play(number: int, source: Source, task: TaskRef) -> Rollout:
             agent = agent_for(TrainersPolicy(Seat(lockstep, number), trainer), self._settings, *self._agent)
             episode = await source.episode(task)
@@ -149,11 +137,27 @@ class Harnessed:
         return await all_of(lockstep.counting(play(number, *each)) for number, each in enumerate(asked))
 
 
-async def _result(playing: Any) -> Any:
+def _token_columns(rollouts: Sequence[Rollout], trainer: Any) -> dict[str, Any]:
+    # One with no tokens is invalid. It needs a row all the same, with nothing in it to learn from.
+    blank = Segment(ids=trainer.eos_token_ids[:1] * 2, mask=[0, 0], logprobs=[0, 0])
+    rows = [
+        (each.segments[0], each.segments[0].prompt_length) if each.segments else (blank, 1)
+        for each in rollouts
+    ]
+    has_logprobs = trainer.use_vllm and all(segment.logprobs for segment, _ in rows)
+    return {
+        "prompt_ids": [segment.ids[:start] for segment, start in rows],
+        "completion_ids": [segment.ids[start:] for segment, start in rows],
+        "env_mask": [segment.mask[start:] for segment, start in rows],
+        "logprobs": [(segment.logprobs or [])[start:] for segment, start in rows] if has_logprobs else None,
+    }
+
+
+async def _result(playing: Future[list[Rollout]]) -> list[Rollout]:
     return await asyncio.wrap_future(playing)
 
 
-def _reward(played: Played) -> float | None:
+def _reward(played: OwnRollout) -> float | None:
     outcome = played.record.outcome
     if not isinstance(outcome, Graded):
         return None

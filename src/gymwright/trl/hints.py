@@ -62,10 +62,8 @@ def description_of(schema: Any) -> str:
     """The schema's own description, then whatever its hint does not say."""
     if not isinstance(schema, Mapping):
         return ""
-    unsaid, options = (
-        _unsaid(schema),
-        [option for option in _alternatives(schema) if isinstance(option, Mapping)],
-    )
+    unsaid = _unsaid(schema)
+    options = [option for option in _alternatives(schema) if isinstance(option, Mapping)]
     texts = dict.fromkeys(str(part.get("description") or "").strip() for part in (schema, *options))
     notes = "; ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in unsaid.items())
     return " ".join(filter(None, [*texts, notes and f"({notes})"]))
@@ -87,6 +85,7 @@ def takes_null(schema: Any) -> bool:
 
 
 def _unsaid(schema: Any) -> dict[str, Any]:
+    """The constraints that `hint_of` cannot carry."""
     if not isinstance(schema, Mapping):
         return {}
     unsaid = {key: value for key, value in schema.items() if key not in _NOT_CONSTRAINTS and key != "type"}
@@ -130,7 +129,6 @@ def _inlined_value(key: str, value: Any, root: JSONObject, inside: tuple[str, ..
 def _follow(reference: str, root: JSONObject) -> JSONObject:
     found: Any = root if reference.startswith("#") else {}
     for step in reference.split("/")[1:]:
-        found = (
-            found.get(step.replace("~1", "/").replace("~0", "~"), {}) if isinstance(found, Mapping) else {}
-        )
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key, {}) if isinstance(found, Mapping) else {}
     return found if isinstance(found, Mapping) else {}

@@ -64,7 +64,9 @@ class TrainersPolicy(Templated):
 
     def __init__(self, seat: Seat, trainer: Any) -> None:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        args, self._opening = trainer.args, 0
+        args = trainer.args
+        self._opening = 0
+        """The length of the first prompt, which does not count."""
         settings = {
             "model": trainer.model.name_or_path,
             "temperature": args.temperature,
@@ -81,15 +83,12 @@ def generate(trainer: Any, batch: Sequence[Asked]) -> list[tuple[Asked, Tokens]]
     """By the trainer's own means, so with its settings, and with vLLM if it has that. Blocks."""
     prompts = [list(asked.prompt) for asked in batch]
     sampled, logprobs = _sample(trainer, prompts, max(asked.max_tokens for asked in batch))
-    return [
-        (
-            asked,
-            Tokens(
-                asked.prompt, sampled[n][: asked.max_tokens], logprobs and logprobs[n][: asked.max_tokens]
-            ),
-        )
-        for n, asked in enumerate(batch)
-    ]
+    answered = []
+    for number, asked in enumerate(batch):
+        kept = slice(asked.max_tokens)
+        tokens = Tokens(asked.prompt, sampled[number][kept], logprobs and logprobs[number][kept])
+        answered.append((asked, tokens))
+    return answered
 
 
 def generate_nothing(trainer: Any) -> None:

@@ -39,8 +39,8 @@ class TrainingLog:
     named: Mapping[int, tuple[Target, Mapping[str, Any]]] = field(default_factory=dict, repr=False)
     """By its `id`, the target and options of a Gym that was loaded beforehand."""
     run: Run | None = None
-    _names: dict[Target, str] = field(default_factory=dict, repr=False)
-    _groups: int = 0
+    _names: dict[Target, str] = field(default_factory=dict, init=False, repr=False)
+    _groups: int = field(default=0, init=False, repr=False)
 
     def check_shared(self) -> None:
         """Every rank calls this. SQLite's write-ahead log works between the processes of one machine only."""
@@ -85,11 +85,10 @@ class TrainingLog:
         gym, asked = await source.gym(), source.settings
         target, options = self._origin(source)
         with Store(self.folder) as store:
-            settings = {**self.settings, "dense": asked.reward == "sum" if asked.reward else None}
-            self.run = self.run or store.new_run(
-                "train", {}, Redactor(asked.secrets, options).clean(settings)
-            )
-            name = gym.info.name + f"-{len(self._names)}" * (gym.info.name in self.run.environments)
+            settings = Redactor(asked.secrets, options).clean({**self.settings, "dense": asked.dense})
+            self.run = self.run or store.new_run("train", {}, settings)
+            if (name := gym.info.name) in self.run.environments:
+                name += f"-{len(self._names)}"
             self.run.environments[name] = origin_of(gym, target, options)
             store.save_run(self.run)
         return name
@@ -97,5 +96,4 @@ class TrainingLog:
     def _origin(self, source: "Source") -> tuple[Target, dict[str, Any]]:
         asked = source.settings
         target, options = self.named.get(id(asked.target), (asked.target, {}))
-        where = {"env_name": asked.env_name, "api_key": asked.api_key, "author_key": asked.author_key}
-        return target, {**options, **where}
+        return target, {**options, **asked.access}

@@ -50,6 +50,10 @@ class Mix(Trainable):
     def get_reward_factory(self) -> dict[str, AdapterFactory]:
         return {name: spec.get_reward_factory for name, spec in self.specs.items()}
 
+    def close(self) -> None:
+        for spec in self.specs.values():
+            spec.close()
+
     def _fetch_rows(self) -> list[Row]:
         """Evenly interleaved, so the shares hold even if the trainer does not shuffle."""
         placed: list[tuple[float, Row]] = []
@@ -61,10 +65,6 @@ class Mix(Trainable):
                 for n, row in enumerate(chosen)
             ]
         return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
-
-    def close(self) -> None:
-        for spec in self.specs.values():
-            spec.close()
 
     def _counts(self) -> dict[str, int]:
         counts = {name: len(spec.rows) for name, spec in self.specs.items()}

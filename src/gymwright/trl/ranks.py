@@ -21,7 +21,9 @@ def count() -> int:
 
 
 def mine() -> int:
-    return int(joined.get_rank()) if (joined := _joined()) else int(os.environ["RANK"]) if launched() else 0
+    if joined := _joined():
+        return int(joined.get_rank())
+    return int(os.environ["RANK"]) if launched() else 0
 
 
 def is_main() -> bool:

@@ -11,14 +11,14 @@ from typing import Any
 from gymwright.core.errors import GymwrightError
 from gymwright.core.threads import run_alone
 from gymwright.core.warn import WarnOnce
-from gymwright.harness import Rollout as Record
+from gymwright.harness import Rollout
 from gymwright.runs.flags import flags_of
 from gymwright.trl import ranks
 from gymwright.trl.adapter import Adapter, ScoringAdapter
 from gymwright.trl.background import background
 from gymwright.trl.content import Completion, final_message, messages_of, tool_results_in
-from gymwright.trl.rollout import Rollout
-from gymwright.trl.settling import Played, settle
+from gymwright.trl.rollout import LiveRollout
+from gymwright.trl.settling import OwnRollout, settle
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class _Guard:
         self.__name__ = getattr(named, "__name__", type(named).__name__)  # TRL logs under this name
 
     @staticmethod
-    def _masked(rewards: Sequence[float | None], rollouts: Sequence[Rollout | None]) -> Rewards:
+    def _masked(rewards: Sequence[float | None], rollouts: Sequence[LiveRollout | None]) -> Rewards:
         pairs = zip(rewards, rollouts, strict=True)
         return [None if rollout and not rollout.is_graded else reward for reward, rollout in pairs]
 
@@ -77,7 +77,7 @@ class _GuardedAsync(_Guard):
 _ending = threading.Lock()
 
 
-def _end_batch(environments: Sequence[Any] | None, batch: Mapping[str, Any]) -> list[Rollout | None]:
+def _end_batch(environments: Sequence[Any] | None, batch: Mapping[str, Any]) -> list[LiveRollout | None]:
     """Each environment's rollout, now with an outcome; None for an environment that is not ours."""
     if environments is None:
         raise GymwrightError(
@@ -99,27 +99,27 @@ def _end_batch(environments: Sequence[Any] | None, batch: Mapping[str, Any]) -> 
 
 
 async def _finish(
-    adapters: Sequence[Any], rollouts: Sequence[Rollout | None], completions: Sequence[Completion | None]
-) -> list[Played | None]:
+    adapters: Sequence[Any], rollouts: Sequence[LiveRollout | None], completions: Sequence[Completion | None]
+) -> list[OwnRollout | None]:
     """Grade and close the episodes that no earlier reward function has."""
-    fresh: dict[Rollout, Completion] = {}
+    fresh: dict[LiveRollout, Completion] = {}
     for adapter, rollout, said in zip(adapters, rollouts, completions, strict=True):
         if rollout and not (rollout.settled and rollout.outcome):
             adapter._factory.groups.leave(rollout)
             _warn_if_cut(rollout, said, adapter._factory.tool_names)
             fresh[rollout] = said or ""
     await asyncio.gather(*(rollout.finish(final_message(said)) for rollout, said in fresh.items()))
-    played: dict[Rollout | None, Played] = {}
+    played: dict[LiveRollout | None, OwnRollout] = {}
     for rollout, said in fresh.items():
         rollout.settle(count=False)
-        played[rollout] = Played(
+        played[rollout] = OwnRollout(
             rollout.source, rollout.task, rollout.record(said), list(messages_of(said)), rollout.lacks_prompt
         )
     await asyncio.gather(*(source.closed_so_far() for source in {rollout.source for rollout in fresh}))
     return [played.pop(rollout, None) for rollout in rollouts]
 
 
-def _warn_if_cut(rollout: Rollout, completion: Completion | None, tools: set[str]) -> None:
+def _warn_if_cut(rollout: LiveRollout, completion: Completion | None, tools: set[str]) -> None:
     shown = sum(name in tools for name in tool_results_in(completion or ""))
     if completion is not None and shown < rollout.calls_answered:
         rollout.source.warn_of_length(
@@ -128,7 +128,7 @@ def _warn_if_cut(rollout: Rollout, completion: Completion | None, tools: set[str
         )
 
 
-def report_flags(part: Sequence[Record | None], log_metric: Callable[[str, float], None] | None) -> None:
+def report_flags(part: Sequence[Rollout | None], log_metric: Callable[[str, float], None] | None) -> None:
     """For people only. No reward depends on a flag."""
     told = ranks.gather_batch([flags_of(rollout) if rollout else None for rollout in part])
     flags = [each for each in told if each is not None]

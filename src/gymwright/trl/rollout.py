@@ -8,13 +8,13 @@ from gymwright.core.episode import BROKEN, OVER, Episode
 from gymwright.core.errors import Breakage, UnknownTask
 from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.world import TaskRef
-from gymwright.harness import Rollout as Record
+from gymwright.harness import Rollout
 from gymwright.harness.recording import Recording
 from gymwright.trl.content import Completion, Content, content_of, messages_of
 from gymwright.trl.source import Source
 
 
-class Rollout:
+class LiveRollout:
     """Lives on the background loop; its plain attributes may be read from anywhere."""
 
     def __init__(self, source: Source, task: TaskRef | JSONObject, episode: Episode, *, images: bool) -> None:
@@ -90,15 +90,15 @@ class Rollout:
             await self._recording.finish(message, "agent")
             self._catch_up()
 
-    def record(self, completion: Completion) -> Record:
+    def record(self, completion: Completion) -> Rollout:
         """For a store, once it has an outcome."""
         messages = [*self.episode.messages, *messages_of(completion, reasoning=True)]
-        told: dict[str, Any] = {
+        told = {
             "outcome": self.outcome,
             "messages": messages,
             "contexts": [list(range(len(messages)))],
+            "no_tokens": "TRL's own tool loop gives a reward function no mask; train with the harness",
         }
-        told["no_tokens"] = "TRL's own tool loop gives a reward function no mask; train with the harness"
         return self._recording.rollout.model_copy(update=told)
 
     def invalidate(self, invalid: Invalid) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from gymwright.core.world import Secrets
 from gymwright.runs import TaskSelection
@@ -35,6 +35,15 @@ class Settings:
     author_key: str | None = field(repr=False)
     selection: TaskSelection | None
     log: TrainingLog | None
+
+    @property
+    def dense(self) -> bool | None:
+        return self.reward == "sum" if self.reward else None
+
+    @property
+    def access(self) -> dict[str, Any]:
+        """The keywords of `load` that pick the environment and let us in."""
+        return {"env_name": self.env_name, "api_key": self.api_key, "author_key": self.author_key}
 
     def __post_init__(self) -> None:
         if self.num_tasks is not None and self.indices is not None:

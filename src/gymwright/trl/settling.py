@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gymwright.core.blocks import JSONObject, Message
 from gymwright.core.outcome import Graded, GroupCandidate, Invalid, Outcome
 from gymwright.core.world import TaskRef
-from gymwright.harness import Rollout as Record
+from gymwright.harness import Rollout
 from gymwright.trl import ranks
 from gymwright.trl.background import background
 from gymwright.trl.groups import DIFFERENT_PROMPTS
@@ -22,12 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Played:
+class OwnRollout:
     """One of this rank's rollouts. Settling sets its group score, and may make its record invalid."""
 
     source: Source
     task: TaskRef | JSONObject
-    record: Record
+    record: Rollout
     answer: Sequence[Message]
     """What `score_group` is shown."""
     lacks_prompt: bool = False
@@ -87,7 +87,7 @@ class Settled(NamedTuple):
             source.ledger.check()
 
 
-def settle(part: Sequence[Played | None], step: int | None, group_size: int | None = None) -> Settled:
+def settle(part: Sequence[OwnRollout | None], step: int | None, group_size: int | None = None) -> Settled:
     """Every rank calls this with its part of the batch, in which None is a rollout to pass over."""
     told = ranks.gather_batch([each and _entry(position, each) for position, each in enumerate(part)])
     entries = [entry for entry in told if entry]
@@ -104,7 +104,7 @@ def settle(part: Sequence[Played | None], step: int | None, group_size: int | No
     return Settled([entry.outcome for entry in entries], list(dict.fromkeys(g.source for g in groups)))
 
 
-def _entry(position: int, played: Played) -> _Entry:
+def _entry(position: int, played: OwnRollout) -> _Entry:
     source, record = played.source, played.record
     if record.reward is not None:
         source.ledger.lower_floor_to(record.reward)
@@ -169,7 +169,7 @@ def _count(entries: Sequence[_Entry]) -> None:
         ledger.count(entry.outcome)
 
 
-def _store(groups: Sequence[_Group], mine: Mapping[int, Played], step: int | None) -> None:
+def _store(groups: Sequence[_Group], mine: Mapping[int, OwnRollout], step: int | None) -> None:
     """Every rank numbers all the groups alike, and writes its own rollouts."""
     writes = []
     for group in groups:

@@ -16,6 +16,7 @@ from gymwright.core.ledger import Ledger
 from gymwright.core.outcome import GroupCandidate, Invalid
 from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef
+from gymwright.runs.groups import each
 from gymwright.targets import load
 from gymwright.trl.background import background
 from gymwright.trl.settings import Settings
@@ -77,10 +78,7 @@ class Source:
             self._disconnect()
         async with self._connecting:
             if self._gym is None:
-                asked = self.settings
-                gym = load(
-                    asked.target, env_name=asked.env_name, api_key=asked.api_key, author_key=asked.author_key
-                )
+                gym = load(self.settings.target, **self.settings.access)
                 await gym.connect()
                 if not hasattr(self, "ledger"):
                     self._describe(gym.info)
@@ -100,8 +98,7 @@ class Source:
         """A new episode, not yet started. Give it back with `discard`."""
         asked, gym = self.settings, await self.gym()
         seed = gym.seed_for(task, asked.seed)
-        dense = asked.reward == "sum" if asked.reward else None
-        episode = gym.episode(EpisodeRequest(task, seed, asked.secrets, dense, asked.timeout))
+        episode = gym.episode(EpisodeRequest(task, seed, asked.secrets, asked.dense, asked.timeout))
         self._open.add(episode)
         return episode
 
@@ -158,16 +155,11 @@ class Source:
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[U]]) -> list[U]:
     """Results in order, with only a few in progress at a time."""
-    pending, results = enumerate(items), {}
+    results: dict[int, U] = {}
 
-    async def worker() -> None:
-        for number, item in pending:
-            results[number] = await work(item)
+    async def keep(numbered: tuple[int, T]) -> None:
+        number, item = numbered
+        results[number] = await work(item)
 
-    workers = [asyncio.create_task(worker()) for _ in range(_AT_ONCE)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
+    await each(enumerate(items), keep, _AT_ONCE)
     return [results[number] for number in range(len(results))]

@@ -102,14 +102,14 @@ class OpenRewardSpec(Trainable):
 
     @cached_property
     def get_reward_factory(self) -> AdapterFactory:
-        """For AsyncGRPOTrainer: adapters with `get_reward`, in place of the two above. Untested on GPUs."""
+        """For AsyncGRPOTrainer: adapters with `get_reward`, and no `reward_funcs`. Untested on GPUs."""
         return AdapterFactory(self.source, self._listing, ScoringAdapter)
-
-    def _fetch_rows(self) -> list[Row]:
-        return background().run(fetch_rows(self.source))
 
     def close(self) -> None:
         background().run(self.source.close())
+
+    def _fetch_rows(self) -> list[Row]:
+        return background().run(fetch_rows(self.source))
 
     @cached_property
     def _listing(self) -> ListToolsOutput:

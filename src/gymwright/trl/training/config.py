@@ -3,9 +3,10 @@
 import dataclasses
 import difflib
 import math
+import re
 import typing
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import NoneType
 from typing import Any
 
@@ -25,6 +26,8 @@ def grpo_config(plan: Plan) -> Any:
     given = {name: _checked(name, value, types) for name, value in plan.config.items()}
     if given.get("remove_unused_columns"):
         raise GymwrightError("remove_unused_columns would drop the column that names each rollout's task")
+    if (given.get("num_generations", GROUP_SIZE) or 0) < 2:
+        raise GymwrightError("num_generations is at least 2, since a lone rollout has no advantage")
     try:
         return GRPOConfig(**(_defaults(plan, given) | given | {"output_dir": str(plan.folder)}))
     except (ValueError, TypeError, ImportError) as error:
@@ -39,6 +42,22 @@ def fit_evaluation(config: Any, plan: Plan, samples: int) -> None:
         config.per_device_eval_batch_size = min(config.per_device_eval_batch_size, enough)
 
 
+@contextmanager
+def blaming_fields(plan: Plan) -> Iterator[None]:
+    """TRL and Transformers check some fields, such as `loss_type`, only when they first use them."""
+    try:
+        yield
+    except ValueError as error:
+        said = " ".join(str(error).split())
+        words = set(re.findall(r"\w+", said))
+        for name, value in plan.config.items():
+            if name in words or (isinstance(value, str) and value in words):
+                raise GymwrightError(
+                    f"the trainer refuses {name}={value} ({said}); change it in --config"
+                ) from error
+        raise
+
+
 def _checked(name: str, value: Any, types: Mapping[str, Any]) -> Any:
     """GRPOConfig checks no types, and would take `use_vllm="no"` for a yes."""
     if name not in types:
@@ -47,6 +66,8 @@ def _checked(name: str, value: Any, types: Mapping[str, Any]) -> Any:
             f"GRPOConfig has no field {name!r}" + (f"; did you mean {close[0]}?" if close else "")
         )
     kinds = set(typing.get_args(types[name]) or [types[name]])
+    if name.endswith("_kwargs") and not (isinstance(value, Mapping | None) or str(value).startswith("{")):
+        raise GymwrightError(f'{name} takes an object, such as {{"name": 1}}, not {value!r}')
     if not kinds <= {bool, int, float, NoneType}:
         return value
     if value == "none" and NoneType in kinds:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from peft import LoraConfig
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
 from gymwright.core.errors import GymwrightError
@@ -22,15 +24,20 @@ def load_processor(plan: Plan, config: Any) -> Any:
         loader = AutoProcessor if has_vision else AutoTokenizer
         processor = loader.from_pretrained(plan.model, padding_side="left", truncation_side="left", **source)
     except (OSError, ValueError) as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise GymwrightError(f"cannot load the model {plan.model}: {first_line}") from error
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        raise GymwrightError(
+            f"cannot load the model {plan.model} ({first_line}); give --model a folder that holds one, or "
+            "its name on the Hub"
+        ) from error
+    template = f"the chat template {plan.chat_template or f'of {plan.model}'}"
     if plan.chat_template:
         processor.chat_template = template_text(plan.chat_template)
+        _check_syntax(processor.chat_template, template)
     if not supports_tool_calling(processor):
         if plan.harness is not None and processor.chat_template:  # it says so itself, if a task has tools
             return processor
         raise GymwrightError(
-            f"the chat template of {plan.model} cannot call tools; pass --chat-template with one that can "
+            f"{template} cannot call tools; pass --chat-template with one that can "
             "(qwen2_5 suits ChatML models such as SmolLM2)"
         )
     try:
@@ -38,10 +45,17 @@ def load_processor(plan: Plan, config: Any) -> Any:
     except ValueError:
         if getattr(getattr(processor, "tokenizer", processor), "response_template", None) is None:
             raise GymwrightError(
-                f"TRL cannot read tool calls in the chat template of {plan.model}; pass --chat-template with "
+                f"TRL cannot read tool calls in {template}; pass --chat-template with "
                 "one that it ships, or save the tokenizer with a response_template"
             ) from None
         return processor
+
+
+def _check_syntax(text: str, name: str) -> None:
+    try:
+        render_jinja_template([], chat_template=text)
+    except TemplateSyntaxError as error:
+        raise GymwrightError(f"{name} is not valid Jinja; mend line {error.lineno}: {error}") from error
 
 
 def lora_config(plan: Plan) -> Any:

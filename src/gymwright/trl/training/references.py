@@ -48,9 +48,7 @@ def failing_tasks(source: Source, indices: Sequence[int]) -> set[int]:
         if isinstance(outcome, Invalid):
             return outcome.reason
         if not is_full_marks(outcome.reward, info.maximum):
-            return f"it earned {outcome.reward:g} of {info.maximum:g}" + "".join(
-                f"; {note}" for note in outcome.notes[:1]
-            )
+            return "; ".join([f"it earned {outcome.reward:g} of {info.maximum:g}", *outcome.notes[:1]])
         memory.passed.add(key)
         return None
 

@@ -1,14 +1,8 @@
 """What a training run achieved."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from gymwright.core.outcome import Graded
-from gymwright.trl import ranks
-from gymwright.trl.background import background
-from gymwright.trl.curriculum import SignalSampler
-from gymwright.trl.rewards import Rewards, environment_reward, report_flags
 
 
 @dataclass(frozen=True)
@@ -56,54 +50,6 @@ class Report:
             "Saved in": self.output,
         } | ({"Stored as run": self.run} if self.run else {})
         return "\n".join(f"{label + ':':<26}{value}" for label, value in lines.items())
-
-
-class Tally:
-    """The environment's reward, logging what the report needs. Metrics are kept in checkpoints."""
-
-    __name__ = "environment"
-
-    def __init__(
-        self,
-        held_out_samples: int,
-        transform: Callable[[Rewards], Rewards] | None,
-        sampler: SignalSampler | None,
-    ) -> None:
-        self.rollouts = self.invalid = 0
-        self._held_out_samples, self._transform, self._sampler = held_out_samples, transform, sampler
-        self._waited = background().waited
-
-    def __call__(self, log_metric: Callable[[str, float], None], **batch: Any) -> Rewards:
-        if "harness_reward" in batch:
-            rewards, outcomes = batch["harness_reward"], [each.outcome for each in batch["rollout"]]
-            scored = batch["group_score"]
-            report_flags(batch["rollout"], log_metric)
-        else:
-            rewards, adapters = environment_reward(log_metric=log_metric, **batch), batch["environments"]
-            outcomes, scored = (
-                [env.outcome for env in adapters],
-                [env._current.group_score for env in adapters],
-            )
-        if self._sampler:
-            self._sampler.observe(batch, rewards)
-        # At the declared floor: training may lower it, and "before" and "after" must share one scale.
-        part = [
-            outcome.reward if isinstance(outcome, Graded) and outcome.floored and not has_score else reward
-            for outcome, has_score, reward in zip(outcomes, scored, rewards, strict=True)
-        ]
-        whole = ranks.gather_batch(part)
-        graded = [reward for reward in whole if reward is not None]
-        self.rollouts += len(whole)
-        self.invalid += len(whole) - len(graded)
-        if "harness_reward" in batch:
-            log_metric("environment/invalid_share", whole.count(None) / len(whole))
-        earlier, self._waited = self._waited, background().waited
-        log_metric("environment/total", sum(graded))
-        log_metric("environment/graded", len(graded))
-        log_metric("environment/rollouts", len(whole))
-        log_metric("environment/held_out_samples", self._held_out_samples)
-        log_metric("environment/wait_seconds", self._waited - earlier)
-        return self._transform(rewards) if self._transform else rewards
 
 
 def mean_and_invalid_share(metrics: Mapping[str, float], prefix: str) -> tuple[float | None, float]:

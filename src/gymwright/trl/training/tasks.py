@@ -24,6 +24,11 @@ class Tasks:
     held_out: Mix | None
     left_out: int
 
+    def held_out_samples(self, config: Any) -> int:
+        """How many rollouts one evaluation has."""
+        group: int = config.num_generations_eval or config.num_generations
+        return len(self.held_out.rows) * group if self.held_out else 0
+
 
 def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> Tasks:
     """`settings` are arguments for each spec, which the plan's own overrule."""
