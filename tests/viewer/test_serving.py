@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import viewer as benchmark
-from gymwright import Graded, Invalid, Message, TextBlock, Verdict
+from gymwright import Graded, GymwrightError, Invalid, Message, TextBlock, Verdict
 from gymwright.core.world import GymInfo
 from gymwright.harness import Rollout
 from gymwright.runs import Store
@@ -82,6 +82,8 @@ def test_the_command(tmp_path):
     (tmp_path / "runs.sqlite").write_text("not a database" * 99)
     done = run("view", "--store", tmp_path, "--port", 0)
     assert done.returncode == 2 and "cannot be used" in done.stderr
+    with pytest.raises(GymwrightError, match="it is a file"), Viewer(tmp_path / "runs.sqlite").listen():
+        pass
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 
 from gymwright.core.errors import GymwrightError
 from gymwright.ors.server.listener import Listener, bind
+from gymwright.runs.records import Row, Run
 from gymwright.runs.store import NotStored, Store, StoreError, store_folder
 from gymwright.viewer.guard import Guarded
 from gymwright.viewer.pages import PAGES, Context, Visit
@@ -85,7 +86,8 @@ class Viewer:
 
     def _part(self, request: Request) -> Response:
         """One image, or all of a text that a page cuts short."""
-        parts, number = self._parts(request.path_params["rollout"]), request.path_params["part"]
+        run, row = self._locate(request)
+        parts, number = self._parts(run.id, row.id), request.path_params["part"]
         if number >= len(parts):
             raise NotStored(f"that rollout has no part {number}")
         if parts[number].kind != "image":
@@ -99,21 +101,24 @@ class Viewer:
         raise HTTPException(415, "That is not a PNG, JPEG, GIF or WebP image.")
 
     def _to_group(self, request: Request) -> Response:
-        with Store(self.folder, create=False) as store:
-            run, row = store.locate(request.path_params["rollout"])
+        run, row = self._locate(request)
         return RedirectResponse(f"/runs/{run.id}/groups/{row.place.group}")
 
-    def _read_parts(self, rollout: int) -> list[Part]:
+    def _locate(self, request: Request) -> tuple[Run, Row]:
         with Store(self.folder, create=False) as store:
-            return Transcript(store.read(store.locate(rollout)[1].id)[1]).parts
+            return store.locate(request.path_params["rollout"])
+
+    def _read_parts(self, run: str, rollout: int) -> list[Part]:
+        """The run is for the cache, since a dropped run's ids are used again."""
+        with Store(self.folder, create=False) as store:
+            return Transcript(store.read(rollout)[1]).parts
 
     def _version(self) -> str:
         """Changes when the store does. Empty while there is none."""
         try:
             with Store(self.folder, create=False) as store:
-                recent = (
-                    "SELECT id, reward FROM rollouts ORDER BY id DESC LIMIT 4096"  # groups are scored later
-                )
+                # Their rewards count too, since a group is scored after it is stored.
+                recent = "SELECT id, reward FROM rollouts ORDER BY id DESC LIMIT 4096"
                 latest = store.query(f"SELECT max(id), count(reward), total(reward) FROM ({recent})")
                 return str(latest + store.query("SELECT max(rowid), count(*), total(length(body)) FROM runs"))
         except NotStored:
@@ -122,10 +127,8 @@ class Viewer:
     def _problem(self, _: Request, error: Exception) -> Response:
         status, why = 404 if isinstance(error, NotStored) else 500, str(error)
         if isinstance(error, HTTPException):
-            status, why = (
-                error.status_code,
-                "There is no such page." if error.status_code == 404 else error.detail,
-            )
+            status = error.status_code
+            why = "There is no such page." if status == 404 else error.detail
         elif isinstance(error, ValidationError):
             status, why = 400, f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
         return self._render("problem", {"why": why, "version": None}, status)

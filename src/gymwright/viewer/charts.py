@@ -28,10 +28,8 @@ def line_chart(series: Mapping[str, Sequence[tuple[float, float | None]]], low: 
     """The axis covers at least `low` to `high`."""
     known = {name: [(x, y) for x, y in points if y is not None] for name, points in series.items()}
     xs, ys = ([point[axis] for points in known.values() for point in points] for axis in (0, 1))
-    across, up = (
-        _Axis(min([0, *xs]), max([1, *xs]), LEFT, RIGHT),
-        _Axis(min([low, *ys]), max([high, *ys]), BOTTOM, TOP),
-    )
+    across = _Axis(min([0, *xs]), max([1, *xs]), LEFT, RIGHT)
+    up = _Axis(min([low, *ys]), max([high, *ys]), BOTTOM, TOP)
     marks = {
         name: [Mark(across.place(x), up.place(y), x, y) for x, y in points] for name, points in known.items()
     }
@@ -53,11 +51,11 @@ class _Axis(NamedTuple):
     end: float
 
     def place(self, value: float) -> float:
-        return round(
-            self.start + (self.end - self.start) * (value - self.low) / ((self.high - self.low) or 1), 1
-        )
+        share = (value - self.low) / ((self.high - self.low) or 1)
+        return round(self.start + (self.end - self.start) * share, 1)
 
     def ticks(self, most: int, least: float = 0) -> list[tuple[float, float]]:
+        """At round values, about `most` of them, and at least `least` apart."""
         rough = (self.high - self.low or 1) / most
         unit = 10.0 ** math.floor(math.log10(rough))
         step = max(next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough * 0.999), least)

@@ -1,8 +1,13 @@
-"""A run's figures. SQLite does the counting, since a run may have a hundred thousand rollouts."""
+"""A run's figures. SQLite does the counting, since a run may have a hundred thousand rollouts.
+
+Here and in the other pages' queries, a `+` before a column keeps SQLite from choosing an index by it.
+"""
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from gymwright.runs.records import Run
@@ -57,6 +62,15 @@ class Course:
     seconds: dict[str, float]
 
 
+class _Sums(NamedTuple):
+    rollouts: float = 0
+    graded: float = 0
+    earned: float = 0
+    groups: float = 0
+    """Those with two graded rollouts."""
+    with_signal: float = 0
+
+
 def scale_of(run: Run, environment: str | None = None) -> Scale:
     """Of that environment, or else wide enough for all."""
     infos = [played.info for name, played in run.environments.items() if environment in (name, None)]
@@ -76,7 +90,8 @@ def results_of(store: Store, run: Run) -> Results:
     for failed, flags, cause, count in store.query(query, run.id):
         found.failed.update(dict.fromkeys(failed.splitlines(), count))
         found.flags.update(dict.fromkeys(flags.split(), count))
-        found.causes.update({cause: count} if cause is not None else {})
+        if cause is not None:
+            found.causes[cause] += count
     return found
 
 
@@ -95,30 +110,34 @@ def course_of(store: Store, run: Run) -> Course:
     groups = f"""SELECT environment, split, step, count(*) AS n, count(reward) AS graded,
         total(reward) AS earned, {HAS_SIGNAL} AS signal, {phases}
         FROM rollouts WHERE run = ? AND +superseded = 0 GROUP BY "group" """
-    sums = ", ".join(
-        f"total({column})" for column in ("n", "graded", "earned", "graded > 1", "signal", *PHASES)
-    )
+    columns = ("n", "graded", "earned", "graded > 1", "signal", *PHASES)
+    sums = ", ".join(f"total({column})" for column in columns)
     rows = store.query(f"SELECT environment, split, step, {sums} FROM ({groups}) GROUP BY 1, 2, 3", run.id)
-    by_series = defaultdict(list)
+    by_series: dict[str, list[tuple[int, _Sums]]] = defaultdict(list)
+    every, seconds = [], dict.fromkeys(PHASES, 0.0)
     for environment, split, step, *figures in rows:
+        every.append(of_step := _Sums(*figures[: -len(PHASES)]))
+        for phase, spent in zip(PHASES, figures[-len(PHASES) :], strict=True):
+            seconds[phase] += spent
         if step is not None:
-            by_series[f"{environment} {split}" if len(run.environments) > 1 else split].append(
-                [step, *figures]
-            )
-    *_, comparable, with_signal = (int(sum(row[column] for row in rows)) for column in range(3, 8))
-    seconds = {phase: sum(row[column] for row in rows) for column, phase in enumerate(PHASES, 8)}
-    ordered = sorted(by_series.items(), key=lambda pair: not pair[0].endswith("train"))
-    return Course({name: _points(steps) for name, steps in ordered}, comparable, with_signal, seconds)
+            name = f"{environment} {split}" if len(run.environments) > 1 else split
+            by_series[name].append((step, of_step))
+    training_first = sorted(by_series, key=lambda name: not name.endswith("train"))
+    series, whole = {name: _points(by_series[name]) for name in training_first}, _added(every)
+    return Course(series, int(whole.groups), int(whole.with_signal), seconds)
 
 
-def _points(steps: list[list[float]]) -> list[Point]:
+def _points(steps: Sequence[tuple[int, _Sums]]) -> list[Point]:
     """A long run's neighbouring steps are pooled."""
     size, points = math.ceil(len(steps) / MAX_POINTS), []
     for first in range(0, len(steps), size):
-        pool = steps[first : first + size]
-        step, count, graded, earned, comparable, with_signal, *_ = map(sum, zip(*pool, strict=True))
-        signal = with_signal / comparable if comparable else None
-        points.append(
-            Point(step / len(pool), earned / graded if graded else None, 1 - graded / count, signal)
-        )
+        pool = dict(steps[first : first + size])
+        sums = _added(pool.values())
+        reward = sums.earned / sums.graded if sums.graded else None
+        signal_share = sums.with_signal / sums.groups if sums.groups else None
+        points.append(Point(fmean(pool), reward, 1 - sums.graded / sums.rollouts, signal_share))
     return points
+
+
+def _added(sums: Iterable[_Sums]) -> _Sums:
+    return _Sums(*map(sum, zip(*sums, strict=True)))

@@ -1,6 +1,6 @@
 """Each page's route, and what its template is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,7 @@ from gymwright.viewer.tokens import stretches, tokenizer_of
 from gymwright.viewer.turns import Transcript
 
 MAX_COLUMNS = 32
+MAX_TABS = 40
 
 Context = dict[str, Any]
 
@@ -95,7 +96,6 @@ def group(visit: Visit) -> Context:
     prompts = [[part.text for turn in each.prompt for part in turn.parts] for each in transcripts]
     usual = max(prompts, key=lambda prompt: prompts.count(prompt) * bool(prompt))
     gains = advantages([row.reward for row in rows])
-    near = 'SELECT {}("group") FROM rollouts WHERE run = ? AND "group" {} ?'
     return _of_run(visit) | {
         "rows": rows,
         "scale": scale_of(run, place.environment),
@@ -104,10 +104,10 @@ def group(visit: Visit) -> Context:
         "prompted": prompts.index(usual),
         "unusual": [prompt != usual for prompt in prompts],
         "widest": max(map(abs, gains)) or 1,
-        "others": list(groups_of(rows_of_task(store, run, place.environment, place.split, place.task)))[-40:],
-        "neighbours": [
-            store.query(near.format(*how), run.id, number)[0][0] for how in (("max", "<"), ("min", ">"))
+        "others": list(groups_of(rows_of_task(store, run, place.environment, place.split, place.task)))[
+            -MAX_TABS:
         ],
+        "neighbours": _groups_beside(store, run, number),
     }
 
 
@@ -182,8 +182,6 @@ def _of_rollout(visit: Visit) -> Context:
     ids = [each.id for each in rows]
     report = Report.model_validate(run.report) if run.report else None
     findings = [each for each in (*report.findings, *report.warnings) if each.rollout] if report else []
-    order = [each.rollout for each in findings] or ids
-    at = order.index(row.id) if row.id in order else None
     return {
         "run": run,
         "scale": scale_of(run, row.place.environment),
@@ -193,14 +191,32 @@ def _of_rollout(visit: Visit) -> Context:
         "rollout": rollout,
         "siblings": rows,
         "advantage": advantages([each.reward for each in rows])[ids.index(row.id)] if row.id in ids else None,
-        "neighbours": [None, None]
-        if at is None
-        else [order[at - 1] if at else None, *order[at + 1 : at + 2], None][:2],
+        "neighbours": _beside(row.id, [each.rollout for each in findings] or ids),
         "finding": next((each for each in findings if each.rollout == row.id), None),
     }
 
 
+def _beside(rollout: int, order: Sequence[int | None]) -> tuple[int | None, int | None]:
+    """The one before it and the one after."""
+    if rollout not in order:
+        return None, None
+    padded = [None, *order, None]
+    at = padded.index(rollout)
+    return padded[at - 1], padded[at + 1]
+
+
+def _groups_beside(store: Store, run: Run, number: int) -> tuple[int | None, int | None]:
+    [(before,)] = store.query(
+        'SELECT max("group") FROM rollouts WHERE run = ? AND "group" < ?', run.id, number
+    )
+    [(after,)] = store.query(
+        'SELECT min("group") FROM rollouts WHERE run = ? AND "group" > ?', run.id, number
+    )
+    return before, after
+
+
 def _group(store: Store, run: Run, number: int) -> list[Row]:
+    """The number goes as text, since one from a URL may not fit in 64 bits."""
     return store.rows_where(
         'run = ? AND "group" = ? AND +superseded = 0 ORDER BY sample', run.id, str(number)
     )

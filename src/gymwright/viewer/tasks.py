@@ -111,9 +111,8 @@ def tasks_of(store: Store, run: Run, asked: Filter) -> tuple[list[TaskRow], bool
     tasks = [rows_of_task(store, run, *task) for task in found[:PAGE]]
     shown = [_latest(list(groups_of(rows))) for rows in tasks]
     matching = _matching(store, asked, [row.id for groups in shown for group in groups for row in group])
-    return [_row(store, rows, groups, matching) for rows, groups in zip(tasks, shown, strict=True)], bool(
-        found[PAGE:]
-    )
+    page = [_row(store, rows, groups, matching) for rows, groups in zip(tasks, shown, strict=True)]
+    return page, len(found) > PAGE
 
 
 def splits_of(store: Store, run: Run) -> list[str]:

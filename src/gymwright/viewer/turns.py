@@ -17,12 +17,14 @@ from gymwright.core.blocks import (
 from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout, Step
 
+Kind = Literal["text", "reasoning", "image", "call"]
+
 _THOUGHT = re.compile(r"\A\s*(?:<think(?:ing)?>)?(.*?)</think(?:ing)?>", re.DOTALL)
 
 
 @dataclass
 class Part:
-    kind: Literal["text", "reasoning", "image", "call"]
+    kind: Kind
     text: str
     """For a call, its tool's name. For an image, its bytes in base64."""
     number: int
@@ -79,7 +81,8 @@ class Transcript:
         match block:
             case TextBlock(text=text) if is_own and (thought := _THOUGHT.match(text)):
                 yield self._part("reasoning", thought[1].strip())
-                yield from [self._part("text", rest)] if (rest := text[thought.end() :].strip()) else ()
+                if rest := text[thought.end() :].strip():
+                    yield self._part("text", rest)
             case TextBlock(text=text) if text:
                 yield self._part("text", text)
             case ReasoningBlock():
@@ -100,7 +103,7 @@ class Transcript:
                 else:
                     yield from output
 
-    def _part(self, kind: Literal["text", "reasoning", "image", "call"], text: str) -> Part:
+    def _part(self, kind: Kind, text: str) -> Part:
         self.parts.append(Part(kind, text, len(self.parts)))
         return self.parts[-1]
 
