@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 import random
@@ -109,6 +110,27 @@ async def test_a_run_of_breakage_stops_and_resumes_only_as_it_was(store):
         await evaluate(gym, Harness(Noop(), max_turns=1), store, Evaluation(group=2), resume=True)
     with store.writing(store.run("last")), pytest.raises(GymwrightError, match="still running"):
         await evaluate(gym, Harness(Noop()), store, resume=True)
+
+
+async def test_a_run_that_is_stopped_waits_for_every_teardown(store):
+    waiting, torn_down = asyncio.Barrier(3), []
+
+    class Untidy(flaky({}).classes[0]):
+        async def teardown(self):
+            await asyncio.sleep(self.task_spec["n"] / 10)
+            torn_down.append(self.task_spec["n"])
+
+    async def never_answer(request):
+        await waiting.wait()
+        await asyncio.Event().wait()
+
+    plan = Evaluation(num_tasks=2)
+    running = asyncio.create_task(evaluate(load(Untidy), Harness(Scripted(never_answer)), store, plan))
+    await waiting.wait()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert (torn_down, store.runs()) == ([0, 1], [])
 
 
 async def test_resume_notices_another_max_tokens_for_the_sampler(store, judge, caplog):
