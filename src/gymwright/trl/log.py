@@ -69,12 +69,17 @@ class TrainingLog:
         gym, asked = await source.gym(), source.settings
         redactor, spec = Redactor(asked.secrets, self._origin(source)[1]), await gym.task(*task)
         name, seed = self._names[asked.target], gym.seed_for(task, asked.seed)
-        with Store(self.folder) as store:
-            for sample in samples:
-                place = Place(name, *task, group, sample.number, seed, step=step)
-                row = await asyncio.to_thread(store.add, self.run, place, spec, sample.rollout, redactor)
-                if sample.group_score is not None:
-                    await asyncio.to_thread(store.score_group, [row], [sample.group_score])
+
+        def write(run: Run) -> None:
+            with Store(self.folder) as store:
+                for sample in samples:
+                    place = Place(name, *task, group, sample.number, seed, step=step)
+                    row = store.add(run, place, spec, sample.rollout, redactor)
+                    if sample.group_score is not None:
+                        store.score_group([row], [sample.group_score])
+
+        # In one piece: Python waits for the thread before it exits, so Ctrl-C leaves no half of a group.
+        await asyncio.to_thread(write, self.run)
 
     def finish(self) -> None:
         if self.run and ranks.is_main():
