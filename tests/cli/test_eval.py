@@ -1,5 +1,6 @@
 import json
 import signal
+import socket
 
 import pytest
 
@@ -41,6 +42,21 @@ def test_a_server_that_fails_gives_no_number(judge):
     judge.otherwise = 404
     done = run("eval", "example:echo", "--model", "m", "--base-url", f"{judge.url}/v1", "--num-tasks", 1)
     assert done.returncode == 1 and "none  (0 graded)" in done.stdout and "HTTP 404" in done.stdout
+
+
+def test_a_server_that_is_down_is_one_line_before_any_rollout(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}/v1"
+        done = run("eval", "example:echo", "--model", "m", "--base-url", url)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "start it" in done.stderr
+    assert "secret" not in done.stderr and not (tmp_path / "store").exists()
+
+
+def test_signal_looks_past_a_later_audit():
+    played = json.loads(run("eval", "example:echo", "--policy", "noop", "--num-tasks", 1, "--json").stdout)
+    assert run("audit", "example:echo", "--only", "reference").returncode == 0
+    assert json.loads(run("signal", "--json").stdout)["run"] == played["run"]
 
 
 def test_ctrl_c_keeps_the_run_and_says_how_to_go_on(tmp_path):

@@ -28,7 +28,12 @@ OneTarget = Annotated[str, Argument(help=_FORMS)]
 RunName = Annotated[str, Argument(help="A run's id, either end of one, or `last`.")]
 StoreFolder = Annotated[
     Path | None,
-    Option(envvar="GYMWRIGHT_STORE", help="The folder that keeps runs.", show_default=".gymwright"),
+    Option(
+        envvar="GYMWRIGHT_STORE",
+        readable=False,
+        help="The folder that keeps runs.",
+        show_default=".gymwright",
+    ),
 ]
 SelectionFile = Annotated[
     Path | None, Option(help="Only the tasks in this file, from gymwright signal --select.")

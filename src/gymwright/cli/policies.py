@@ -86,15 +86,13 @@ class ModelFlags:
         )
 
     def _endpoint(self, model: str, api: Any) -> "Policy":
-        from gymwright.models import Endpoint
+        from gymwright.models.endpoint import Endpoint, lacks_access
+        from gymwright.models.reaching import check_is_listening
 
         if self.chat_template:
             raise GymwrightError(
                 "--chat-template is for a local model; give a server its own when you start it"
             )
-        variables = (f"{api.upper()}_API_KEY", f"{api.upper()}_BASE_URL")
-        if not (self.base_url or self.model_key or any(map(os.environ.get, variables))):
-            raise GymwrightError(f"give {model}'s server with --base-url, or set {variables[0]}")
         endpoint = Endpoint(
             model,
             self.base_url,
@@ -105,5 +103,8 @@ class ModelFlags:
             max_tokens=self.max_tokens,
             extra=read_config(self.request or (), "--request"),
         )
+        if lacks_access(endpoint):
+            raise GymwrightError(f"give {model}'s server with --base-url, or set {api.upper()}_API_KEY")
         endpoint.require()
+        check_is_listening(endpoint)
         return endpoint

@@ -28,6 +28,8 @@ def signal(
 
     with Store(store, create=False) as kept:
         found = kept.run(run)
+        if run == "last":  # an audit has no groups
+            found = next((each for each in kept.runs() if each.kind != "audit"), found)
         report = signal_of(kept, found)
     if as_json:
         print(json.dumps(asdict(report)))

@@ -89,7 +89,7 @@ def train(
             store=store or Path(DEFAULT_FOLDER),
             favour_signal=favour_signal,
             harness=playing | {"agent": agent, "agent_files": agent_files}
-            if use_harness or playing or agent
+            if use_harness or playing or agent or agent_files
             else None,
         )
         printed = keep_output_for_the_report()

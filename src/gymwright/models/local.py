@@ -1,13 +1,13 @@
 """A transformers model in this process. Rollouts that wait for it together are sampled as one batch."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.core.threads import run_alone
+from gymwright.models.loading import loading_model
 from gymwright.models.policy import Tokens
 from gymwright.models.templated import Templated, template_text
 
@@ -24,7 +24,7 @@ def load_local(
     """From the Hub or a folder, which may hold LoRA adapters. Blocks."""
     tokenizer = _tokenizer_of(name, chat_template)  # first, since the weights may take minutes
     device = torch.accelerator.current_accelerator(check_available=True)
-    with _loading(name):
+    with loading_model(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype="auto" if device else torch.float32
         )
@@ -42,7 +42,7 @@ def load_local(
 
 
 def _tokenizer_of(name: str, chat_template: str | None) -> Any:
-    with _loading(name):
+    with loading_model(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if chat_template:
         tokenizer.chat_template = template_text(chat_template)
@@ -54,20 +54,6 @@ def _tokenizer_of(name: str, chat_template: str | None) -> Any:
         with suppress(ValueError):  # replies are then plain text
             add_response_schema(tokenizer)
     return tokenizer
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each format of weights has errors of its own
-        remedy = (
-            "the folder needs all that save_pretrained writes, of the model and of its tokenizer"
-            if Path(name).is_dir()
-            else "give a folder or a name on the Hub, or --base-url for a served one"
-        )
-        first_line = str(error).strip().partition("\n")[0].rstrip(":. ")
-        raise GymwrightError(f"cannot load the model {name}; {remedy} ({first_line})") from error
 
 
 class LocalSampler:

@@ -109,7 +109,10 @@ class Templated:
 def template_text(name: str) -> str:
     for file in (Path(name), files("trl") / "chat_templates" / f"{name}.jinja"):
         if file.is_file():
-            return file.read_text(encoding="utf-8")
+            try:
+                return file.read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise GymwrightError(f"cannot read the chat template {name} as UTF-8: {error}") from None
     raise GymwrightError(
         f"the chat template {name!r} is neither a file nor one that TRL ships, such as qwen2_5"
     )

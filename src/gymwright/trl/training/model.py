@@ -9,6 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import add_response_schema, supports_tool_calling
 
 from gymwright.core.errors import GymwrightError
+from gymwright.models.loading import loading_model
 from gymwright.models.templated import template_text
 from gymwright.trl.training.plan import Plan
 
@@ -19,16 +20,10 @@ def load_processor(plan: Plan, config: Any) -> Any:
         "trust_remote_code": config.trust_remote_code,
         "revision": (config.model_init_kwargs or {}).get("revision"),
     }
-    try:
+    with loading_model(plan.model):
         has_vision = hasattr(AutoConfig.from_pretrained(plan.model, **source), "vision_config")
         loader = AutoProcessor if has_vision else AutoTokenizer
         processor = loader.from_pretrained(plan.model, padding_side="left", truncation_side="left", **source)
-    except (OSError, ValueError) as error:
-        first_line = str(error).strip().partition("\n")[0].rstrip(".")
-        raise GymwrightError(
-            f"cannot load the model {plan.model} ({first_line}); give --model a folder that holds one, or "
-            "its name on the Hub"
-        ) from error
     template = f"the chat template {plan.chat_template or f'of {plan.model}'}"
     if plan.chat_template:
         processor.chat_template = template_text(plan.chat_template)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gymwright.core.errors import needs_extra
+from gymwright.core.errors import needs_extra, require_extra
 from gymwright.harness import HarnessSettings
 from gymwright.runs import Store
 from gymwright.trl import ranks
@@ -33,6 +33,7 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
     """
     with as_one_run():
         # Importing TRL takes seconds, so the quick checks come first.
+        require_extra("train", "trl", "peft")
         check_writable(plan.folder)
         checkpoint = checkpoint_to_resume(plan)
         _check_harness(plan)
