@@ -17,7 +17,7 @@ from gymwright.tasks.data import csv_reader, json_reader, parquet_reader
 from gymwright.tasks.data.columns import Columns
 from gymwright.tasks.data.options import DataOptions
 from gymwright.tasks.data.problems import Problem, problem_of
-from gymwright.tasks.data.records import BadData
+from gymwright.tasks.data.records import BadData, naming_file
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Index:
         digest, written, long = hashlib.sha256(), 0, 0
         self._copy = tempfile.TemporaryFile(dir=_roomy_folder())  # noqa: SIM115
         weakref.finalize(self, self._copy.close)
-        try:
+        with naming_file(file):
             for split, problem in self._read(file, options):
                 line = json.dumps(problem).encode() + b"\n"
                 self.offsets.setdefault(split, array("Q")).append(written)
@@ -46,10 +46,6 @@ class Index:
                 self.verifiers[problem.verifier] += 1
                 long += problem.verifier == "text" and len(problem.answers[0]) > LONG_ANSWER
             self._copy.flush()
-        except BadData as error:
-            raise DeclarationError(f"{file}, {error}") from None
-        except OSError as error:
-            raise GymwrightError(f"cannot read {file}: {error.strerror}") from error
         if not self.offsets:
             raise DeclarationError(f"{file} holds no questions")
         if long:
@@ -71,10 +67,8 @@ class Index:
                 question, answer, named = columns.read(record)
             except RecursionError:
                 raise BadData(f"{record.place}: it nests too deep") from None
-            problem, split = (
-                problem_of(record, question, answer, options),
-                str(named or "train").strip().lower(),
-            )
+            problem = problem_of(record, question, answer, options)
+            split = str(named or "train").strip().lower()
             if split not in self.offsets and len(self.offsets) == MAX_SPLITS:
                 raise BadData(f"{record.place}: the column 'split' has over {MAX_SPLITS} values; rename it")
             if problem.verifier == "math" and not self.verifiers["math"]:

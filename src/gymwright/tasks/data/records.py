@@ -1,9 +1,11 @@
 """What every format's reader gives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from gymwright.core.errors import DeclarationError
+from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.tasks.text import one_line
 
 
@@ -18,7 +20,18 @@ class Record(NamedTuple):
 
 
 class BadData(DeclarationError):
-    """Its message starts with the place. Whoever catches it adds the file's name."""
+    """Its message starts with the place. `naming_file` adds the file."""
 
     def __init__(self, message: str) -> None:
         super().__init__(one_line(message))
+
+
+@contextmanager
+def naming_file(file: Path) -> Iterator[None]:
+    """Turn `BadData` or an `OSError` in the block into an error that names the file."""
+    try:
+        yield
+    except BadData as error:
+        raise DeclarationError(f"{file}, {error}") from None
+    except OSError as error:
+        raise GymwrightError(f"cannot read {file}: {error.strerror}") from error
