@@ -53,6 +53,7 @@ SAME = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL, header=(" QUESTION ", "Answer")),
     "semicolons.csv": "sep=;\n" + table(";").replace("2.5", "2,5"),
     "titled.csv": 'The "quiz, week 1\n,\nQuestion\n' + table() + ",\n\n",
+    "titled letters.csv": "Quiz, week 1\n" + table(header=("Q", "A")),
     "joined.csv": table().replace("Half of", "question,answer\nHalf of"),
     "plain.tsv": table("\t"),
     "unicode text.csv": table("\t").encode("utf-16"),
@@ -119,7 +120,7 @@ async def test_it_conforms_and_keeps_its_answers(saved, place):
         (
             "a.csv",
             "Frage;Antwort\nx;1",
-            "line 2: which column is the answer: 'Frage', 'Antwort'. Add '#answer=NAME'",
+            "line 2: .* question, and which the answer: 'Frage', 'Antwort'. Add '#question=NAME,answer=NAME'",
         ),
         ("a.csv", "question,A,B,C,correct\nx,1,2,3,B", "which column is the answer"),
         ("a.csv", "question,A,B,answer\nx,1,2,B", r"is 'A' part of the question.*A. {A}.nB. {B}"),
@@ -129,6 +130,9 @@ async def test_it_conforms_and_keeps_its_answers(saved, place):
             "which column is the answer: 'Reference', 'Solution'",
         ),
         ("a.csv", 'question,answer\nx,"2,5"', "does 2,5 have decimals"),
+        ("a.tsv", "question\tanswer\nx\t1.234,5", "does 1.234,5 have decimals"),
+        ("a.csv", "One and one?,2\nTwo and two?,4", "give the table a header"),
+        ("a.json", [{"prompt": [{"role": "user"}], "answer": 1}], "line 1: each turn needs"),
         ("a.tsv", 'question\tanswer\n"x\t1\ny"\t2', "line 2: a cell opens with a quote"),
         ("a.json", [{"question": "Sort them.", "answer": [1, 2]}], "its answer is a list"),
         ("a.json", {"question": {"0": "x"}, "answer": {"0": 1}}, "orient"),
@@ -152,6 +156,21 @@ async def test_a_bad_file_names_the_line_and_the_cause(saved, name, content, sai
 
 
 @pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("#answer=Antwort", "Add ',question=NAME' to the target"),
+        ("#question=Frage#answer=Antwort", "put only a comma between settings"),
+        ("#question=Frage, answer=Antwort", "put only a comma between settings"),
+        ("#question=Farge", "no column 'Farge'; it has 'Frage', 'Antwort'"),
+        ("#question=Frage,answer=Antwort", "Add ',decimal=comma'"),
+    ],
+)
+async def test_advice_fits_the_settings_that_were_given(saved, settings, said):
+    with pytest.raises(GymwrightError, match=said):
+        await load(saved("a.csv", "Frage;Antwort\nx;1.250") + settings).connect()
+
+
+@pytest.mark.parametrize(
     ("row", "settings", "right", "wrong"),
     [
         ({"answer": 0}, "", "0", ""),
@@ -167,6 +186,7 @@ async def test_a_bad_file_names_the_line_and_the_cause(saved, name, content, sai
         ({"answer": "3.14159"}, "#tolerance=0.01", "3.14", "3.1"),
         ({"answer": "Paris"}, "#verifier=exact", "Paris", "paris"),
         ({"answer": "1.250"}, "#decimal=comma", "1250", "1.25"),
+        ({"answer": "1\u202f250,5"}, "#decimal=comma", "1250.5", "1250"),
         ({"meta": {"truth": "4"}, "answer": "5"}, "#answer=meta.truth", "4", "5"),
     ],
 )
@@ -208,6 +228,13 @@ async def test_a_file_with_splits_of_its_own(saved, content):
             ("train", 2),
             ("test", 1),
         ]
+
+
+@pytest.mark.parametrize("second", ["train", "hard"])
+async def test_the_first_of_several_arrays_is_not_taken_for_train(saved, second):
+    async with load(saved("a.json", {"held_out": ROWS[:1], second: ROWS[1:]})) as gym:
+        sizes = {split.name: await gym.num_tasks(split.name) for split in await gym.splits()}
+    assert sizes == {"held_out": 1, second: 2}
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])

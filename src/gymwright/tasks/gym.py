@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,6 +26,7 @@ from gymwright.tasks.hints import hints_of
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import PreparedTask, prepare_images
 from gymwright.tasks.task import Task
+from gymwright.tasks.text import gym_name
 from gymwright.tasks.world import TOOL_SPECS, TaskWorld
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class FolderGym(Gym):
                 f"the tasks in {folder} differ in reward_maximum; load them apart, and mix them"
             )
         self.info = GymInfo(
-            name=re.sub(r"[^\w.-]+", "-", self._folder.name.lower()).strip("-.") or "tasks",
+            name=gym_name(self._folder.name) or "tasks",
             floor=min(own.reward_floor for own in settings),
             maximum=settings[0].reward_maximum,
             dense=any(rubric.subgoals for rubric in self._rubrics),

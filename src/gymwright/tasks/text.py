@@ -1,6 +1,7 @@
-"""Text files as editors save them: UTF-8 with or without a mark, or UTF-16 with one."""
+"""Text as people write it: reading their files, and making it fit for a message or a name."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from gymwright.core.errors import DeclarationError
 
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
-    """Every kind of line ending is read as a line feed."""
+    """UTF-8 with or without a mark, or UTF-16 with one. Every kind of line ending is read as a line feed."""
     if file.is_fifo():  # opening it would wait for a writer
         raise DeclarationError(f"{file.name} must be a file")
     with file.open("rb") as raw:
@@ -35,3 +36,8 @@ def read_text(file: Path) -> str:
 def one_line(message: str) -> str:
     """For a message that quotes a file, which may hold line breaks and a terminal's escapes."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
+
+
+def gym_name(text: str) -> str:
+    """Fit for a URL. It is empty if nothing of the text is."""
+    return re.sub(r"[^\w.-]+", "-", text.lower()).strip("-.")

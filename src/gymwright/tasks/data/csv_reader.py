@@ -1,7 +1,7 @@
 """Tables as spreadsheets save them: any usual separator, with titles and blank rows around the header."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -18,37 +18,29 @@ MAX_CELL = 2**26
 def read(file: Path, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     with open_text(file) as text:
-        head = list(islice(text, MAX_TITLE_LINES))
-        skipped, separator = _find_header(head, columns)
+        skipped, separator = _find_header(list(islice(text, MAX_TITLE_LINES)), columns)
         text.seek(0)
-        rows = csv.reader(
-            islice(text, skipped, None), delimiter=separator, strict=True, skipinitialspace=True
-        )
         header: list[str] = []
-        while True:
-            place = f"line {skipped + rows.line_num + 1}"
-            try:
-                row = [cell.strip().lstrip("\ufeff") for cell in next(rows)]
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise BadData(
-                    f'{place}: {error}; put the cell in quotes, and write a quote in it as ""'
-                ) from None
+        for place, row in _rows(text, skipped, separator):
             if not header:
                 header = row
                 _check_header(place, header, columns)
             elif any(row) and row != header:  # files that were joined repeat it
-                if any(cell for number, cell in enumerate(row) if number >= _width(header)):
-                    raise BadData(
-                        f"{place}: it has more cells than the header; put a cell with {separator!r} in quotes"
-                    )
-                if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
-                    raise BadData(
-                        f'{place}: a cell opens with a quote, which takes in the next rows; write it as """'
-                    )
+                _check_row(place, row, header, separator)
                 cells = dict(zip(header, row + [""] * len(header), strict=False))
                 yield Record(place, cells, separator=separator)
+
+
+def _rows(lines: Iterable[str], skipped: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Each with the line that it starts on."""
+    rows = csv.reader(islice(lines, skipped, None), delimiter=separator, strict=True, skipinitialspace=True)
+    place = f"line {skipped + 1}"
+    try:
+        for row in rows:
+            yield place, [cell.strip().lstrip("\ufeff") for cell in row]
+            place = f"line {skipped + rows.line_num + 1}"
+    except csv.Error as error:
+        raise BadData(f'{place}: {error}; put the cell in quotes, and write a quote in it as ""') from None
 
 
 def _find_header(lines: Sequence[str], columns: Columns) -> tuple[int, str]:
@@ -61,11 +53,8 @@ def _find_header(lines: Sequence[str], columns: Columns) -> tuple[int, str]:
             )
         for separator in SEPARATORS:
             with suppress(csv.Error):
-                names = [
-                    cell
-                    for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                    if cell
-                ]
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                names = [cell for cell in cells if cell]
                 known = sum(is_usual(name) or columns.names(name) for name in names) if names[1:] else 0
                 if (rank := (min(known, 2), len(names) > 1)) > best:
                     best, found = rank, (number, separator)
@@ -78,5 +67,9 @@ def _check_header(place: str, header: Sequence[str], columns: Columns) -> None:
             raise BadData(f"{place}: two columns are named {name!r}")
 
 
-def _width(header: Sequence[str]) -> int:
-    return max((number for number, name in enumerate(header, 1) if name), default=0)
+def _check_row(place: str, row: Sequence[str], header: Sequence[str], separator: str) -> None:
+    width = max((number for number, name in enumerate(header, 1) if name), default=0)
+    if any(row[width:]):
+        raise BadData(f"{place}: it has more cells than the header; put a cell with {separator!r} in quotes")
+    if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+        raise BadData(f'{place}: a cell opens with a quote, which takes in the next rows; write it as """')

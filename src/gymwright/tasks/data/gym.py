@@ -1,7 +1,6 @@
 """A data file as a Gym: one question, one reply, no tools."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from gymwright.sandbox.packing import digest_of
 from gymwright.tasks.data.index import Index
 from gymwright.tasks.data.options import DataOptions
 from gymwright.tasks.data.problems import Problem
+from gymwright.tasks.text import gym_name
 
 
 class DataGym(Gym):
@@ -32,8 +32,7 @@ class DataGym(Gym):
         self._file, self._options = file.absolute(), options
         self._reading = asyncio.Lock()
         self._read: Index | None = None
-        name = re.sub(r"[^\w.-]+", "-", file.stem.lower()).strip("-.") or "data"
-        self.info = GymInfo(name, grades_at_end=True, has_reference=True)
+        self.info = GymInfo(gym_name(file.stem) or "data", grades_at_end=True, has_reference=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DataGym, (self._file, self._options)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,6 +23,26 @@ _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 
 def read(file: Path, columns: Columns) -> Iterator[Record]:
+    """An object's arrays are splits by their names, but for a lone one with a name such as "data"."""
+
+    @cache
+    def has_one_array() -> bool:  # which only a pass of its own can tell
+        return len({record.split for record in _records(file, columns)}) == 1
+
+    for record in _records(file, columns):
+        is_only_wrapped = record.split and key_of(record.split) not in _SPLITS and has_one_array()
+        yield record._replace(split=None) if is_only_wrapped else record
+
+
+def rows(file: Path) -> Iterator[Record]:
+    """Objects of any shape, on lines or in an array, with their numbers as numbers."""
+    with open_text(file) as text:
+        scanner = _Scanner(text, json.JSONDecoder(), "an object")
+        while first := scanner.peek():
+            yield from _array(scanner, None) if first == "[" else [_record(scanner, None)]
+
+
+def _records(file: Path, columns: Columns) -> Iterator[Record]:
     with open_text(file) as text:
         scanner = _Scanner(text, _DECODER, "an object with a question and an answer")
         while first := scanner.peek():
@@ -31,14 +52,6 @@ def read(file: Path, columns: Columns) -> Iterator[Record]:
                 yield from _object(scanner, columns)
             else:
                 yield _record(scanner, None)
-
-
-def rows(file: Path) -> Iterator[Record]:
-    """Objects of any shape, on lines or in an array, with their numbers as numbers."""
-    with open_text(file) as text:
-        scanner = _Scanner(text, json.JSONDecoder(), "an object")
-        while first := scanner.peek():
-            yield from _array(scanner, None) if first == "[" else [_record(scanner, None)]
 
 
 def _record(scanner: "_Scanner", split: str | None) -> Record:
@@ -59,9 +72,10 @@ def _object(scanner: "_Scanner", columns: Columns) -> Iterator[Record]:
     for _ in scanner.each("{", "}"):
         key = str(scanner.value())
         scanner.expect(":")
-        name, asked = key_of(key), any(key_of(each) in _QUESTIONS or columns.names(each) for each in cells)
-        if not (asked or name in _PARTS or columns.names(key)) and scanner.opens_records():
-            yield from _array(scanner, name if name in _SPLITS or wraps else None)
+        has_question = any(key_of(each) in _QUESTIONS or columns.names(each) for each in cells)
+        is_cell = has_question or key_of(key) in _PARTS or columns.names(key)
+        if not is_cell and scanner.opens_records():
+            yield from _array(scanner, key)
             wraps = True
         else:
             cells[key] = scanner.value()

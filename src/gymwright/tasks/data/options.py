@@ -9,7 +9,12 @@ from typing import Any, Self
 from gymwright.core.errors import DeclarationError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-VERIFIERS = ("number", "math", "text", "exact")
+
+_CHOICES = {
+    "verifier": ("number", "math", "text", "exact"),
+    "decimal": ("comma", "point"),
+    "first_choice": ("0", "1"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,21 +37,21 @@ class DataOptions:
             raise DeclarationError(
                 f"a data file has no setting {unknown!r}; it has {', '.join(cls.__annotations__)}"
             )
-        for name, choices in (
-            ("verifier", VERIFIERS),
-            ("decimal", ("comma", "point")),
-            ("first_choice", "01"),
-        ):
-            if given.get(name) is not None and str(given[name]) not in list(choices):
+        for name, choices in _CHOICES.items():
+            if given.get(name) is not None and str(given[name]) not in choices:
                 raise DeclarationError(f"{name} must be one of {', '.join(choices)}; not {given[name]!r}")
         try:
             tolerance = float(given.get("tolerance") or 0)
-        except ValueError:
+        except (TypeError, ValueError):
             tolerance = math.nan
         if not 0 <= tolerance < math.inf:
-            raise DeclarationError(f"tolerance must be a number, and not {given['tolerance']!r}")
+            raise DeclarationError(f"tolerance must be a number from 0 up, and not {given['tolerance']!r}")
         first = None if given.get("first_choice") is None else int(given["first_choice"])
         return cls(**{**given, "tolerance": tolerance or None, "first_choice": first})
+
+    def as_suffix(self, setting: str) -> str:
+        """What to add to the target, for a message. Only its first setting follows a `#`."""
+        return f"'{'#' if self == DataOptions() else ','}{setting}'"
 
 
 def is_data_file(path: Path) -> bool:

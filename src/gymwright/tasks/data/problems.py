@@ -18,8 +18,9 @@ _LATEX = re.compile(r"\\[a-zA-Z{]|\^|\A\$.+\$\Z", re.DOTALL)
 _FORMULA = re.compile(
     r"(?=.*\d)(?=.*[-+*=(\[,])(?!\d+(?:-\d+)+\Z)(?:[\d\s+\-*/=<>().,\[\]]|(?<![a-z])[a-z](?![a-z]))+"
 )
-_EUROPEAN = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?")
-_COMMA_FRACTION = re.compile(r"-?\d+,(?!\d{3}\Z)\d+")
+_THOUSANDS = r"[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+"
+_EUROPEAN = re.compile(rf"-?(?:{_THOUSANDS}|\d+)(?:,\d+)?")
+_COMMA_FRACTION = re.compile(rf"-?(?:{_THOUSANDS},|\d+,(?!\d{{3}}\Z))\d+")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -32,24 +33,23 @@ class Problem(NamedTuple):
 
     @property
     def messages(self) -> list[Message]:
-        turns = (
-            [{"role": "user", "content": self.question}] if isinstance(self.question, str) else self.question
-        )
-        return [
-            Message.model_validate({"role": t["role"], "blocks": [TextBlock(text=t["content"])]})
-            for t in turns
-        ]
+        if isinstance(self.question, str):
+            return [_message("user", self.question)]
+        return [_message(**turn) for turn in self.question]
 
     @property
     def reference(self) -> str:
         return f"\\boxed{{{self.answers[0].strip('$')}}}" if self.verifier == "math" else self.answers[0]
 
     def rubric(self, tolerance: float | None) -> Rubric:
-        check: Verifier = Text(self.answers)
         if self.verifier == "number":
-            check = Number(self.answers[0], tolerance or 0)
-        elif self.verifier != "text":
-            check = (Math if self.verifier == "math" else Exact)(self.answers[0])
+            check: Verifier = Number(self.answers[0], tolerance or 0)
+        elif self.verifier == "math":
+            check = Math(self.answers[0])
+        elif self.verifier == "exact":
+            check = Exact(self.answers[0])
+        else:
+            check = Text(self.answers)
         return Rubric(Item("answer", check))
 
 
@@ -65,56 +65,65 @@ def problem_of(record: Record, question: Any, answer: Any, options: DataOptions)
             raise BadData(f"it has several answers, and the {verifier} verifier takes one")
         if verifier == "number" and number_in(accepted[0]) is None:
             raise BadData(f"its answer {accepted[0]!r:.40} is not a number")
-        problem = Problem(_question(question), accepted, verifier)
-        if not isinstance(problem.question, str):
-            _ = problem.messages
-        return problem
-    except (ValidationError, KeyError):
-        raise BadData(
-            f"{record.place}: each turn needs text as `content`, and a `role` that is not `tool`"
-        ) from None
+        return Problem(_question(question, options), accepted, verifier)
     except BadData as error:
         raise BadData(f"{record.place}: {error}") from None
 
 
-def _question(value: Any) -> str | list[dict[str, str]]:
+def _message(role: str, content: str) -> Message:
+    return Message.model_validate({"role": role, "blocks": [TextBlock(text=content)]})
+
+
+def _question(value: Any, options: DataOptions) -> str | list[dict[str, str]]:
     if isinstance(value, list) and value and all(isinstance(turn, Mapping) for turn in value):
-        return [{"role": turn["role"], "content": turn["content"]} for turn in value]
-    if not (text := _text(value, "question")):
+        return [_turn(turn) for turn in value]
+    if not (text := _text(value, "question", options)):
         raise BadData("it has no question")
     return text
 
 
+def _turn(given: Mapping[str, Any]) -> dict[str, str]:
+    try:
+        turn = {"role": given["role"], "content": given["content"]}
+        _message(**turn)
+    except (ValidationError, KeyError):
+        raise BadData("each turn needs text as `content`, and a `role` that is not `tool`") from None
+    return turn
+
+
 def _answer(value: Any, record: Record, options: DataOptions) -> str:
     """A worked solution gives its last marked answer."""
-    text = _text(value, "answer")
+    text = _text(value, "answer", options)
     if options.verifier == "exact":
         return text
     if "####" in text:
         return text.rpartition("####")[2].strip()
-    if ("\n" in text or "\\boxed" in text or "answer" in text.lower()) and (
-        marked := answers.read(text).marked
-    ):
+    may_be_worked = "\n" in text or "\\boxed" in text or "answer" in text.lower()
+    if may_be_worked and (marked := answers.read(text).marked):
         return marked[-1].removesuffix(".")
-    unclear = _GROUPED if record.separator == ";" else _COMMA_FRACTION
-    if record.separator and not options.decimal and unclear.fullmatch(text):
-        raise BadData(f"does {text} have decimals? Add '#decimal=comma' or '#decimal=point' to the target")
-    by_comma = options.decimal == "comma" if options.decimal else record.separator == ";"
+    return _with_decimal_point(text, record.separator, options)
+
+
+def _with_decimal_point(text: str, separator: str | None, options: DataOptions) -> str:
+    """Tables with semicolons come from where a comma stands before the decimals."""
+    unclear = _GROUPED if separator == ";" else _COMMA_FRACTION
+    if separator and not options.decimal and unclear.fullmatch(text):
+        comma, point = (options.as_suffix(f"decimal={mark}") for mark in ("comma", "point"))
+        raise BadData(f"does {text} have decimals? Add {comma} or {point} to the target")
+    by_comma = options.decimal == "comma" if options.decimal else separator == ";"
     if by_comma and _EUROPEAN.fullmatch(text):
-        return re.sub(r"[. ]", "", text).replace(",", ".")
+        return re.sub(r"[.\s]", "", text).replace(",", ".")
     return text
 
 
-def _text(value: Any, what: str) -> str:
+def _text(value: Any, what: str, options: DataOptions) -> str:
     if isinstance(value, Mapping) and "0" in value:
         raise BadData('it holds whole columns; in pandas, save it with orient="records"')
+    if isinstance(value, Mapping) and value:
+        setting = options.as_suffix(f"{what}=NAME.{next(iter(value))}")
+        raise BadData(f"its {what} is a dict, not text; choose a part of it, as in {setting}")
     if isinstance(value, Mapping | list | bytes):
-        inside = (
-            f"; choose a part of it, as in '#{what}=NAME.{next(iter(value))}'"
-            if value and isinstance(value, Mapping)
-            else ""
-        )
-        raise BadData(f"its {what} is a {type(value).__name__}, not text{inside}")
+        raise BadData(f"its {what} is a {type(value).__name__}, not text")
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     return str(value).replace("\r\n", "\n").strip()
