@@ -96,7 +96,12 @@ def test_a_python_environment_is_locked_by_its_code(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [("<<<<<<< ours", "cannot be read"), ("[]", "cannot be read"), ('{"format": 2}', "upgrade")],
+    [
+        ("<<<<<<< ours", "cannot be read"),
+        ("[]", "cannot be read"),
+        ("{}", r"\(seed is missing\)"),
+        ('{"format": 2}', "upgrade"),
+    ],
 )
 async def test_a_lock_that_cannot_be_read_stops_the_run(tmp_path, content, said):
     with pytest.raises(GymwrightError, match=said):

@@ -54,12 +54,20 @@ def test_each_phases_network_rule(tmp_path, settings, agent, grader):
         ("", {"environment/docker-compose.yml": "services: {main: {privileged: true}}"}, "privileged"),
         ("", SERVED, "a service that stays alive.*restart"),
         ("[agent", {}, "not valid TOML.*"),
-        ('agent.timeout_sec = "soon"', {}, "agent.timeout_sec"),
+        ('agent.timeout_sec = "soon"', {}, "agent.timeout_sec: should be a valid number, not 'soon'"),
+        ("agent.timeout_sec = true", {}, "agent.timeout_sec: it cannot be true or false"),
+        ("environment.memory_mb = true", {}, "memory_mb: it cannot be true or false"),
+        ("agent.user = false", {}, "agent.user: it cannot be true or false"),
+        ("agent = 5", {}, "agent: should be a table, not 5"),
+        ("[[steps]]", {}, "steps.0.name is missing"),
+        ('environment.workdir = "app"', {}, "environment.workdir: 'app' must be an absolute path"),
+        ("gymwright.reward_floor = 1", {}, "reward_floor must be below reward_maximum"),
+        ("gymwright.memory_mb = 5", {}, r"belongs in \[environment\]"),
         ("verifier.timeout_sec = nan", {}, "verifier.timeout_sec"),
         ('environment = {memory = "1G", memory_mb = 5}', {}, "disagree"),
         ('gymwright.handover = "tree"', {}, r"did you mean hand_over\?"),
         ('artifacts = ["/app/../etc"]', {}, "without '..'"),
-        ('agent.user = "a; b"', {}, "not a user"),
+        ('agent.user = "a; b"', {}, "agent.user: .* not a user"),
         ('agent.allowed_hosts = ["a.test"]', {}, "needs network_mode"),
         ('steps = [{name = "../other"}]', {}, "steps.0.name"),
         ('environment.docker_image = "--privileged"', {}, "not the name of an image"),
@@ -93,6 +101,34 @@ def test_parts_that_will_not_be_used_are_warned_of(tmp_path, caplog):
     read(tmp_path)
     for warning in ("the Dockerfile is not run", "steps/b is not played", "tests/expected links out"):
         assert warning in caplog.text
+
+
+def test_a_misspelt_part_is_warned_of(tmp_path, caplog):
+    read(write_task(tmp_path, None, files={"Task.toml": "", "enviroment/given": "", "README.md": ""}))
+    assert [message.partition(": ")[2] for message in caplog.messages] == [
+        "Task.toml is not used (did you mean task.toml?)",
+        "enviroment is not used (did you mean environment?)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("option", "said"),
+    [
+        ({"image": "a b"}, "'a b' is not the name of an image"),
+        ({"network": "https://a.test"}, "'https://a.test' is not a host name"),
+        ({"allow_env": ["KEY=hunter2"]}, "--allow-env takes one variable's name"),
+    ],
+)
+def test_a_bad_option_is_not_blamed_on_a_task(tmp_path, option, said):
+    with pytest.raises(GymwrightError, match=f"^{said}"):
+        read(write_task(tmp_path), **option)
+
+
+def test_a_word_that_is_no_network_rule_is_warned_of(tmp_path, caplog):
+    read(write_task(tmp_path), network="a.test")
+    assert not caplog.text
+    read(tmp_path, network="opne")
+    assert "--network opne allows only a host of that name" in caplog.text
 
 
 def test_a_typo_in_harbors_tables_is_a_warning(tmp_path, caplog):

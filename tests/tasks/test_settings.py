@@ -112,6 +112,12 @@ async def test_the_floor_is_the_tasks_own(tmp_path):
     assert (await outcome_of(task)).reward == -1
 
 
+async def test_a_reward_above_the_maximum_stands_and_is_warned_of(tmp_path, caplog):
+    task = write_task(tmp_path, test="echo 30 > /logs/verifier/reward.txt")
+    assert (await outcome_of(task)).reward == 30
+    assert "gave 30, but full marks are 1; set [gymwright] reward_maximum" in caplog.text
+
+
 async def test_ignored_files_are_not_sent(tmp_path):
     files = {"tests/.harborignore": "*.log\n!kept.log", "tests/a.log": "", "tests/kept.log": ""}
     outcome = await reference_of(write_task(tmp_path, test=f"ls -A /tests; {paying_for(':')}", files=files))

@@ -10,11 +10,29 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationE
 
 from gymwright.core.errors import DeclarationError
 from gymwright.core.tools import nests_deeper
+from gymwright.sandbox.spec import check_user
 
-Seconds = Annotated[float, Field(gt=0, lt=1e9)]
-Pause = Annotated[float, Field(ge=0, lt=1e9)]
-Count = Annotated[int, Field(gt=0, lt=2**31)]
-User = Annotated[str, BeforeValidator(str)]
+
+def _not_a_flag(value: Any) -> Any:
+    """Pydantic would take `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("it cannot be true or false")
+    return value
+
+
+def _user(value: Any) -> str:
+    try:
+        check_user(user := str(_not_a_flag(value)))
+    except DeclarationError as error:
+        raise ValueError(str(error)) from None  # to which Pydantic adds the key
+    return user
+
+
+Number = Annotated[FiniteFloat, BeforeValidator(_not_a_flag)]
+Seconds = Annotated[Number, Field(gt=0, lt=1e9)]
+Pause = Annotated[Number, Field(ge=0, lt=1e9)]
+Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_flag)]
+User = Annotated[str, BeforeValidator(_user)]
 HandOver = Literal["workdir", "tree", "stacked"]
 
 MAX_DEPTH = 64
@@ -50,7 +68,7 @@ class EnvironmentTable(Networked):
     skills_dir: str | None = None
     healthcheck: Healthcheck | None = None
     mcp_servers: list[dict[str, Any]] = Field(default_factory=list)
-    cpus: Annotated[float, Field(gt=0, lt=1e6)] | None = None
+    cpus: Annotated[Number, Field(gt=0, lt=1e6)] | None = None
     memory_mb: Count | None = None
     storage_mb: Count | None = None
     gpus: int | None = None
@@ -127,7 +145,7 @@ class StepTable(Table):
     verifier: VerifierTable = VerifierTable()
     healthcheck: Healthcheck | None = None
     artifacts: list[Artifact] = Field(default_factory=list)
-    min_reward: FiniteFloat | dict[str, FiniteFloat] | None = None
+    min_reward: Number | dict[str, Number] | None = None
 
 
 class SolutionTable(Table):
@@ -136,7 +154,7 @@ class SolutionTable(Table):
 
 class CandidateTable(Table):
     name: str
-    reward: FiniteFloat
+    reward: Number
     run: str | None = None
     message: str | None = None
 
@@ -153,10 +171,16 @@ class OwnTable(Table):
     processes: Count | None = None
     output_bytes: Count | None = None
     reward_key: str | None = None
-    reward_floor: FiniteFloat = 0.0
-    reward_maximum: FiniteFloat = 1.0
+    reward_floor: Number = 0.0
+    reward_maximum: Number = 1.0
     rubric: list[dict[str, Any]] | None = None
     candidates: list[CandidateTable] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _floor_is_lower(self) -> Self:
+        if self.reward_floor >= self.reward_maximum:
+            raise ValueError(f"reward_floor must be below reward_maximum, which is {self.reward_maximum:g}")
+        return self
 
 
 class TaskConfig(Table):
@@ -185,24 +209,41 @@ class TaskConfig(Table):
         try:
             config = cls.model_validate(settings)
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(str(part) for part in first["loc"])
-            raise DeclarationError(
-                f"task.toml: {place}: {first['msg'].removeprefix('Value error, ')}"
-            ) from None
+            raise DeclarationError(f"task.toml: {first_fault(error)}") from None
         for unknown in unknown_keys(config.gymwright, "gymwright."):
             raise DeclarationError(f"task.toml: unknown key {unknown}")
         return config
 
 
+def first_fault(error: ValidationError) -> str:
+    """With its key, in the file's terms rather than Pydantic's."""
+    fault = error.errors()[0]
+    place = ".".join(map(str, fault["loc"])) or "its content"
+    if fault["type"] == "missing":
+        return f"{place} is missing"
+    if fault["type"] == "value_error":
+        return f"{place}: {fault['msg'].removeprefix('Value error, ')}"
+    wanted = fault["msg"].removeprefix("Input ").partition(", unable to")[0]
+    if fault["type"] in ("model_type", "dict_type"):
+        wanted = "should be a table"
+    return f"{place}: {wanted}, not {fault['input']!r:.60}"
+
+
 def unknown_keys(table: Table, prefix: str = "") -> Iterator[str]:
-    """Each with the key that was likely meant."""
+    """Each with what was likely meant."""
     known = list(type(table).model_fields)
     for key in table.model_extra or ():
-        close = difflib.get_close_matches(key.lower(), known, 1)
-        yield prefix + key + (f" (did you mean {close[0]}?)" if close else "")
+        yield prefix + key + _hint(key, known)
     for key in known:
         value = getattr(table, key)
         for inner in value if isinstance(value, list) else [value]:
             if isinstance(inner, Table):
                 yield from unknown_keys(inner, f"{prefix}{key}.")
+
+
+def _hint(key: str, known: list[str]) -> str:
+    tables = {name: type(value) for name, value in TaskConfig() if isinstance(value, Table)}
+    if homes := [f"[{name}]" for name, table in tables.items() if key in table.model_fields]:
+        return f" (it belongs in {' or '.join(homes)})"
+    close = difflib.get_close_matches(key.lower(), known, 1)
+    return f" (did you mean {close[0]}?)" if close else ""

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gymwright.core.errors import DeclarationError, GymwrightError
+from gymwright.sandbox import Image, Network
+from gymwright.sandbox.spec import is_variable
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.reading import Reader
 from gymwright.tasks.refusals import UnsupportedTask
@@ -23,6 +25,7 @@ _MAX_DEPTH, _MAX_SHOWN = 6, 3
 
 def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
     """In the order of their paths. Raises if one cannot be played, or if there is none."""
+    _check(options)
     tasks, broken, unsupported = [], [], []
     for folder in _task_folders(root, _MAX_DEPTH):
         parts = folder.relative_to(root).parts
@@ -41,11 +44,26 @@ def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
             _listed(unsupported) + (" (--skip-unsupported goes on without)" if tasks else "")
         )
     if not tasks:
-        raise GymwrightError(f"{root} holds no task: a task is a folder with task.toml and instruction.md")
+        raise GymwrightError(
+            f"{root} holds no task: a task is a folder with instruction.md and tests/test.sh"
+        )
     if unsupported:
         logger.warning("left out: %s", _listed(unsupported))
     _warn(tasks)
     return _with_own_names(tasks)
+
+
+def _check(options: TaskOptions) -> None:
+    """Before any task is read, so that none is blamed for a bad option."""
+    if options.image:
+        Image(options.image)
+    if options.network:
+        hosts = Network.parse(options.network).hosts
+        if len(hosts) == 1 and hosts[0].isalpha() and hosts[0] != "localhost":
+            logger.warning("--network %s allows only a host of that name; did you mean none or open?", *hosts)
+    for name in options.allow_env:
+        if not is_variable(name):
+            raise DeclarationError("--allow-env takes one variable's name, with no value; repeat it for more")
 
 
 def _task_folders(folder: Path, depth: int) -> Iterator[Path]:

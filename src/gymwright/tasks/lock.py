@@ -16,10 +16,11 @@ from gymwright.core.gym import Gym
 from gymwright.core.world import EpisodeRequest, World
 from gymwright.core.wrapper import Wrapper
 from gymwright.sandbox.packing import digest_of, fingerprint
+from gymwright.tasks.config import first_fault
 from gymwright.tasks.contents import Pins
 from gymwright.tasks.data.gym import DataGym
 from gymwright.tasks.gym import UNPINNED, FolderGym
-from gymwright.tasks.text import read_text
+from gymwright.tasks.text import one_line, read_text
 
 FORMAT = 1
 MAX_LISTED = 200
@@ -45,12 +46,10 @@ class Lock(BaseModel):
             if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
                 raise GymwrightError(f"{file} has format {content['format']!r}; upgrade gymwright to read it")
             return cls.model_validate(content)
+        except FileNotFoundError:
+            raise GymwrightError(f"there is no lock {file}; run gymwright lock") from None
         except (OSError, ValueError, RecursionError) as error:
-            why = (
-                f"{error.errors()[0]['loc']}: {error.errors()[0]['msg']}"
-                if isinstance(error, ValidationError)
-                else error
-            )
+            why = one_line(first_fault(error)) if isinstance(error, ValidationError) else error
             raise GymwrightError(
                 f"{file} cannot be read ({why}); restore it, or run gymwright lock"
             ) from error
@@ -74,19 +73,21 @@ async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
         found = await gym.pins()
     else:
         assert isinstance(gym, EnvironmentGym)
-        code = {
-            os.path.relpath(path, file.parent): fingerprint(path)
-            for path in sorted(source_files(gym.classes) or ())
-        }
-        found = {gym.info.name: (pins := {"code": code, "tasks": {}})}
-        for split in await gym.splits():
-            tasks, label = await gym.tasks(split.name, 0, MAX_TASKS_READ), f"split {split.name!r}"
-            pins["tasks"][label] = digest_of([await gym.num_tasks(split.name), tasks])
-            if digests := [rubric.digest for task in tasks if (rubric := await gym.rubric(task))]:
-                pins.setdefault("rubric", {})[label] = (
-                    digests[0] if len(set(digests)) == 1 else digest_of(digests)
-                )
+        found = {gym.info.name: await _pins_of_environment(gym, file.parent)}
     return {name: {part: _brief(items) for part, items in pins.items()} for name, pins in found.items()}
+
+
+async def _pins_of_environment(gym: EnvironmentGym, folder: Path) -> Pins:
+    files = sorted(source_files(gym.classes) or ())
+    pins: Pins = {"code": {os.path.relpath(path, folder): fingerprint(path) for path in files}, "tasks": {}}
+    for split in await gym.splits():
+        tasks, label = await gym.tasks(split.name, 0, MAX_TASKS_READ), f"split {split.name!r}"
+        pins["tasks"][label] = digest_of([await gym.num_tasks(split.name), tasks])
+        if digests := [rubric.digest for task in tasks if (rubric := await gym.rubric(task))]:
+            pins.setdefault("rubric", {})[label] = (
+                digests[0] if len(set(digests)) == 1 else digest_of(digests)
+            )
+    return pins
 
 
 def differences(locked: Mapping[str, Pins], now: Mapping[str, Pins]) -> list[str]:
@@ -116,12 +117,9 @@ class LockedGym(Wrapper):
         await self.gym.connect()
         if not self._checked:
             now = await pins_of_gym(self.gym, self._file)
-            # One file may hold other environments, which are not being run.
-            locked = (
-                lock.pins
-                if not isinstance(self.gym, EnvironmentGym)
-                else {n: p for n, p in lock.pins.items() if n in now}
-            )
+            locked = lock.pins
+            if isinstance(self.gym, EnvironmentGym):  # its file may hold others, which are not being run
+                locked = {name: pins for name, pins in locked.items() if name in now}
             if changes := differences(locked, now):
                 more = [f"and {len(changes) - _MAX_SHOWN} more"] if changes[_MAX_SHOWN:] else []
                 listing = "".join(f"\n  {line}" for line in [*changes[:_MAX_SHOWN], *more])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gymwright.sandbox import SandboxSpec
 from gymwright.tasks.config import TaskConfig, unknown_keys
+from gymwright.tasks.layout import Layout
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.task import Step
 
@@ -20,6 +21,8 @@ def oddities(
 ) -> Iterator[str]:
     for key in unknown_keys(config):
         yield f"task.toml has the unknown key {key}"
+    for name, meant in Layout(folder).misspelt():
+        yield f"{name} is not used (did you mean {meant}?)"
     for name in sorted(withheld):
         yield f"${{{name}}} is left unset; pass --allow-env {name} to give the task this machine's value"
     if steps[0].grading.hand_over == "stacked":
@@ -30,9 +33,8 @@ def oddities(
         yield "the Dockerfile is not run on the host image; all of environment/ is copied in"
     if config.gymwright.packages and not spec.image.is_host and not options.image:
         yield "[gymwright] packages is for the host image, and is not used"
-    for name in sorted(
-        {path.name for path in folder.glob("steps/*/")} - {step.name for step in config.steps}
-    ):
+    unlisted = {path.name for path in folder.glob("steps/*/")} - {step.name for step in config.steps}
+    for name in sorted(unlisted):
         yield f"steps/{name} is not played, since task.toml does not list it under [[steps]]"
     sent = {part for step in steps for part in (*step.grading.tests, step.solution) if part}
     for link in (path for part in sorted(sent) for path in part.rglob("*") if _leads_out(path, part)):

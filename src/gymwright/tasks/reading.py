@@ -1,12 +1,9 @@
 """From one folder to a `Task`."""
 
-import codecs
 import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import dropwhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +11,9 @@ from gymwright.core.errors import DeclarationError
 from gymwright.grading import Rubric
 from gymwright.grading.verifiers import Cases, Pytest
 from gymwright.sandbox import Image, Network, SandboxLimits, SandboxSpec, Selection
-from gymwright.sandbox.spec import HOST, absolute, check_user
+from gymwright.sandbox.spec import HOST, absolute
 from gymwright.tasks.config import (
+    Artifact,
     EnvironmentTable,
     Networked,
     StepTable,
@@ -23,6 +21,8 @@ from gymwright.tasks.config import (
     TaskConfig,
     VerifierTable,
 )
+from gymwright.tasks.contents import REWARD_FOLDER
+from gymwright.tasks.layout import Layout
 from gymwright.tasks.oddities import oddities
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.refusals import UnsupportedTask, refuse_unsupported
@@ -35,14 +35,12 @@ T = TypeVar("T", bound=Table)
 
 ALWAYS_HANDED_OVER = "/logs/artifacts"
 
-_CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
-
 
 class Reader:
     def __init__(self, folder: Path, options: TaskOptions) -> None:
         self._folder, self._options = folder, options
-        self._variables = Variables(options.allow_env)
-        settings = self._part("task.toml")
+        self._layout, self._variables = Layout(folder), Variables(options.allow_env)
+        settings = self._layout.file("task.toml")
         self._config = TaskConfig.parse(read_text(settings) if settings else "")
 
     def read(self, name: str, split: str) -> Task:
@@ -87,41 +85,34 @@ class Reader:
 
     def _step(self, table: StepTable, prefix: str, spec: SandboxSpec) -> Step:
         agent = _over(self._config.agent, table.agent)
-        if not (instruction := self._part(f"{prefix}instruction.md")):
-            unlisted = not prefix and (self._folder / "steps").is_dir()
-            hint = ", and task.toml lists nothing of steps/ under [[steps]]" if unlisted else ""
-            raise DeclarationError(f"{prefix}instruction.md is missing{hint}")
-        lines = dropwhile(lambda line: _CANARY.fullmatch(line.strip()), read_text(instruction).split("\n"))
-        if not (text := "\n".join(lines).strip("\n")).strip():
-            raise DeclarationError(f"{prefix}instruction.md is empty")
-        solution = self._script(f"{prefix}solution/solve.sh") or self._script("solution/solve.sh")
-        files = self._part(f"{prefix}workdir") if prefix else None
-        self._script(f"{prefix}workdir/setup.sh")
-        grading = self._grading(table, prefix, spec)
-        for user in filter(None, [agent.user, grading.user, *(hook.user for hook in grading.collect)]):
-            with _setting("user"):
-                check_user(user)
+        instruction = self._layout.instruction(prefix)
+        solution = self._script_of_step(prefix, "solution/solve.sh")
+        files = self._layout.folder(f"{prefix}workdir") if prefix else None
+        if files:
+            self._layout.script(f"{prefix}workdir/setup.sh")
         return Step(
-            table.name,
-            text,
-            agent.user,
-            agent.timeout_sec,
-            files,
-            table.healthcheck,
-            solution and solution.parent,
-            grading,
-            table.min_reward,
+            name=table.name,
+            instruction=instruction,
+            user=agent.user,
+            seconds=agent.timeout_sec,
+            files=files,
+            healthcheck=table.healthcheck,
+            solution=solution and solution.parent,
+            grading=self._grading(table, prefix, spec),
+            min_reward=table.min_reward,
         )
 
     def _grading(self, step: StepTable, prefix: str, agent: SandboxSpec) -> Grading:
         config, own = self._config, self._config.gymwright
         verifier = _over(config.verifier, step.verifier)
-        tests = list(dict.fromkeys(filter(None, [self._part("tests"), self._part(f"{prefix}tests")])))
+        places = ["tests", f"{prefix}tests"] if prefix else ["tests"]
+        tests = [folder for place in places if (folder := self._layout.folder(place))]
         table = (verifier.is_separate and verifier.environment) or config.environment
         own_image = self._verifier_image(verifier, tests) if verifier.is_separate else None
-        scripts = (self._script(f"{place}tests/test.sh") for place in (prefix, ""))
-        if not (own_image or any(scripts) or own.rubric is not None):
-            raise DeclarationError(f"{prefix}tests/test.sh is missing")
+        if not (own_image or self._script_of_step(prefix, "tests/test.sh") or own.rubric is not None):
+            raise DeclarationError(
+                f"{prefix}tests/test.sh is missing; it must write a number to {REWARD_FOLDER}/reward.txt"
+            )
         if verifier.is_separate and own.hand_over != "workdir":
             raise DeclarationError(
                 f'task.toml: hand_over = "{own.hand_over}" cannot go with a separate verifier'
@@ -130,38 +121,34 @@ class Reader:
         with _setting("verifier.env"):
             variables = {**spec.env, **self._variables.fill(config.verifier.env | step.verifier.env)}
         limits = replace(spec.limits, disk_mb=max(spec.limits.disk_mb, agent.limits.disk_mb))
-        artifacts = [*config.artifacts, *step.artifacts]
-        with _setting("artifacts"):
-            paths = [absolute(artifact.source) for artifact in artifacts]
-        exclude = [
-            posixpath.join(path, between, pattern.removeprefix("./").rstrip("/"))
-            for path, artifact in zip(paths, artifacts, strict=True)
-            for pattern in artifact.exclude
-            for between in ("", "*")
-        ]
         return Grading(
             spec=replace(spec, env=variables, limits=limits),
             user=verifier.user,
             seconds=verifier.timeout_sec,
             tests=[] if own_image else tests,
             hand_over="artifacts" if verifier.is_separate else own.hand_over,
-            artifacts=Selection([ALWAYS_HANDED_OVER, *paths], exclude, whole=own_image is not None),
+            artifacts=_selection([*config.artifacts, *step.artifacts], whole=own_image is not None),
             collect=[*config.verifier.collect, *step.verifier.collect],
             healthcheck=(step.healthcheck or table.healthcheck) if own.restart else None,
         )
 
+    def _script_of_step(self, prefix: str, name: str) -> Path | None:
+        """The step's own, or else the task's."""
+        return self._layout.script(prefix + name) or self._layout.script(name)
+
     def _agent_image(self, user: str | None) -> Image:
         table, own = self._config.environment, self._config.gymwright
-        files, dockerfile = self._part("environment"), self._part("environment/Dockerfile")
+        files, dockerfile = self._layout.folder("environment"), self._layout.file("environment/Dockerfile")
         name = self._options.image or own.image or table.docker_image
-        Image(self._options.image or HOST)  # a bad option is not the fault of task.toml
+        with _setting("environment.workdir"):
+            workdir = None if table.workdir is None else absolute(table.workdir)
         with _setting("the agent's image"):
             return Image(
                 name=name or HOST,
                 build=files if dockerfile and not name else None,
                 # An image that stands in for a Dockerfile was built from it, and has the files already.
                 files=files if name == HOST or not dockerfile else None,
-                workdir=table.workdir,
+                workdir=workdir,
                 user=user,
                 packages=own.packages if name == HOST or not (name or dockerfile) else (),
                 build_timeout=table.build_timeout_sec,
@@ -206,34 +193,6 @@ class Reader:
                 return Network("allowlist", rule.allowed_hosts or ())
         return Network("open" if rule.network_mode == "public" else "none")
 
-    def _part(self, name: str) -> Path | None:
-        """None if it is missing. A link must not bring the host's files into a prompt or a sandbox."""
-        path = self._folder / name
-        if not path.exists():
-            if path.is_symlink():
-                raise DeclarationError(f"{name} is a link that leads nowhere")
-            return None
-        if not path.resolve().is_relative_to(self._folder):
-            raise DeclarationError(f"{name} links to outside the task's folder")
-        if (
-            path.is_dir() != (name.rpartition("/")[2] in ("environment", "tests", "workdir"))
-            or path.is_fifo()
-        ):
-            raise DeclarationError(
-                f"{name} must be a {'file' if path.is_dir() or path.is_fifo() else 'folder'}"
-            )
-        return path
-
-    def _script(self, name: str) -> Path | None:
-        if path := self._part(name):
-            with path.open("rb") as file:
-                first = file.readline(200)
-            if first.endswith(b"\r\n") or first.startswith(codecs.BOM_UTF8) or b"\0" in first:
-                raise DeclarationError(
-                    f"bash cannot run {name}; save it as UTF-8 with no mark, and Unix line endings"
-                )
-        return path
-
 
 @contextmanager
 def _setting(name: str) -> Iterator[None]:
@@ -242,6 +201,18 @@ def _setting(name: str) -> Iterator[None]:
         yield
     except DeclarationError as error:
         raise DeclarationError(f"task.toml: {name}: {error}") from None
+
+
+def _selection(artifacts: Sequence[Artifact], *, whole: bool) -> Selection:
+    with _setting("artifacts"):
+        paths = [absolute(artifact.source) for artifact in artifacts]
+    exclude = [
+        posixpath.join(path, between, pattern.removeprefix("./").rstrip("/"))
+        for path, artifact in zip(paths, artifacts, strict=True)
+        for pattern in artifact.exclude
+        for between in ("", "*")  # at the artifact's top, or deeper
+    ]
+    return Selection([ALWAYS_HANDED_OVER, *paths], exclude, whole=whole)
 
 
 def _over(base: T, step: T) -> T:

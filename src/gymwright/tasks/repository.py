@@ -71,7 +71,7 @@ class Repository:
                 ["git", "-C", self._folder, *words], input=stdin.encode(), capture_output=True
             )
         except FileNotFoundError:
-            raise GymwrightError("git is not installed") from None
+            raise GymwrightError("git is not installed; install it, or put it on the PATH") from None
         if done.returncode:
             raise GymwrightError(
                 f"git {words[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())}"

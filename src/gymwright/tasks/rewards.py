@@ -43,7 +43,7 @@ def read_score(files: Snapshot, key: str | None) -> Score:
     if as_json is not None:
         return parse_json(as_json, key)
     if as_text is None:
-        raise NoReward("the tests wrote no reward file")
+        raise NoReward(f"the tests wrote no reward file, such as {REWARD_FOLDER}/reward.txt")
     return parse_text(as_text)
 
 

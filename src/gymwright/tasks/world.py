@@ -1,5 +1,7 @@
 """One episode of a task folder."""
 
+import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
@@ -12,6 +14,7 @@ from gymwright.core.errors import Breakage, ToolError, Unsupported
 from gymwright.core.outcome import Graded, Verdict
 from gymwright.core.threads import run_alone
 from gymwright.core.tools import ToolCall, ToolOutput
+from gymwright.core.warn import WarnOnce
 from gymwright.core.world import Opening
 from gymwright.grading import Rubric
 from gymwright.grading.submission import Files, State
@@ -27,6 +30,8 @@ from gymwright.tasks.services import NotReady
 from gymwright.tasks.task import Task
 from gymwright.tasks.workspace import SOLVE, Workspace
 
+_warn = WarnOnce(logging.getLogger(__name__))
+
 
 class TaskTools(SandboxTools):
     env: Workspace
@@ -40,6 +45,8 @@ TOOL_SPECS = [tool.spec for tool in TOOLS.values()]
 
 
 class TaskWorld(Subject):
+    _workspace: Workspace
+
     def __init__(
         self,
         find: Callable[[], Awaitable[Task]],
@@ -47,7 +54,6 @@ class TaskWorld(Subject):
         seed: int | None,
     ) -> None:
         self._find, self._prepare, self._seed = find, prepare, seed
-        self._workspace: Workspace | None = None
         self._scores: list[Score] = []
         self._step_is_open = True
 
@@ -71,7 +77,7 @@ class TaskWorld(Subject):
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
         if name not in TOOLS:
             return no_such_tool(name)
-        workspace, began = self._tools.env, time.monotonic()
+        workspace, began = self._workspace, time.monotonic()
         try:
             output = await TOOLS[name].call(self._tools, arguments, run_alone)
         except SandboxWrecked as wreck:
@@ -87,7 +93,7 @@ class TaskWorld(Subject):
 
     @property
     def workplace(self) -> Workplace:
-        workspace, steps = self._tools.env, self._task.steps
+        workspace, steps = self._workspace, self._task.steps
         chosen = [workspace.prepared.selection(step) for step in steps]
         selection = Selection(
             [path for each in chosen for path in each.paths], () if steps[1:] else chosen[0].exclude
@@ -101,19 +107,19 @@ class TaskWorld(Subject):
         return output if output.reward is None or output.finished else await self._hand_in(output.text)
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> Graded:
-        workspace = self._tools.env
+        workspace = self._workspace
         if self._step_is_open:
             await self._grade_step(last=True)
         return Graded(self._reward(), self._verdicts(), notes=[*workspace.notes, *workspace.sandbox.refusals])
 
     async def observe(self, paths: Sequence[str], *, last: bool) -> State:
-        workspace = self._tools.env
+        workspace = self._workspace
         prepared, step, sandbox = workspace.prepared, workspace.step, workspace.sandbox
         if last:
             await run_alone(check_locked_tests, prepared)
-        changes = await (
-            workspace.end_state(last=True) if last else sandbox.snapshot(prepared.selection(step))
-        )
+            changes = await workspace.end_state(last=True)
+        else:
+            changes = await sandbox.snapshot(prepared.selection(step))
         files = await Files.of(sandbox, changes, partial(start_grader, prepared, step, self._seed), paths)
         return State(files, notes=[*workspace.notes, *sandbox.refusals])
 
@@ -121,19 +127,19 @@ class TaskWorld(Subject):
         if not self._task.has_reference:
             raise Unsupported(f"{self._task.name} has no reference")
         for _ in self._task.steps[len(self._scores) :]:
-            await self._tools.env.receive_solution()
+            await self._workspace.receive_solution()
             step = len(self._scores)
             yield ToolCall(name="bash", input={"command": SOLVE})
             if step == len(self._scores):  # or its time ran out, and it was handed in
                 yield ToolCall(name="submit")
 
     async def close(self) -> None:
-        if self._workspace:
+        if hasattr(self, "_workspace"):
             await self._workspace.aclose()
 
     async def _hand_in(self, text: str) -> ToolOutput:
         """End the step. Only the last one waits for `grade`."""
-        workspace, done = self._tools.env, len(self._scores)
+        workspace, done = self._workspace, len(self._scores)
         if done + 1 == len(self._task.steps):
             return ToolOutput.of(text, finished=True)
         score = await self._grade_step(last=False)
@@ -153,7 +159,7 @@ class TaskWorld(Subject):
         return ToolOutput.of(f"{text}\n\n{self._instruction()}", reward=self._reward())
 
     async def _grade_step(self, *, last: bool) -> Score:
-        workspace = self._tools.env
+        workspace = self._workspace
         self._step_is_open, self.hand_over = False, workspace.step.grading.hand_over
         try:
             score = await blame.grade(workspace, await workspace.end_state(last=last))
@@ -162,6 +168,10 @@ class TaskWorld(Subject):
             score = Score(self._task.config.gymwright.reward_floor, {})
         if workspace.has_solution and not blame.is_full(workspace, score):
             await blame.explain_shortfall(workspace)
+        maximum = self._task.config.gymwright.reward_maximum
+        if score.reward > maximum and not math.isclose(score.reward, maximum):
+            message = "%s: its tests gave %g, but full marks are %g; set [gymwright] reward_maximum"
+            _warn(message, self._task.name, score.reward, maximum)
         self._scores.append(score)
         return score
 
