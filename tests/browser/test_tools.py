@@ -45,7 +45,7 @@ def site():
         yield start
 
 
-def surfing(port, **options):
+def surfing(port, home="http://own.test/", **options):
     class Surfing(Environment):
         toolsets = [BrowserTools]
 
@@ -54,7 +54,7 @@ def surfing(port, **options):
             return [{}]
 
         def setup(self):
-            self.browsing = Browsing("http://own.test/", {"own.test": port}, **options)
+            self.browsing = Browsing(home, {"own.test": port}, **options)
 
         def get_prompt(self):
             return "Surf."
@@ -138,3 +138,16 @@ async def test_a_missing_chromium_names_the_remedy(monkeypatch):
     monkeypatch.setenv("GYMWRIGHT_CHROMIUM", "/nowhere/chromium")
     async with surfing(1) as gym, gym.open("train", 0) as episode:
         assert "apt-get install chromium" in episode.outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"home": "own.test"}, "home must start with http://"),
+        ({"network": "open"}, "network must be Network(...)"),
+        ({"home": "http://unlisted.test/"}, "HTTP 403; name its host in Browsing's sites"),
+    ],
+)
+async def test_a_mistake_in_browsing_is_named(site, options, said):
+    async with load(surfing(site({})[0], **options)) as gym, gym.open("train", 0) as episode:
+        assert said in (await episode.finish()).reason

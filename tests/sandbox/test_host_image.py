@@ -5,7 +5,15 @@ from pathlib import Path
 import pytest
 
 from gymwright import GymwrightError
-from gymwright.sandbox import Image, Network, SandboxSpec, start_sandbox
+from gymwright.sandbox import (
+    Image,
+    ImageError,
+    Network,
+    SandboxLimits,
+    SandboxSpec,
+    get_backend,
+    start_sandbox,
+)
 from tests.support.lab import Lab
 from tests.support.tasks import write_files
 
@@ -31,6 +39,23 @@ async def test_only_packages_that_are_asked_for_come_in():
         assert not (await sandbox.run("python -c 'import pydantic'")).ok
     with pytest.raises(GymwrightError, match="no-such-package"):
         await start_sandbox(SandboxSpec(Image(packages=["no-such-package"])))
+
+
+@pytest.mark.parametrize("wanted", ["pytest<1", "pytest < 1"])
+async def test_a_packages_version_must_be_the_one_asked_for(wanted):
+    with pytest.raises(GymwrightError, match="the image needs pytest<1, and"):
+        await start_sandbox(SandboxSpec(Image(packages=[wanted])))
+
+
+async def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(write_files(tmp_path, {"file": ""}) / "file"))
+    with pytest.raises(ImageError, match=r"file/gymwright writable \(XDG_CACHE_HOME"):
+        await get_backend().prepare(Image(), again=True)
+
+
+def test_a_limit_must_be_a_number():
+    with pytest.raises(GymwrightError, match="memory_mb must be a positive number, not '2G'"):
+        SandboxLimits(memory_mb="2G")
 
 
 async def test_a_link_among_a_worlds_files_brings_nothing_of_the_host(tmp_path):

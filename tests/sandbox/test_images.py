@@ -58,7 +58,7 @@ async def test_skopeo_pulls_once_and_the_cache_is_by_digest(published, tmp_path)
         with published() as (tag, pinned):
             said, digest = await run_in(backend, Image(tag), "cat /etc/debian_version")
             assert said.startswith("12") and (await backend.prepare(Image(pinned))).digest == digest
-            with pytest.raises(ImageError, match=r"cannot pull .*:2: skopeo copy failed"):
+            with pytest.raises(ImageError, match=r"cannot pull .*:2: skopeo copy failed.*; check its name"):
                 await backend.prepare(Image(tag[:-1] + "2"))
         assert (await run_in(Bubblewrap(), Image(tag), "true"))[1] == digest
         assert len(list(tmp_path.glob("cache/gymwright/roots/*/*.json"))) == 1
@@ -72,6 +72,8 @@ async def test_an_engine_pulls(with_engine, published):
     network = os.environ.get("TEST_ENGINE_NETWORK")
     with published(["nsenter", f"--net={network}"] if network else []) as (tag, _):
         digest = (await run_in(Engine(engine.NAME), Image(tag), "true"))[1]
+        with pytest.raises(ImageError, match=r"cannot pull .*:2: .*; check its name"):
+            await Engine(engine.NAME).prepare(Image(tag[:-1] + "2"))
     assert digest == (await Bubblewrap().prepare(Image(engine.IMAGE))).digest
 
 

@@ -42,6 +42,14 @@ class Browsing:
     max_characters: int = 12_000
     """Of a page, at a time."""
 
+    def __post_init__(self) -> None:
+        if not self.home.startswith(("http://", "https://", "about:blank")):
+            raise DeclarationError(
+                f"Browsing's home must start with http:// or https://, unlike {self.home!r}"
+            )
+        if not isinstance(self.network, Network):
+            raise DeclarationError(f"Browsing's network must be Network(...), not {self.network!r}")
+
 
 class BrowserTools(Toolset):
     """Needs `self.browsing = Browsing(...)` in the environment's `setup`. Episodes share no cookies."""
@@ -68,7 +76,10 @@ class BrowserTools(Toolset):
             self._context.on("dialog", lambda dialog: dialog.accept())
             reply = await (await self._context.new_page()).goto(self._browsing.home)
             if reply and not reply.ok:
-                raise Breakage(f"the first page, {self._browsing.home}, answered with HTTP {reply.status}")
+                hint = "; name its host in Browsing's sites or network" if self._proxy.refused else ""
+                raise Breakage(
+                    f"the first page, {self._browsing.home}, answered with HTTP {reply.status}{hint}"
+                )
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -164,9 +175,8 @@ class BrowserTools(Toolset):
 
         page = self._context.pages[-1] if self._context.pages else None
         try:
-            async with asyncio.timeout(
-                2 * self._browsing.seconds
-            ):  # a busy script blocks some calls for ever
+            # A busy script blocks some calls for ever.
+            async with asyncio.timeout(2 * self._browsing.seconds):
                 yield (page := page or await self._context.new_page())
         except (Error, TimeoutError) as error:
             with suppress(Error):  # which also lets Playwright hear of a browser that has just gone

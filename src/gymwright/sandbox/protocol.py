@@ -5,15 +5,17 @@ import socket
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from shlex import quote
 from typing import Any, NamedTuple, Self
 
+from gymwright.core.cache import cache_folder
 from gymwright.core.errors import ToolError
 from gymwright.sandbox.command import Command, Result
-from gymwright.sandbox.errors import SandboxError, SandboxWrecked
+from gymwright.sandbox.errors import ImageError, SandboxError, SandboxWrecked
 from gymwright.sandbox.places import take_place
 from gymwright.sandbox.proxy import Proxy
 from gymwright.sandbox.snapshot import Selection, Snapshot
@@ -212,12 +214,13 @@ class Backend(ABC):
         def once() -> PreparedImage:
             with self._preparing[image]:
                 if again or image not in self._prepared:
-                    self._prepared[image] = self._prepare(image)
+                    with _explaining_file_errors():
+                        self._prepared[image] = self._prepare(image)
                 return self._prepared[image]
 
-        return (
-            self._prepared[image] if image in self._prepared and not again else await asyncio.to_thread(once)
-        )
+        if image in self._prepared and not again:
+            return self._prepared[image]
+        return await asyncio.to_thread(once)
 
     async def start(
         self,
@@ -270,6 +273,17 @@ class Backend(ABC):
 
     @abstractmethod
     def _sandbox(self, spec: SandboxSpec, image: PreparedImage) -> Sandbox: ...
+
+
+@contextmanager
+def _explaining_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ImageError(
+            f"cannot prepare the image: {error}; its files must be readable, "
+            f"and {cache_folder()} writable (XDG_CACHE_HOME moves it)"
+        ) from error
 
 
 def _word(path: str) -> str:

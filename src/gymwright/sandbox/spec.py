@@ -79,8 +79,8 @@ class SandboxLimits:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 0 < value < 2**40:
-                raise DeclarationError(f"the limit {name} must be a positive number, not {value}")
+            if value is not None and not (isinstance(value, int | float) and 0 < value < 2**40):
+                raise DeclarationError(f"the limit {name} must be a positive number, not {value!r}")
 
     @property
     def data_kb(self) -> int:

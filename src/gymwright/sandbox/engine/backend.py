@@ -12,7 +12,7 @@ from gymwright.sandbox.errors import ImageError, SandboxError
 from gymwright.sandbox.images.config import AGENT_FOLDERS, ImageConfig
 from gymwright.sandbox.images.packages import required_by
 from gymwright.sandbox.images.records import Record, locked
-from gymwright.sandbox.images.tools import TAG_PREFIX, Tool, obtain
+from gymwright.sandbox.images.tools import TAG_PREFIX, Tool, cannot_obtain, obtain
 from gymwright.sandbox.packing import Packer, digest_of, folder_digest
 from gymwright.sandbox.protocol import Backend, Finding, PreparedImage, Sandbox
 from gymwright.sandbox.spec import HOST_STAND_IN, Image, SandboxSpec, is_root
@@ -20,6 +20,11 @@ from gymwright.sandbox.spec import HOST_STAND_IN, Image, SandboxSpec, is_root
 logger = logging.getLogger(__name__)
 
 _DOCKER_FEATURES = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
+_WITHOUT_CGROUP = {
+    "memory": ("memory cgroup", "only for each process"),
+    "pids": ("process count", "a resource limit, which Docker's containers share"),
+    "cpu": ("cpu limit", "not enforced"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,17 +48,11 @@ class Engine(Backend):
 
     def findings(self) -> list[Finding]:
         remedy = f"run {self.name} as root, or on cgroups v2 with the controllers delegated to your user"
-        weaker = {
-            "memory": "only for each process",
-            "pids": "a resource limit, which Docker's containers share",
-            "cpu": "not enforced",
-        }
-        subjects = {"memory": "memory cgroup", "pids": "process count", "cpu": "cpu limit"}
-        return [
-            Finding(subjects[limit], held, "for each sandbox" if held else weaker[limit], remedy)
-            for limit in weaker
-            for held in [limit in (self._enforced or ())]
-        ]
+        findings = []
+        for limit, (subject, weaker) in _WITHOUT_CGROUP.items():
+            held = limit in (self._enforced or ())
+            findings.append(Finding(subject, held, "for each sandbox" if held else weaker, remedy))
+        return findings
 
     def clear_cache(self) -> None:
         for tag in self._tool.run("images", "--format", "{{.Repository}}:{{.Tag}}").split():
@@ -82,7 +81,10 @@ class Engine(Backend):
         return EngineSandbox(spec, image, self._command_line, self._enforced or ())
 
     def _obtain(self, image: Image, key: str) -> str:
-        name = obtain(self._tool, image, key)
+        try:
+            name = obtain(self._tool, image, key)
+        except ImageError as error:
+            raise cannot_obtain(image, error) from None
         if not (digest := self._tool.digest_of(name)):
             raise ImageError(f"{self.name} does not have {name}, which it has just made")
         return digest
@@ -92,10 +94,8 @@ class Engine(Backend):
         packages = [f"{package.name}=={package.version}" for package in required_by(image.packages)]
         files = Path(image.files) if image.files else None
         key = digest_of([digest, workdir, user, packages, files and folder_digest(files)])
-        tag, base = (
-            f"{TAG_PREFIX}-world:{key[:32]}",
-            f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}",
-        )
+        tag = f"{TAG_PREFIX}-world:{key[:32]}"
+        base = f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}"
         with locked(lock):
             if self._tool.digest_of(tag):
                 return tag

@@ -1,6 +1,6 @@
 """Installed Python distributions, for an image that is to have the same ones."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,17 +13,15 @@ def required_by(names: Sequence[str]) -> list[metadata.Distribution]:
     """These and all they require, by name."""
     found: dict[str, metadata.Distribution] = {}
     try:
-        pending, seen = [Requirement(name) for name in names], set()
+        asked = [Requirement(name) for name in names]
+        pending, seen = list(asked), set(asked)
         while pending:
             wanted = pending.pop()
             package = found[canonicalize_name(wanted.name)] = metadata.distribution(wanted.name)
-            if str(wanted) in names and not wanted.specifier.contains(package.version, prereleases=True):
+            if wanted in asked and not wanted.specifier.contains(package.version, prereleases=True):
                 raise ImageError(f"the image needs {wanted}, and {package.version} is installed")
             for needed in map(Requirement, package.requires or ()):
-                applies = not needed.marker or any(
-                    needed.marker.evaluate({"extra": e}) for e in ("", *wanted.extras)
-                )
-                if applies and needed not in seen:
+                if needed not in seen and _applies(needed, wanted.extras):
                     seen.add(needed)
                     pending.append(needed)
     except InvalidRequirement as error:
@@ -35,3 +33,8 @@ def required_by(names: Sequence[str]) -> list[metadata.Distribution]:
     if "gymwright" in found:
         raise ImageError("the host image cannot have gymwright in it, which holds the examples' tests")
     return [found[name] for name in sorted(found)]
+
+
+def _applies(requirement: Requirement, extras: Collection[str]) -> bool:
+    marker = requirement.marker
+    return not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))

@@ -82,8 +82,10 @@ class Tool:
         except subprocess.TimeoutExpired:
             raise ImageError(f"{what} took longer than {seconds:g} s") from None
         if done.returncode:
-            lines = _last_lines(done.stdout, 3) * (words[0] != "info") + _last_lines(done.stderr, 3)
-            raise ImageError(f"{what} failed: {' | '.join(lines)}")
+            printed = (
+                [] if words[0] == "info" else _last_lines(done.stdout)
+            )  # info's is a report, not a cause
+            raise ImageError(f"{what} failed: {' | '.join([*printed, *_last_lines(done.stderr)])}")
         return done.stdout.strip()
 
     @property
@@ -156,44 +158,59 @@ def fetch(image: Image, known: str | None, is_unpacked: Callable[[str], bool], a
             return None
     if known:
         return known
+    _save_new(image, tools, archive)
+    return None
+
+
+def _save_new(image: Image, tools: Sequence[Tool], archive: Path) -> None:
+    """Each tool is tried in turn, as any may be the one that has the base image, or the credentials."""
+    able = [tool for tool in tools if tool.builds] if image.build else tools[::-1]
+    if not able and image.build:
+        raise ImageError(
+            f"cannot build {image.build}/Dockerfile: install Docker, Podman or buildah, or pass --image host"
+        )
+    if not able:
+        raise ImageError(f"cannot pull {image.name}: install skopeo, Docker or Podman, or pass --image host")
     failures = []
-    # Any of them may be the one that has the base image, or the credentials.
-    for tool in [tool for tool in tools if tool.builds] if image.build else tools[::-1]:
+    for tool in able:
         try:
             tool.save(obtain(tool, image, archive.stem), archive, image.build_timeout)
-            return None
+            return
         except ImageError as error:
             archive.unlink(missing_ok=True)
-            failures.append(str(error))
-    what = f"build {image.build}/Dockerfile" if image.build else f"pull {image.name}"
-    missing = "install Docker, Podman or buildah" if image.build else "install skopeo, Docker or Podman"
-    raise ImageError(f"cannot {what}: {failures[0] if failures else missing + ', or pass --image host'}")
+            failures.append(error)
+    raise cannot_obtain(image, failures[0])
 
 
 def obtain(tool: Tool, image: Image, key: str) -> str:
     """Build or pull. Returns what the tool calls the image."""
-    logger.info(
-        "%s %s with %s", *(("building", image.build) if image.build else ("pulling", image.name)), tool.name
-    )
     if image.build:
+        logger.info("building %s with %s", image.build, tool.name)
         return tool.build(Path(image.build), f"{TAG_PREFIX}-build:{key}", image.build_timeout)
+    logger.info("pulling %s with %s", image.name, tool.name)
     return tool.pull(image.name, image.build_timeout)
+
+
+def cannot_obtain(image: Image, failure: ImageError) -> ImageError:
+    if image.build:
+        return ImageError(f"cannot build {image.build}/Dockerfile: {failure}")
+    remedy = "check its name and your login to its registry, or pass --image host"
+    return ImageError(f"cannot pull {image.name}: {failure}; {remedy}")
 
 
 def findings() -> list[Finding]:
     tools = working_tools()
-    pullers, builders = (
-        ", ".join(tool.name for tool in tools if tool.builds or any_tool) for any_tool in (True, False)
-    )
+    pullers = ", ".join(tool.name for tool in tools)
+    builders = ", ".join(tool.name for tool in tools if tool.builds)
     return [
         Finding("pull images", bool(pullers), pullers or "no tool", "sudo apt-get install skopeo"),
         Finding("build images", bool(builders), builders or "no tool", "sudo apt-get install buildah"),
     ]
 
 
-def _last_lines(output: str, count: int) -> list[str]:
+def _last_lines(output: str) -> list[str]:
     lines = (line.strip() for line in _COLOUR.sub("", output).splitlines())
-    return [line[:300] for line in lines if line and not line.startswith(_BUILDER_CHATTER)][-count:]
+    return [line[:300] for line in lines if line and not line.startswith(_BUILDER_CHATTER)][-3:]
 
 
 def _digest(text: str) -> str:
