@@ -14,14 +14,7 @@ NAMES = ("bubblewrap", "docker", "podman")
 
 def backend_name(name: str | None = None) -> str:
     """The one asked for, or else `GYMWRIGHT_SANDBOX`, or else this system's default."""
-    engine = (
-        "podman"
-        if sys.platform != "linux" and shutil.which("podman") and not shutil.which("docker")
-        else "docker"
-    )
-    name = (
-        name or os.environ.get("GYMWRIGHT_SANDBOX") or ("bubblewrap" if sys.platform == "linux" else engine)
-    )
+    name = name or os.environ.get("GYMWRIGHT_SANDBOX") or _default_name()
     if name not in NAMES:
         raise GymwrightError(f"there is no sandbox {name!r}; there is {', '.join(NAMES)}")
     return name
@@ -34,6 +27,12 @@ def get_backend(name: str | None = None) -> Backend:
 async def start_sandbox(spec: SandboxSpec | None = None, *, backend: str | None = None) -> Sandbox:
     """A running sandbox: by default the `host` image, with no network. Close it when you are done."""
     return await get_backend(backend).start(spec or SandboxSpec())
+
+
+def _default_name() -> str:
+    if sys.platform == "linux":
+        return "bubblewrap"
+    return "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
 
 
 @cache

@@ -21,6 +21,7 @@ DEFAULT_LIMIT = 1024
 
 _POLL = 0.02
 _WARN_AFTER = 10.0
+_WAITING = f"episodes are waiting for one of this host's %d sandboxes; see {VARIABLE}"
 _warn = WarnOnce(logging.getLogger(__name__))
 
 
@@ -42,11 +43,7 @@ async def take_place() -> Callable[[], None] | None:
             try:
                 while places.queue[0] is not set_up or (place := places.take(limit)) is None:
                     if time.monotonic() - began > _WARN_AFTER:
-                        _warn(
-                            "episodes are waiting for one of this host's %d sandboxes; see %s",
-                            limit,
-                            VARIABLE,
-                        )
+                        _warn(_WAITING, limit)
                     await asyncio.sleep(_POLL)
             finally:
                 places.queue.remove(set_up)
@@ -102,4 +99,5 @@ class _Places:
 
 @cache
 def _places(process: int, folder: str) -> _Places:
+    """`process` is only a key, so that a fork starts afresh."""
     return _Places(folder)

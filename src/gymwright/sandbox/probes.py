@@ -11,9 +11,8 @@ SMALL = SandboxLimits(command_seconds=20, memory_mb=64, processes=24, disk_mb=8,
 
 
 async def isolation(sandbox: Sandbox) -> Finding:
-    held = (
-        await sandbox.run("(( $(wc -l < /proc/net/route) <= 1 && $(ls -d /proc/[0-9]* | wc -l) < 9 ))")
-    ).ok
+    alone = "(( $(wc -l < /proc/net/route) <= 1 && $(ls -d /proc/[0-9]* | wc -l) < 9 ))"
+    held = (await sandbox.run(alone)).ok
     return Finding("isolation", held, "own processes, and no route out" if held else "the host shows through")
 
 
@@ -35,9 +34,8 @@ async def memory_limit(sandbox: Sandbox) -> Finding:
 
 
 async def disk_limit(sandbox: Sandbox) -> Finding:
-    held = not (
-        await sandbox.run(f"head -c {2 * SMALL.disk_mb * MIB} /dev/zero > big; s=$?; rm big; exit $s")
-    ).ok
+    hog = f"head -c {2 * SMALL.disk_mb * MIB} /dev/zero > big; s=$?; rm big; exit $s"
+    held = not (await sandbox.run(hog)).ok
     return Finding("disk limit", held, "a file over it could not be written" if held else "not enforced")
 
 

@@ -89,9 +89,8 @@ class Proxy:
         parsed = ipaddress.ip_address(address)
         parsed = getattr(parsed, "ipv4_mapped", None) or parsed
         local = parsed.is_loopback or parsed.is_link_local or parsed.is_unspecified
-        return (
-            not local or (host == "localhost" and self._network.allows(host)) or self._network.allows(address)
-        )
+        listed_by_name = host == "localhost" and self._network.allows(host)
+        return not local or listed_by_name or self._network.allows(address)
 
     def _log(self, target: str) -> None:
         if target not in self.refused and len(self.refused) < MAX_LOGGED:

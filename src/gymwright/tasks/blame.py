@@ -9,7 +9,7 @@ from gymwright.core.errors import Breakage
 from gymwright.core.outcome import is_full_marks
 from gymwright.grading.blame import twice
 from gymwright.sandbox import SandboxError, SandboxWrecked, Selection, Snapshot
-from gymwright.sandbox.packing import is_litter
+from gymwright.sandbox.originals import is_cached
 from gymwright.tasks.grader import grade_once
 from gymwright.tasks.rewards import NoReward, Score
 from gymwright.tasks.services import NotReady
@@ -64,8 +64,8 @@ async def explain_shortfall(workspace: Workspace) -> None:
     selection = prepared.selection(step)
     with suppress(NoReward, SandboxError, SandboxWrecked):
         everything = await sandbox.snapshot(Selection(["/"]))
-        outside = [path for path in everything.changes() if not selection.takes(path)]
-        if not (outside := [path for path in outside if not any(map(is_litter, path.split("/")))]):
+        outside = [path for path in everything.changes() if not (selection.takes(path) or is_cached(path))]
+        if not outside:
             return
         if selection.whole:
             everything = await sandbox.snapshot(

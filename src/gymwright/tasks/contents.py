@@ -53,15 +53,11 @@ def pins_of(task: Task) -> Pins:
     def tables(keys: Sequence[str]) -> dict[str, str]:
         return {f"task.toml [{key}]": digest_of(settings[key]) for key in keys if key in settings}
 
+    files = _digests(root, [root / "environment", *(step.files for step in steps)], harborignore=False)
+    names = [f"the instruction of {step.name!r}" for step in task.config.steps] or ["instruction.md"]
+    instructions = {name: digest_of(step.instruction) for name, step in zip(names, steps, strict=True)}
     return {
-        "world": _digests(root, [root / "environment", *(step.files for step in steps)], sent=False)
-        | {
-            f"the instruction of {step.name!r}" if task.config.steps else "instruction.md": digest_of(
-                step.instruction
-            )
-            for step in steps
-        }
-        | tables(_WORLD_KEYS),
+        "world": files | instructions | tables(_WORLD_KEYS),
         "place": {"split": task.split},
         "tests": test_pins(task),
         "rubric": tables(_RUBRIC_KEYS) | ({"its digest": task.rubric.digest} if task.rubric else {}),
@@ -73,12 +69,12 @@ def test_pins(task: Task) -> dict[str, str]:
     return _digests(task.folder, [task.folder / "tests", *sorted(task.folder.glob("steps/*/tests"))])
 
 
-def _digests(root: Path, folders: Iterable[Path | None], *, sent: bool = True) -> dict[str, str]:
+def _digests(root: Path, folders: Iterable[Path | None], *, harborignore: bool = True) -> dict[str, str]:
     return {
         str(path.relative_to(root)): fingerprint(path)
         for folder in folders
         if folder and folder.is_dir()
-        for _, path in walk(folder, _ignoring(folder) if sent else is_litter)
+        for _, path in walk(folder, _ignoring(folder) if harborignore else is_litter)
         if path.is_symlink() or not path.is_dir()  # a clone has no empty folders
     }
 

@@ -122,18 +122,13 @@ def _own_modules(fixed: Sequence[str]) -> list[str]:
 def _write_files(commit: Commit, fixed: Sequence[str], folder: Path) -> None:
     write = commit.repository.write
     # At the top of environment/, these would be taken for the task's own.
-    write(
-        {n: b for n, b in commit.before.items() if n not in ("Dockerfile", *COMPOSE_FILES)},
-        folder / "environment",
-    )
-    write(
-        {n: b for n, b in commit.after.items() if n in commit.tests or Path(n).name in SETTINGS},
-        folder / "tests/files",
-    )
+    world = {name: blob for name, blob in commit.before.items() if name not in ("Dockerfile", *COMPOSE_FILES)}
+    write(world, folder / "environment")
+    hidden = [name for name in commit.after if name in commit.tests or Path(name).name in SETTINGS]
+    write({name: commit.after[name] for name in hidden}, folder / "tests/files")
     write({name: commit.after[name] for name in fixed if name in commit.after}, folder / "solution/files")
-    (folder / "solution/removed").write_bytes(
-        b"".join(os.fsencode(f"{n}\0") for n in fixed if n not in commit.after)
-    )
+    removed = "".join(f"{name}\0" for name in fixed if name not in commit.after)
+    (folder / "solution/removed").write_bytes(os.fsencode(removed))
     for name, part in (("test.sh", "tests"), ("run_tests.py", "tests"), ("solve.sh", "solution")):
         copy_template(TEMPLATES / "commit" / name, folder / part / name)
     copy_template(Path(pytest_runner.__file__), folder / "tests/pytest_runner.py")

@@ -102,10 +102,9 @@ class FolderGym(Gym):
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         found = await self._find(task)
-        table, images = found.config.environment, found.images if self._backend.name == "bubblewrap" else ()
-        resources = (
-            Resources(table.cpus or 1, table.memory_mb or 0) if table.cpus or table.memory_mb else None
-        )
+        cpus, memory_mb = found.config.environment.cpus, found.config.environment.memory_mb
+        resources = Resources(cpus or 1, memory_mb or 0) if cpus or memory_mb else None
+        images = found.images if self._backend.name == "bubblewrap" else ()
         return Needs(resources, [image for image in images if not image.is_host], self._options.allow_env)
 
     def world(self, request: EpisodeRequest) -> World:

@@ -74,12 +74,12 @@ class PreparedTask:
             return
         paths: Sequence[str] = self.selection(step).paths
         search = {**self.images[step.grading.spec.image].env, **step.grading.spec.env}["PATH"]
-        if exposed := [
-            entry for entry in search.split(":") if not entry.startswith("/") or within(entry, *paths)
-        ]:
+        exposed = [entry for entry in search.split(":") if not entry.startswith("/") or within(entry, *paths)]
+        if exposed:
             logger.warning(
                 "%s: the grader's PATH has %s, which is handed over, so the agent can replace its programs",
-                *(self.task.name, exposed[0] or "."),
+                self.task.name,
+                exposed[0] or ".",
             )
 
 

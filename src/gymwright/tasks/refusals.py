@@ -55,9 +55,11 @@ def _needs(config: TaskConfig, folder: Path) -> Iterator[str]:
             if (context / name).exists():
                 yield from _compose_needs(context / name)
     artifacts = [*config.artifacts, *(artifact for step in config.steps for artifact in step.artifacts)]
-    for user in (*artifacts, *(hook for verifier in verifiers for hook in verifier.collect)):
-        if getattr(user, "service", None) not in (None, "main"):
-            yield f"the compose sidecar {getattr(user, 'service', '')!r}"
+    services = [artifact.service for artifact in artifacts]
+    services += [hook.service for verifier in verifiers for hook in verifier.collect]
+    for service in services:
+        if service not in (None, "main"):
+            yield f"the compose sidecar {service!r}"
     if _leans_on_a_live_service(config, folder):
         yield (
             "a service that stays alive while its tests run, and the grader starts afresh: give [gymwright] "

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from gymwright.core.errors import GymwrightError
 
+_LINK, _EXECUTABLE = "120000", "100755"
+
 
 class Blob(NamedTuple):
     mode: str
@@ -23,23 +25,20 @@ class Repository:
 
     def commit(self, name: str) -> str | None:
         try:
-            return (
-                self._git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}").decode().strip()
-            )
+            found = self._git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except GymwrightError:
             return None
+        return found.decode().strip()
 
     def message(self, commit: str) -> str:
-        return self._git("show", "--no-patch", "--no-show-signature", "--format=%B", commit).decode(
-            errors="replace"
-        )
+        shown = self._git("show", "--no-patch", "--no-show-signature", "--format=%B", commit)
+        return shown.decode(errors="replace")
 
     def files(self, commit: str) -> dict[str, Blob]:
         """Submodules are left out."""
         found = {}
-        for line in filter(
-            None, os.fsdecode(self._git("ls-tree", "-r", "-z", "--full-tree", commit)).split("\0")
-        ):
+        listing = os.fsdecode(self._git("ls-tree", "-r", "-z", "--full-tree", commit))
+        for line in filter(None, listing.split("\0")):
             details, _, name = line.partition("\t")
             mode, kind, blob = details.split()
             if kind == "blob" and not {"", ".", "..", ".git"} & set(name.split("/")):
@@ -48,22 +47,19 @@ class Repository:
 
     def write(self, files: Mapping[str, Blob], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        names = sorted(
-            files, key=lambda name: files[name].mode == "120000"
-        )  # nothing is written through a link
-        contents = io.BytesIO(
-            self._git("cat-file", "--batch", stdin="".join(f"{files[n].id}\n" for n in names))
-        )
+        names = sorted(files, key=lambda name: files[name].mode == _LINK)  # nothing is written through a link
+        wanted = "".join(f"{files[name].id}\n" for name in names)
+        contents = io.BytesIO(self._git("cat-file", "--batch", stdin=wanted))
         for name in names:
             content = contents.read(int(contents.readline().split()[2]) + 1)[:-1]
             if not (path := folder / name).parent.resolve().is_relative_to(folder.resolve()):
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
-            if files[name].mode == "120000":
+            if files[name].mode == _LINK:
                 path.symlink_to(os.fsdecode(content))
             else:
                 path.write_bytes(content)
-                path.chmod(0o755 if files[name].mode == "100755" else 0o644)
+                path.chmod(0o755 if files[name].mode == _EXECUTABLE else 0o644)
 
     def _git(self, *words: str, stdin: str = "") -> bytes:
         try:

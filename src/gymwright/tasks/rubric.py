@@ -45,9 +45,8 @@ class TestScript(Sandboxed):
         try:
             score = await grade_once(workspace.prepared, workspace.step, changes, workspace.seed)
         except NoReward as failure:
-            failure.doubtful = failure.doubtful and Mark(
-                min(max(failure.doubtful.reward, 0), 1), failure.output
-            )
+            if failure.doubtful:
+                failure.doubtful = Mark(min(max(failure.doubtful.reward, 0), 1), failure.output)
             raise
         if not 0 <= score.reward <= 1:
             raise NoReward(f"test.sh gave {score.reward:g}, and an item's score is from 0 to 1")

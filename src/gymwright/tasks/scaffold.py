@@ -47,7 +47,10 @@ def drafting(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gymwright-") as scratch:
             yield (draft := Path(scratch, path.name))
-            for part in list(draft.iterdir()) if path.is_dir() else [draft]:  # it may be the current folder
-                part.rename(path / part.name if path.is_dir() else path)
+            if path.is_dir():  # it may be the current folder, so it is filled and not replaced
+                for part in list(draft.iterdir()):
+                    part.rename(path / part.name)
+            else:
+                draft.rename(path)
     except OSError as error:
         raise GymwrightError(f"cannot write {path}: {error.strerror}") from error

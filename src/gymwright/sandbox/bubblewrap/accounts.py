@@ -29,16 +29,16 @@ class Accounts:
         """`user` is as in a Dockerfile: a name or number, and perhaps a group's after a colon."""
         name, _, group = user.partition(":")
         groups = _rows(self.group, 4)
-        row = next((row for row in _rows(self.passwd, 7) if name in (row[0], row[2])), None)
-        gid = next((row[2] for row in groups if row[0] == group), group) or (row[3] if row else "0")
-        uid = row[2] if row else name
+        entry = next((row for row in _rows(self.passwd, 7) if name in (row[0], row[2])), None)
+        login, _, uid, own_gid, _, home, _ = entry or (None, "", name, "0", "", "/", "")
+        gid = next((number for title, _, number, _ in groups if title == group), group) or own_gid
         if not (uid.isdigit() and gid.isdigit()):
             raise SandboxError(f"the image has no user {user!r}")
         if max(int(uid), int(gid)) >= self.count:
             remedy = USERS_REMEDY if self.count == 1 else f"ids go up to {self.count - 1}"
             raise SandboxError(f"a sandbox cannot have the user {user!r} here; {remedy}")
-        others = [int(found[2]) for found in groups if row and row[0] in found[3].split(",")]
-        return Account(int(uid), int(gid), [int(gid), *others], row[5] if row else "/")
+        others = [int(number) for _, _, number, members in groups if login in members.split(",")]
+        return Account(int(uid), int(gid), [int(gid), *others], home)
 
 
 def _rows(table: str, width: int) -> list[list[str]]:

@@ -12,6 +12,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from shlex import quote
+from typing import NamedTuple
 
 from gymwright.sandbox.bubblewrap.accounts import Accounts
 from gymwright.sandbox.bubblewrap.launch import CONTROL
@@ -36,6 +37,14 @@ _REPLY = re.compile(rb"(?:(\d{1,9})\n)?(?:=(\d{1,3})\n)?")
 
 class HelperGone(Exception):
     """It has ended, or no longer makes sense."""
+
+
+class _Reply(NamedTuple):
+    """As far as it has come."""
+
+    leader: int | None
+    """The command's process id."""
+    exit_code: int | None
 
 
 class Helper:
@@ -69,11 +78,13 @@ class Helper:
             script, self._script = f"{self._script}run {stdin} {CONTROL}/{name} {words}\n", ""
             finished = await self._exchange(script.encode(errors="replace"), command.timeout)
             if not finished:
-                await self._kill(self._reply()[0] or 0)
+                await self._kill(self._reply().leader or 0)
                 if not await self._exchange(b"", KILL_PATIENCE):
                     raise HelperGone
             self._read(stream)  # a FIFO holds no more than this takes
-            return output.result(self._reply()[1] or 0 if finished else KILLED, timed_out=not finished)
+            if not finished:
+                return output.result(KILLED, timed_out=True)
+            return output.result(self._reply().exit_code or 0)
         finally:
             self._retire(name, stream, command)
 
@@ -88,7 +99,7 @@ class Helper:
 
     async def _exchange(self, script: bytes, seconds: float) -> bool:
         """Whether the command ended in time."""
-        if self._reply()[1] is not None:
+        if self._reply().exit_code is not None:
             return True
         if self._line.fileno() == -1:
             raise HelperGone
@@ -96,7 +107,10 @@ class Helper:
         timer = self._loop.call_later(seconds, self._end, False)
         self._loop.add_reader(self._line.fileno(), self._hear)
         try:
-            self._line.sendall(script) if len(script) < 4096 else await self._send_long(script)
+            if len(script) < 4096:  # the socket has room for it
+                self._line.sendall(script)
+            else:
+                await self._send_long(script)
             return await self._ended
         except OSError as error:
             raise HelperGone from error
@@ -117,17 +131,19 @@ class Helper:
         if not data or len(self._said) > 64:
             self._loop.remove_reader(self._line.fileno())
             self._end(HelperGone())
-        elif self._reply()[1] is not None:
+        elif self._reply().exit_code is not None:
             self._end(True)
 
-    def _reply(self) -> tuple[int | None, int | None]:
-        """The command's process id and exit code, as far as they have come."""
+    def _reply(self) -> _Reply:
         leader, code = match.groups() if (match := _REPLY.match(self._said)) else (None, None)
-        return int(leader) if leader else None, int(code) if code else None
+        return _Reply(int(leader) if leader else None, int(code) if code else None)
 
     def _end(self, how: bool | Exception) -> None:
         if self._ended and not self._ended.done():
-            self._ended.set_exception(how) if isinstance(how, Exception) else self._ended.set_result(how)
+            if isinstance(how, Exception):
+                self._ended.set_exception(how)
+            else:
+                self._ended.set_result(how)
 
     def _open_stream(self, name: str, output: Output) -> int:
         os.mkfifo(name, dir_fd=self._control)

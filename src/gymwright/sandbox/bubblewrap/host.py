@@ -17,6 +17,7 @@ from gymwright.sandbox.spec import Image, is_root, within
 VENV, PYTHON = "/opt/venv", "/opt/python"
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_OWN_FOLDERS = {"/usr": 0o755, "/root": 0o700, "/tmp": 0o1777, "/var/tmp": 0o1777, "/run": 0o755}
 _NOT_THE_SYSTEMS = ("/usr/local", "/usr/src")
 _PACKAGE_FOLDERS = ("lib*/python*/*-packages", "lib*/pypy*/*-packages", "lib/node_modules")
 # All that is taken from /etc: what programs need to find libraries, alternatives and certificates.
@@ -35,6 +36,7 @@ class HostImage:
         self._python = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
         self._prefix = Path(os.path.realpath(sys.base_prefix))
         self._moved = self._prefix != Path("/usr")
+        """This Python is not the system's, so a sandbox sees it under /opt."""
         self._version = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
     @property
@@ -71,13 +73,7 @@ class HostImage:
 
     def pack(self) -> Packer:
         with Packer() as packer:
-            for path, mode in {
-                "/usr": 0o755,
-                "/root": 0o700,
-                "/tmp": 0o1777,
-                "/var/tmp": 0o1777,
-                "/run": 0o755,
-            }.items():
+            for path, mode in _OWN_FOLDERS.items():
                 packer.folder(path, mode)
             for top in map(Path, _TOP_FOLDERS):
                 if top.exists():

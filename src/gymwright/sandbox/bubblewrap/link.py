@@ -130,7 +130,8 @@ def _pair() -> tuple[socket.socket, socket.socket]:
 
 
 def _value(reply: dict[str, Any] | None) -> Any:
-    if reply is None or "error" in reply:
-        kind = BadSnapshot if reply and reply["kind"] == BadSnapshot.__name__ else SandboxError
-        raise kind(reply["error"] if reply else _LOST)
+    if reply is None:
+        raise SandboxError(_LOST)
+    if "error" in reply:
+        raise (BadSnapshot if reply["kind"] == BadSnapshot.__name__ else SandboxError)(reply["error"])
     return reply["value"]

@@ -46,12 +46,11 @@ class Roots:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         # Owners on disk depend on how ids are mapped.
-        self._folder = Path(
-            os.path.realpath(cache_folder("roots", f"{_LAYOUT}-{os.geteuid()}-{keeper.users}"))
-        )
+        name = f"{_LAYOUT}-{os.geteuid()}-{keeper.users}"
+        self._folder = Path(os.path.realpath(cache_folder("roots", name)))
 
     def prepare(self, image: Image) -> PreparedImage:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_folder()
         mounts: Sequence[Mount] = ()
         if image.is_host:
             host = HostImage(image)
@@ -70,7 +69,7 @@ class Roots:
         return PreparedImage(digest, workdir, user, config.user or "root", variables, config.entrypoint, root)
 
     def label(self, image: Image) -> Label:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_folder()
         digest = self._unpacked(image)
         return Label(Record(image).path.name, digest, self._base(digest).with_suffix(".json").read_bytes())
 
@@ -79,7 +78,7 @@ class Roots:
 
     def adopt(self, label: Label, exported: IO[bytes] | None) -> bool:
         """Whether the image is here now. From then on, its name or Dockerfile stands for it."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_folder()
         with locked(folder := self._base(label.digest)):
             if exported and not folder.exists():
                 folder.with_suffix(".json").write_bytes(label.config)
@@ -92,6 +91,9 @@ class Roots:
     def clear(self) -> None:
         if self._folder.parent.exists():
             self._keeper.ask("remove", str(self._folder.parent))
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _host(self, host: HostImage) -> Path:
         with locked(folder := self._folder / f"host-{host.key}"):

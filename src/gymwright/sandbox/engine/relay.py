@@ -64,7 +64,10 @@ class Relay:
                     self._keep(asyncio.create_task(self._inward(number, reader)))
                 with suppress(KeyError, OSError, RuntimeError):
                     writer = self._writers[number]
-                    writer.write(data) if data else writer.write_eof()
+                    if data:
+                        writer.write(data)
+                    else:
+                        writer.write_eof()
                     await writer.drain()
 
     async def _inward(self, number: int, reader: asyncio.StreamReader) -> None:

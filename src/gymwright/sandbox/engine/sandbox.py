@@ -147,18 +147,12 @@ class EngineSandbox(Sandbox):
     def _flags(self) -> list[str]:
         limits = self.spec.limits
         flags = ["--cap-drop", "ALL", *(f"--cap-add={name}" for name in CAPABILITIES)]
-        flags += [
-            "--security-opt",
-            "no-new-privileges",
-            "--ulimit",
-            "core=0",
-            "--ulimit",
-            f"fsize={limits.disk_mb * MIB}",
-        ]
-        flags += [] if self.spec.network.mode == "open" else ["--network", "none"]
-        flags += (
-            ["--image-volume", "ignore", "--http-proxy=false"] if self._engine.program == "podman" else []
-        )
+        flags += ["--security-opt", "no-new-privileges"]
+        flags += ["--ulimit", "core=0", "--ulimit", f"fsize={limits.disk_mb * MIB}"]
+        if self.spec.network.mode != "open":
+            flags += ["--network", "none"]
+        if self._engine.program == "podman":
+            flags += ["--image-volume", "ignore", "--http-proxy=false"]
         if self._engine.program == "podman" and "pids" not in self._enforced:
             # Processes are counted for each user namespace, and all else of rootless Podman's shares one.
             flags += ["--uidmap=0:0:65536", "--gidmap=0:0:65536"]

@@ -49,7 +49,7 @@ def read_owners(listing: bytes) -> Owners:
     return {os.fsdecode(path): (min(int(uid), 65535), min(int(gid), 65535)) for uid, gid, path in found}
 
 
-async def put(engine: CommandLine, container: str, snapshot: Snapshot, prefix: str = "") -> None:
+async def put(engine: CommandLine, container: str, snapshot: Snapshot, prefix: str) -> None:
     with tempfile.TemporaryFile() as plain:
         listing = await asyncio.to_thread(_separate, snapshot, plain, prefix)
         if listing:
@@ -65,9 +65,8 @@ def _separate(snapshot: Snapshot, plain: IO[bytes], prefix: str) -> list[str]:
     listing = []
     with snapshot.open() as archive, tarfile.open(fileobj=plain, mode="w") as out:
         for entry in archive:
-            listing.append(
-                f"{'-' if is_removal(entry) else 'd' if entry.isdir() else 'f'}{prefix}/{entry.name}\0"
-            )
+            kind = "-" if is_removal(entry) else "d" if entry.isdir() else "f"
+            listing.append(f"{kind}{prefix}/{entry.name}\0")
             if not is_removal(entry):
                 out.addfile(entry, archive.extractfile(entry) if entry.isreg() else None)
     plain.seek(0)
@@ -89,7 +88,7 @@ class Capture:
     def run(self, max_bytes: int) -> Snapshot:
         snapshot = Snapshot()
         self._writer = Writer(snapshot.file, self._selection, max_bytes)
-        self._patience = 2 * max_bytes  # `cp` sends a sparse file in full, and none can be skipped
+        self._bytes_to_waste = 2 * max_bytes  # `cp` sends a sparse file in full, and none can be skipped
         removed = [] if self._selection.whole else self._compare()
         for path in (*removed, *self._whole):
             for gone in [inner for inner in self._selection.paths if within(inner, path)] or [path]:
@@ -142,9 +141,8 @@ class Capture:
                 finally:
                     timer.cancel()
             said = os.pread(errors.fileno(), 4000, 0)
-            if (process.returncode or not readable) and not any(
-                words in said.decode(errors="replace").lower() for words in _MISSING
-            ):
+            is_missing = any(words in said.decode(errors="replace").lower() for words in _MISSING)
+            if (process.returncode or not readable) and not is_missing:
                 raise _failure(said)
 
     def _take(self, archive: tarfile.TarFile, entry: tarfile.TarInfo, source: str) -> None:
@@ -158,8 +156,9 @@ class Capture:
         if entry.islnk():
             entry.linkname = place(entry.linkname)
         if not self._writer.add(path, entry, archive.extractfile(entry) if entry.isreg() else None):
-            self._patience -= (entry.size + ENTRY_BYTES) * self._selection.takes(path)
-            if self._patience < 0:
+            if self._selection.takes(path):
+                self._bytes_to_waste -= entry.size + ENTRY_BYTES
+            if self._bytes_to_waste < 0:
                 raise SandboxWrecked("what was left is far larger than the disk limit")
 
 

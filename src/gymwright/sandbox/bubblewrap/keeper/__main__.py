@@ -31,9 +31,8 @@ def serve(link: socket.socket, stage: Stage) -> None:
                 return
             name, *arguments = request
             try:
-                reply = {
-                    "value": getattr(cell if hasattr(cell, name) else store, name)(*arguments, *descriptors)
-                }
+                method = getattr(cell if hasattr(cell, name) else store, name)
+                reply = {"value": method(*arguments, *descriptors)}
             except Exception as error:
                 reply = {"error": str(error)[:2000] or repr(error), "kind": type(error).__name__}
             sent, cell.to_send = cell.to_send, []
@@ -62,9 +61,9 @@ def main() -> None:
         return
     send(parent, {"users": stage.users, "overlay": has_overlay(stage.new_place(), stage.empty)})
     try:
-        while parent_ended not in select.select([parent.fileno(), parent_ended], [], [])[0] and (
-            links := receive(parent)[1]
-        ):
+        while parent_ended not in select.select([parent.fileno(), parent_ended], [], [])[0]:
+            if not (links := receive(parent)[1]):
+                break
             threading.Thread(target=serve, args=(socket.socket(fileno=links[0]), stage), daemon=True).start()
     finally:
         os.killpg(0, signal.SIGKILL)  # with any bubblewrap that is too young to die with us

@@ -44,29 +44,32 @@ def become_root() -> int:
 
 
 def _map_many(keeper: int) -> bool:
-    if os.geteuid() == 0:
-        # Root inside must not be root outside, who has no process limit and owns the host's secrets.
-        # The host's own ids follow, out of the sandboxes' range, so that the keeper can reach the cache.
-        # In a rootless container there are no such ids, and its root is no real root either.
-        for ranges in (f"0 {_UNUSED_IDS} {USERS}\n{USERS} 0 {_UNUSED_IDS}", f"0 0 {USERS}"):
-            with suppress(OSError):
-                for kind in ("uid", "gid"):
-                    Path(f"/proc/{keeper}/{kind}_map").write_text(ranges)
-                return True
-            if Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]:
-                break
-        return False
+    return _map_as_root(keeper) if os.geteuid() == 0 else _map_subordinate_ids(keeper)
+
+
+def _map_as_root(keeper: int) -> bool:
+    # Root inside must not be root outside, who has no process limit and owns the host's secrets.
+    # The host's own ids follow, out of the sandboxes' range, so that the keeper can reach the cache.
+    # In a rootless container there are no such ids, and its root is no real root either.
+    for ranges in (f"0 {_UNUSED_IDS} {USERS}\n{USERS} 0 {_UNUSED_IDS}", f"0 0 {USERS}"):
+        with suppress(OSError):
+            for kind in ("uid", "gid"):
+                Path(f"/proc/{keeper}/{kind}_map").write_text(ranges)
+            return True
+        if Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]:  # the real root
+            break
+    return False
+
+
+def _map_subordinate_ids(keeper: int) -> bool:
     plans = [
         ("newuidmap", os.geteuid(), _first_id("/etc/subuid")),
         ("newgidmap", os.getegid(), _first_id("/etc/subgid")),
     ]
-    return all(shutil.which(tool) and first for tool, _, first in plans) and all(
-        subprocess.run(
-            [tool, *f"{keeper} 0 {own} 1 1 {first} {USERS - 1}".split()], capture_output=True
-        ).returncode
-        == 0
-        for tool, own, first in plans
-    )
+    if not all(shutil.which(tool) and first for tool, _, first in plans):  # a map can be written only once
+        return False
+    commands = (f"{tool} {keeper} 0 {own} 1 1 {first} {USERS - 1}".split() for tool, own, first in plans)
+    return all(subprocess.run(command, capture_output=True).returncode == 0 for command in commands)
 
 
 def _first_id(table: str) -> str | None:

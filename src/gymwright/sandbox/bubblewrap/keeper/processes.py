@@ -38,9 +38,9 @@ class Processes:
             if name.isdigit() and name != "1":
                 with suppress(OSError, IndexError):
                     state, parent, group, *rest = self._read(f"{name}/stat").rpartition(b")")[2].split()
-                    resident = int(rest[18]) * _PAGE_BYTES
+                    threads, resident = int(rest[14]), int(rest[18]) * _PAGE_BYTES
                     found.append(
-                        Process(int(name), state.decode(), int(parent), int(group), int(rest[14]), resident)
+                        Process(int(name), state.decode(), int(parent), int(group), threads, resident)
                     )
         return [process for process in found if not process.is_dead]
 

@@ -30,7 +30,10 @@ class Stage:
         with self._showing:
             if key not in self._shown:
                 place = self.new_place()
-                os.mkdir(place) if os.path.isdir(path) else os.mknod(place)
+                if os.path.isdir(path):
+                    os.mkdir(place)
+                else:
+                    os.mknod(place)
                 linux.bind(path, place)
                 self._shown[key] = place
             return self._shown[key]

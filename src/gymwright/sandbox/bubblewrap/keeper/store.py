@@ -114,12 +114,10 @@ def _repeat(below: Tree, tree: Tree, path: str, known: dict[str, str]) -> str:
         known[path] = f"{_repeat(below, tree, parent, known)}/{name}"
         with suppress(FileNotFoundError), below.folder(path) as (folder, real):
             _repeat(below, tree, split(real)[0].lstrip("/"), known)
-            known[path], status, entry = real, os.fstat(folder), tarfile.TarInfo(real)
-            entry.type, entry.mode, entry.mtime = (
-                tarfile.DIRTYPE,
-                stat.S_IMODE(status.st_mode),
-                status.st_mtime,
-            )
+            known[path] = real
+            status, entry = os.fstat(folder), tarfile.TarInfo(real)
+            entry.type, entry.mode = tarfile.DIRTYPE, stat.S_IMODE(status.st_mode)
+            entry.mtime = status.st_mtime
             entry.uid, entry.gid = status.st_uid, status.st_gid
             if not tree.has_folder(real):
                 tree.add(entry, None)

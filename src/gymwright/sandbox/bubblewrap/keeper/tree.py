@@ -42,7 +42,9 @@ class Tree:
                     if (links := links + 1) > _MAX_LINKS or not stat.S_ISLNK(mode_of(here, name)):
                         raise NotADirectoryError(errno.ENOTDIR, "Not a directory", f"{real}/{name}") from None
                     target = os.readlink(name, dir_fd=here)
-                    pending += target.split("/")[::-1] + [".."] * len(trail) * target.startswith("/")
+                    pending += target.split("/")[::-1]
+                    if target.startswith("/"):  # back to this tree's root first
+                        pending += [".."] * len(trail)
             yield trail[-1]
         finally:
             for descriptor, _ in trail[1:]:

@@ -9,10 +9,8 @@ HERE = Path(__file__).parent
 
 
 def main() -> None:
-    plan, runner = (
-        json.loads((HERE / "plan.json").read_text()),
-        runpy.run_path(str(HERE / "pytest_runner.py")),
-    )
+    plan = json.loads((HERE / "plan.json").read_text())
+    runner = runpy.run_path(str(HERE / "pytest_runner.py"))
     hidden = [path for path in (HERE / "files").rglob("*") if path.is_file()]
     runner["restore"]([], {str(path.relative_to(HERE / "files")): path.read_bytes() for path in hidden})
     results = runner["run"](plan["run"], plan["own_modules"])
