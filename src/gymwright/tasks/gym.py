@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,6 +26,7 @@ from gymwright.tasks.hints import hints_of
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import PreparedTask, prepare_images
 from gymwright.tasks.task import Task
+from gymwright.tasks.text import gym_name
 from gymwright.tasks.world import TOOL_SPECS, TaskWorld
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class FolderGym(Gym):
                 f"the tasks in {folder} differ in reward_maximum; load them apart, and mix them"
             )
         self.info = GymInfo(
-            name=re.sub(r"[^\w.-]+", "-", self._folder.name.lower()).strip("-.") or "tasks",
+            name=gym_name(self._folder.name) or "tasks",
             floor=min(own.reward_floor for own in settings),
             maximum=settings[0].reward_maximum,
             dense=any(rubric.subgoals for rubric in self._rubrics),
@@ -102,10 +102,9 @@ class FolderGym(Gym):
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         found = await self._find(task)
-        table, images = found.config.environment, found.images if self._backend.name == "bubblewrap" else ()
-        resources = (
-            Resources(table.cpus or 1, table.memory_mb or 0) if table.cpus or table.memory_mb else None
-        )
+        cpus, memory_mb = found.config.environment.cpus, found.config.environment.memory_mb
+        resources = Resources(cpus or 1, memory_mb or 0) if cpus or memory_mb else None
+        images = found.images if self._backend.name == "bubblewrap" else ()
         return Needs(resources, [image for image in images if not image.is_host], self._options.allow_env)
 
     def world(self, request: EpisodeRequest) -> World:
