@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+from gymwright.sandbox.bubblewrap.keeper import linux
 from gymwright.sandbox.bubblewrap.keeper.cell import BUSY_INTERVAL, Cell
 from gymwright.sandbox.bubblewrap.keeper.identity import become_root
 from gymwright.sandbox.bubblewrap.keeper.layers import has_overlay
@@ -46,7 +47,7 @@ def serve(link: socket.socket, stage: Stage) -> None:
 def main() -> None:
     parent = socket.socket(fileno=int(sys.argv[1]))
     # The socket alone would not do: a child that the parent forked may hold its other end.
-    parent_ended = os.pidfd_open(os.getppid())
+    parent_ended = linux.open_process(os.getppid())
     os.umask(0o022)
     # nohup and `&` ignore these, and every command would inherit that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

@@ -1,4 +1,4 @@
-"""The system calls that Python 3.11 lacks."""
+"""System calls that Python may lack: 3.11 has no `unshare`, and conda's builds no pidfd or memfd."""
 
 import ctypes
 import os
@@ -8,6 +8,8 @@ NEW_MOUNTS, NEW_USERS, NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
 _NO_SUID, _NO_DEVICES, _BIND, _RECURSIVE, _PRIVATE = 0x2, 0x4, 0x1000, 0x4000, 0x40000
 _DETACH = 0x2
 _SET_DUMPABLE = 4
+_CLOSE_ON_EXEC = 0x1
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # by number, since glibc has them only from 2.36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -43,7 +45,22 @@ def own_proc_entries() -> None:
     _call("prctl", _SET_DUMPABLE, 1, 0, 0, 0)
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if getattr(_libc, name)(*arguments) == -1:
+def memory_file(name: str) -> int:
+    return _call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
+
+
+def open_process(pid: int) -> int:
+    """A descriptor that is readable once the process has ended, and never comes to mean another."""
+    return _call("syscall", *map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+
+
+def signal_process(descriptor: int, number: int) -> None:
+    _call("syscall", *map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, descriptor, number, 0, 0)))
+
+
+def _call(name: str, *arguments: Any) -> int:
+    result: int = getattr(_libc, name)(*arguments)
+    if result == -1:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result

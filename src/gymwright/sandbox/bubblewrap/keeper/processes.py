@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from gymwright.sandbox.bubblewrap.keeper import linux
 from gymwright.sandbox.bubblewrap.keeper.tree import FOLDER, opened
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -98,7 +99,7 @@ class Processes:
     def _signal(self, pids: Iterable[int], number: int) -> None:
         for pid in pids:
             with suppress(OSError), opened(str(pid), FOLDER, self._proc) as process:
-                signal.pidfd_send_signal(process, number)
+                linux.signal_process(process, number)
 
     def _read(self, path: str) -> bytes:
         with opened(path, os.O_RDONLY, self._proc) as file:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from gymwright.sandbox.bubblewrap.keeper import children, seccomp
+from gymwright.sandbox.bubblewrap.keeper import children, linux, seccomp
 from gymwright.sandbox.bubblewrap.launch import Launch
 from gymwright.sandbox.spec import CAPABILITIES
 
@@ -34,11 +34,11 @@ class Bubble:
     def __init__(self, launch: Launch, mounts: Sequence[str], users: int) -> None:
         self._init: int | None = None
         with ExitStack() as files:
-            errors = files.enter_context(open(os.memfd_create("errors"), "w+b"))
+            errors = files.enter_context(open(linux.memory_file("errors"), "w+b"))
             self.helper, inner = socket.socketpair()
             talk, told = socket.socketpair()
             files.enter_context(talk)
-            with inner, told, told.dup() as held, open(os.memfd_create("filter"), "wb") as rules:
+            with inner, told, told.dup() as held, open(linux.memory_file("filter"), "wb") as rules:
                 os.pwrite(rules.fileno(), _FILTER or b"", 0)
                 passed = [told.fileno(), held.fileno(), *([rules.fileno()] if _FILTER else [])]
                 flags = zip(("--info-fd", "--userns-block-fd", "--seccomp"), map(str, passed), strict=False)
@@ -76,7 +76,7 @@ class Bubble:
             self._process.kill()
         else:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._init, signal.SIGKILL)
+                linux.signal_process(self._init, signal.SIGKILL)
             wait_readable(self._init, None)
             os.close(self._init)
             self._init = None
@@ -90,7 +90,7 @@ class Bubble:
             if not data:
                 raise EOFError("bubblewrap ended at once")
         self.pid = json.loads(info)["child-pid"]
-        self._init = os.pidfd_open(self.pid)
+        self._init = linux.open_process(self.pid)
         ranges = "0 0 1" + (f"\n1 1 {users - 1}" if users > 1 else "")
         # When the machine runs out of memory, a sandbox should go before the trainer does.
         for name, value in (("uid_map", ranges), ("gid_map", ranges), ("oom_score_adj", "500")):
