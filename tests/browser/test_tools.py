@@ -134,6 +134,12 @@ async def test_a_page_that_hangs_is_feedback_and_a_lost_browser_is_invalid(site)
             assert "Spin" in (await later.call("read_page")).text
 
 
+async def test_a_driver_that_dies_names_the_remedy(monkeypatch):
+    monkeypatch.setenv("PLAYWRIGHT_NODEJS_PATH", "/bin/false")
+    async with surfing(1) as gym, gym.open("train", 0) as episode:
+        assert "libatomic1" in episode.outcome.reason
+
+
 async def test_a_missing_chromium_names_the_remedy(monkeypatch):
     monkeypatch.setenv("GYMWRIGHT_CHROMIUM", "/nowhere/chromium")
     async with surfing(1) as gym, gym.open("train", 0) as episode:

@@ -74,6 +74,7 @@ def test_interrupting_train_leaves_no_session(serve, model_options):
         ("serve example:echo example:echo", "two environments are called"),
         ("serve example:echo --port {port}", "already in use"),
         ("serve {url}#nope --port 0", "no environment 'nope'"),
+        ("new quiz.csv", "an environment as it is"),
         ("train example:echo --model m --split dev", "no split 'dev'"),
         ("train example:echo --model m --config missing.yaml", "field=value or a file"),
         ("train example:echo --model m --secret UNSET_VARIABLE", "is not set"),

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, ClassVar
 
-from gymwright.core.errors import Breakage, needs_extra
+from gymwright.core.errors import Breakage
 
 if TYPE_CHECKING:
     from playwright.async_api import Browser
@@ -49,12 +49,15 @@ async def chromium() -> AsyncIterator["Browser"]:
 
 
 async def _launch(cleanup: AsyncExitStack) -> "Browser":
-    with needs_extra("browser"):
-        from playwright.async_api import Error, async_playwright
+    from playwright.async_api import Error, async_playwright  # slow to import
 
     program = os.environ.get("GYMWRIGHT_CHROMIUM") or next(filter(None, map(shutil.which, _PROGRAMS)), None)
     confined = os.geteuid() != 0 and os.environ.get("GYMWRIGHT_CHROMIUM_SANDBOX") != "off"  # root cannot be
-    playwright = await cleanup.enter_async_context(async_playwright())
+    try:
+        playwright = await cleanup.enter_async_context(async_playwright())
+    except Exception as error:  # Playwright raises no narrower one
+        cause = "Playwright's driver did not start; it may need a library (sudo apt-get install libatomic1)"
+        raise Breakage(f"{cause}: {error}", cause) from error
     try:
         browser = await playwright.chromium.launch(
             executable_path=program, args=_FLAGS, chromium_sandbox=confined, handle_sigint=False

@@ -53,7 +53,10 @@ def eval(
     async def run() -> "Summary":
         async with load(target, **options) as gym:
             if model.policy == policies.PolicyName.REFERENCE and not gym.info.has_reference:
-                raise Unsupported(f"{gym.info.name} has no reference, or gives it only with --author-key")
+                raise Unsupported(
+                    f"{gym.info.name} has no reference; write a reference method or solution/solve.sh, "
+                    "or give a server's --author-key"
+                )
             selected = TaskSelection.read(selection).of(gym.info) if selection else None
             plan = Evaluation(
                 split=selected.split if selected else split,

@@ -13,6 +13,7 @@ from gymwright.core.errors import GymwrightError
 from gymwright.core.outcome import Graded
 from gymwright.sandbox import SandboxError
 from gymwright.targets import load
+from gymwright.tasks.data.options import is_data_file
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.scaffold import drafting, new_environment, new_task
 
@@ -43,6 +44,10 @@ def new(
         raise GymwrightError("--package and --image go with --from-commit")
     elif not path:
         raise GymwrightError("give a name: NAME.py for a Python environment, or NAME for a task folder")
+    elif is_data_file(path):
+        raise GymwrightError(
+            f"a data file is an environment as it is; write {path} yourself, and give it as a target"
+        )
     else:
         (new_environment if path.suffix == ".py" else new_task)(path)
     print(f"Wrote {path}")
@@ -53,7 +58,7 @@ def new(
         return
     if not passed:
         raise Exit(1)
-    print(f"Next: edit it, then run: gymwright serve {shlex.quote(str(path))}")
+    print(f"Next: edit it, then run: gymwright audit {shlex.quote(str(path))}")
 
 
 def _from_commit(path: Path | None, place: str, name: str, packages: list[str], image: str | None) -> Path:
