@@ -8,6 +8,7 @@ import pytest
 
 from gymwright import (
     Graded,
+    GymwrightError,
     Invalid,
     ToolError,
     ToolOutput,
@@ -330,3 +331,8 @@ async def test_odd_side_data_costs_no_reward(place):
     async with load(place(Odd)) as gym, gym.open("train", 0) as episode:
         assert (await episode.call("board")).text == "ok"
         assert (await episode.finish()).reward == 0.5
+
+
+def test_a_secret_that_is_not_set_is_named():
+    with pytest.raises(GymwrightError, match=r"the secret 'token' must be a string .* not NoneType"):
+        load(Lab).open("train", 0, secrets={"token": None})

@@ -96,3 +96,9 @@ def test_a_prompt_keeps_its_earlier_calls_and_images():
         ("user", ["tool_result"]),
     ]
     assert messages[2].blocks[0].input == {"by": 2}
+
+
+@pytest.mark.parametrize("target", ["gymnasium:Taxi-v4", "nemo:http://127.0.0.1:1", "http://127.0.0.1:1"])
+def test_an_episode_needs_a_connected_gym(target):
+    with pytest.raises(GymwrightError, match="use it inside `async with"):
+        load(target).open("train", 0)

@@ -20,7 +20,7 @@ from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, 
 from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.warn import WarnOnce
-from gymwright.core.world import EpisodeRequest, Opening, TaskRef
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef, secret_values
 from gymwright.grading import Rubric
 from gymwright.grading.database import copy_of
 from gymwright.grading.submission import Files, State
@@ -209,7 +209,7 @@ class EnvironmentWorld(Subject):
 
     def _construct(self, task: JSONObject) -> None:
         environment = self._blueprint.environment
-        secrets = {name: s if isinstance(s, str) else s[0] for name, s in self._request.secrets.items()}
+        secrets = secret_values(self._request.secrets)
         instance = environment.__new__(environment)
         vars(instance).update(episode_seed=self._request.seed, task_spec=task, secrets=secrets)
         environment.__init__(instance, task_spec=task, secrets=secrets)

@@ -13,7 +13,7 @@ from gymwright.cluster.courier import Courier
 from gymwright.cluster.pool import Pool
 from gymwright.cluster.world import CLOSING_PATIENCE, RayWorld
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
+from gymwright.core.errors import Breakage, DeclarationError, NotConnected
 from gymwright.core.gym import Gym
 from gymwright.core.hints import AuditHints
 from gymwright.core.needs import Needs, Resources
@@ -90,7 +90,7 @@ class RayGym(Wrapper):
 
     def world(self, request: EpisodeRequest) -> World:
         if self._placing is None:
-            raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
+            raise NotConnected
         # The limit on time is kept here, where waiting for room counts too.
         there = replace(request, seed=self.info.seed if request.seed is None else request.seed, timeout=None)
         return RayWorld(*self._placing, there, partial(self._find, request.task))

@@ -27,7 +27,7 @@ from gymwright.core.outcome import (
 from gymwright.core.reasoning import spoken, without_reasoning
 from gymwright.core.tools import Refusal, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec, argument_problem
 from gymwright.core.warn import WarnOnce
-from gymwright.core.world import EpisodeRequest, GymInfo, World
+from gymwright.core.world import EpisodeRequest, GymInfo, World, secret_values
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Episode:
         self._world = world
         self._dense = info.dense if request.dense is None else request.dense
         self._last_by_default = request.dense is None and not info.dense
-        self._secrets = tuple(s if isinstance(s, str) else s[0] for s in request.secrets.values())
+        self._secrets = tuple(secret_values(request.secrets).values())
         self._guard = Guard(info.name, request.timeout, warn, self._secrets)
         self._set_up, self._created = SetUp(info.name), time.monotonic()
         self._warn = warn

@@ -27,6 +27,11 @@ class Unsupported(GymwrightError):
     """This Gym lacks an optional capability."""
 
 
+class NotConnected(GymwrightError):
+    def __init__(self) -> None:
+        super().__init__("this Gym is not connected; use it inside `async with load(target) as gym:`")
+
+
 class MissingExtra(GymwrightError, ImportError):
     """An optional dependency is not installed."""
 
@@ -43,6 +48,11 @@ class Breakage(GymwrightError):
         breakage = Breakage(invalid.reason)
         breakage.invalid = invalid
         return breakage
+
+
+def one_line(error: object) -> str:
+    """Another library's message, which may run over several."""
+    return " ".join(str(error).split())
 
 
 @contextmanager

@@ -6,13 +6,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gymwright.core.blocks import JSONObject, Message
-from gymwright.core.errors import Unsupported
+from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.core.ordering import Access
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
 from gymwright.core.tools import TerminalToolSpec, ToolCall, ToolOutput, ToolSpec
 
 Secrets = Mapping[str, str | tuple[str, Sequence[str]]]
 """Values by name. A pair adds the domains that the hosted catalog lets the value reach."""
+
+
+def secret_values(secrets: Secrets) -> dict[str, str]:
+    """Without their domains."""
+    values = {}
+    for name, secret in secrets.items():
+        match secret:
+            case str(value) | [str(value), _]:
+                values[name] = value
+            case _:
+                raise DeclarationError(
+                    f"the secret {name!r} must be a string or (string, domains), not {type(secret).__name__}"
+                )
+    return values
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
-from gymwright.core.errors import DeclarationError, GymwrightError, MissingExtra
+from gymwright.core.episode import Episode
+from gymwright.core.errors import DeclarationError, GymwrightError, MissingExtra, NotConnected
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints
 from gymwright.core.tools import ListToolsOutput, ToolSpec
@@ -75,7 +76,7 @@ class ForeignGym(Gym):
 
     async def splits(self) -> list[Split]:
         if not self._connected:
-            raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
+            raise NotConnected
         return [Split.named(name) for name in self._splits]
 
     async def num_tasks(self, split: str) -> int:
@@ -88,6 +89,11 @@ class ForeignGym(Gym):
 
     async def task_of(self, request: EpisodeRequest) -> JSONObject:
         return await self.task(*request.task) if isinstance(request.task, TaskRef) else request.task
+
+    def episode(self, request: EpisodeRequest) -> Episode:
+        if not self._connected:
+            raise NotConnected
+        return super().episode(request)
 
     async def tools(self) -> ListToolsOutput:
         return ListToolsOutput(tools=self.shared_tools, message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)

@@ -6,7 +6,7 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage
 from gymwright.core.outcome import Invalid, Outcome
 from gymwright.core.tools import ListToolsOutput, ToolOutput
-from gymwright.core.world import EpisodeRequest, Opening
+from gymwright.core.world import EpisodeRequest, Opening, secret_values
 from gymwright.interop.openenv_socket import ErrorMessage, Sockets
 from gymwright.interop.openenv_worlds import Reset, SocketWorld
 from gymwright.ors import wire
@@ -21,10 +21,9 @@ class OwnWorld(SocketWorld):
         self._outcome: Outcome | None = None
 
     async def start(self) -> Opening:
-        secrets = {name: s if isinstance(s, str) else s[0] for name, s in self._request.secrets.items()}
         more = {
             "env_name": self._name,
-            "secrets": secrets,
+            "secrets": secret_values(self._request.secrets),
             wire.EXTENSION_KEY: {"dense": self._request.dense},
         }
         try:

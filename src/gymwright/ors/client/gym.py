@@ -2,11 +2,10 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import NotConnected
 from gymwright.core.gym import Gym, Split
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, World
@@ -82,8 +81,7 @@ class RemoteGym(Gym):
         return self._link.listing
 
     def world(self, request: EpisodeRequest) -> World:
-        if self._endpoint.platform_url:
-            request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
+        request = self._endpoint.with_catalog_key(request)
         return (ExtendedWorld if self._link.extension else RemoteWorld)(self._link, request)
 
     async def required_secrets(self) -> list[str]:
@@ -100,7 +98,7 @@ class RemoteGym(Gym):
     @property
     def _link(self) -> Link:
         if self._connected is None:
-            raise GymwrightError("this Gym is not connected; use it inside `async with load(target) as gym:`")
+            raise NotConnected
         return self._connected
 
     async def _ask(self, route: str, key: str, split: str, **fields: int) -> Any:

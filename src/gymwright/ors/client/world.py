@@ -10,7 +10,7 @@ from gymwright.core.blocks import JSONObject, Message
 from gymwright.core.errors import Breakage, UnknownTask
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
 from gymwright.core.tools import ListToolsOutput, Refusal, ToolOutput
-from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World, secret_values
 from gymwright.ors import wire
 from gymwright.ors.client.link import Link
 from gymwright.ors.client.transport import STARTING_PATIENCE, ErrorReply, ServerLost
@@ -115,8 +115,7 @@ class RemoteWorld(World):
         # ors-sdk, known by its bare tool list, reads secrets from the body alone. Other servers refuse that.
         if secrets and not self._link.endpoint.deployment and self._link.listing.supports_score_group is None:
             try:
-                values = {name: s if isinstance(s, str) else s[0] for name, s in secrets.items()}
-                await post({**body, "secrets": values})
+                await post({**body, "secrets": secret_values(secrets)})
                 return
             except ErrorReply as error:
                 if error.status != 422:
