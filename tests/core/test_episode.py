@@ -19,6 +19,7 @@ from gymwright import (
     terminal,
     tool,
 )
+from gymwright.core.reasoning import spoken
 from tests.support.lab import ANSWER, EVENTS, GATE, SETUP_FAILURES, Exam, Lab, until
 
 
@@ -336,3 +337,7 @@ async def test_odd_side_data_costs_no_reward(place):
 def test_a_secret_that_is_not_set_is_named():
     with pytest.raises(GymwrightError, match=r"the secret 'token' must be a string .* not NoneType"):
         load(Lab).open("train", 0, secrets={"token": None})
+
+
+def test_speech_is_kept_however_often_reasoning_interrupts_it():
+    assert spoken("first " + "<think>no</think>" * 50_000 + "last") == "first last"

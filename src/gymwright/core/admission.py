@@ -16,6 +16,7 @@ class SetUp:
         self.is_over = False
         """Only set-up queues. If graders had to as well, a full host could never empty."""
         self.has_place = False
+        """It has been let in, so its further sandboxes do not queue."""
 
     @contextmanager
     def queueing(self) -> Iterator[None]:

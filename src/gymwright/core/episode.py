@@ -63,6 +63,8 @@ class Episode:
         self._steps = StepQueue()
         self._started: asyncio.Task[None] | None = None
         self._closed: asyncio.Task[None] | None = None
+        self._teardown: asyncio.Task[None] | None = None
+        """Held here, since it outlives a `close` that gives up on a stuck call."""
         self._ending = False
         self._reference: AsyncIterator[ToolCall | str] | None = None
 
@@ -189,6 +191,7 @@ class Episode:
         self.terminal = opening.terminal
 
     async def _call(self, name: str, arguments: JSONObject, message: str = "") -> ToolOutput:
+        """`message` is the final one, for a terminal tool that takes no argument."""
         problem = argument_problem(arguments) if isinstance(name, str) else "A tool's name must be a string."
         if problem:
             return _too_late() if self._over else Refusal.of(problem, reason="input_validation")
@@ -229,15 +232,14 @@ class Episode:
         if isinstance(outcome, Invalid):
             return _broken()
         graded_here = outcome.rubric or (output.reward is None and (rejected or self.info.grades_at_end))
-        reward = outcome.reward - paid if graded_here else output.reward
+        reward = outcome.reward - paid if graded_here else output.reward  # dense steps must add up to it
         return output.model_copy(update={"finished": True, "reward": reward})
 
     async def _finish(self, message: str) -> Outcome:
         if self.terminal and not (self._over or self._world.calls_terminal):
-            await self._call(
-                self.terminal.name, {self.terminal.arg: message} if self.terminal.arg else {}, message
-            )
-            if not self._over:
+            arguments = {self.terminal.arg: message} if self.terminal.arg else {}
+            await self._call(self.terminal.name, arguments, message)
+            if not self._over:  # the tool refused the message
                 return self._forfeit()
         if self.outcome is not None:
             return self.outcome
@@ -267,6 +269,7 @@ class Episode:
         return self._end(graded)
 
     def _paid(self, steps: Sequence[float | None]) -> float:
+        """How much of the episode's reward these steps have given out already."""
         return sum(filter(None, steps)) if self._dense else 0.0
 
     def _forfeit(self) -> Outcome:
@@ -294,6 +297,7 @@ class Episode:
             "hand_over": outcome.hand_over or self._world.hand_over,
             "rubric": outcome.rubric or self._world.rubric,
         }
+        # `replace` is slow, and an outcome from a server needs none.
         is_complete = all(getattr(outcome, name) == value for name, value in complete.items())
         self.outcome = outcome if is_complete else replace(outcome, **complete)
         return self.outcome
@@ -333,7 +337,8 @@ class Episode:
             return
         stopped = asyncio.create_task(self._stop_steps(0 if self.is_queued else grace))
         self._teardown = asyncio.create_task(self._tear_down(stopped))
-        if (await asyncio.wait([stopped], timeout=grace + STUCK_AFTER))[0]:
+        await asyncio.wait([stopped], timeout=grace + STUCK_AFTER)
+        if stopped.done():
             await self._teardown
         else:
             logger.warning("%s: a call cannot be stopped; teardown will run if it returns", self.info.name)
@@ -359,4 +364,5 @@ def _broken() -> ToolOutput:
 
 
 def _as_graded(text: str) -> str:
+    """Without reasoning, and without lone surrogates, which a grader could not encode."""
     return spoken(text).encode(errors="replace").decode()

@@ -19,10 +19,16 @@ def spoken(text: str) -> str:
     said: list[str] = []
     position, thinking = 0, False
     for mark in _MARK.finditer(text):
-        if not thinking:
-            said = [*said, text[position : mark.start()]][-100:] if mark["opens"] else []
+        if not thinking and mark["opens"]:
+            said.append(text[position : mark.start()])
+        elif not thinking:  # it closes what the prompt opened, so all before it was reasoning
+            said.clear()
         position, thinking = mark.end(), bool(mark["opens"])
-    return "".join([*said, "" if thinking else text[position:]]).strip() if position else text
+    if not position:
+        return text
+    if not thinking:
+        said.append(text[position:])
+    return "".join(said).strip()
 
 
 def without_reasoning(message: Message) -> Message:

@@ -41,24 +41,27 @@ class Worker:
     def close(self) -> None:
         """Let the thread go. A later `run` takes another."""
         jobs, self._jobs = self._jobs, None
-        if jobs is not None and (self._unfinished or len(_idle) >= MAX_IDLE_THREADS):
+        if jobs is None:
+            return
+        if self._unfinished or len(_idle) >= MAX_IDLE_THREADS:
             jobs.put(None)
-        elif jobs is not None:
+        else:
             _idle.append(jobs)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
         stopped: asyncio.Future[None] | None = None
-        endings: list[object] = []
+        has_ended = False
 
         def deliver(ending: tuple[Any, BaseException | None]) -> None:
+            nonlocal has_ended
+            has_ended = True
             self._unfinished -= 1
             if not done.done():
                 done.set_result(ending)
             elif stopped and not stopped.done():
                 stopped.set_result(None)
-            endings.append(ending)
 
         def job() -> None:
             ending: tuple[Any, BaseException | None]
@@ -74,7 +77,7 @@ class Worker:
         try:
             result, error = await done
         except asyncio.CancelledError:
-            if not endings:
+            if not has_ended:
                 await (stopped := loop.create_future())  # a thread cannot be stopped, and teardown must wait
             raise
         if isinstance(error, KeyboardInterrupt):  # no signal reaches this thread, so the code raised it
