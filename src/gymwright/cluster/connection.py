@@ -6,14 +6,15 @@ import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from gymwright.core.errors import GymwrightError, needs_extra
+from gymwright.core.errors import GymwrightError, needs_extra, one_line
 from gymwright.core.threads import Worker
 
 LOCAL = "local"
 
 # Ray ties the processes that it starts to the thread that started them, so this one is never closed.
 _thread = Worker()
-_address: list[str] = []
+_joined: str | None = None
+"""The address, if it was we who called `ray.init`."""
 
 
 async def join(address: str) -> str:
@@ -29,6 +30,7 @@ async def resources_in_all() -> Mapping[str, float]:
 
 
 def _join(address: str) -> str:
+    global _joined
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # on SIGTERM it would abort at once
     if address == LOCAL:
@@ -42,12 +44,10 @@ def _join(address: str) -> str:
         try:
             ray.init(address, logging_level=logging.ERROR, **local)
         except (OSError, RuntimeError, ValueError) as error:
-            raise GymwrightError(
-                f"cannot join Ray at {address}: {' '.join(str(error).split()):.300}"
-            ) from error
-        _address[:] = [address]
-    elif _address and _address != [address]:
-        raise GymwrightError(f"this process has joined Ray at {_address[0]}, so it cannot join {address} too")
+            raise GymwrightError(f"cannot join Ray at {address}: {one_line(error):.300}") from error
+        _joined = address
+    elif _joined not in (None, address):
+        raise GymwrightError(f"this process has joined Ray at {_joined}, so it cannot join {address} too")
     return "" if address.startswith("ray://") else str(ray.get_runtime_context().get_node_id())
 
 

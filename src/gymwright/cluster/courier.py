@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from gymwright.cluster.pool import Actor, Pool
 from gymwright.cluster.recipe import Local, Recipe
 from gymwright.core.errors import Breakage
 from gymwright.core.gym import Gym
+from gymwright.core.waiting import attempt_once
 from gymwright.sandbox import Image
 from gymwright.sandbox.bubblewrap.roots import Label
 
@@ -31,24 +32,23 @@ class Courier:
         self._made: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def deliver(self, actor: Actor, images: Sequence[object], variables: Sequence[str]) -> None:
-        await _once(actor.loading, self.key, partial(self._load, actor, variables))
+        await attempt_once(actor.loading, self.key, partial(self._load, actor, variables))
         for image in images:
             assert isinstance(image, Image)
-            label = await _once(self._made, image, partial(asyncio.to_thread, label_of, image))
-            await _once(
-                self._pool.sending, (actor.node, label.record), partial(self._send_image, actor, label)
-            )
+            label = await self._make(image, partial(label_of, image))
+            send = partial(self._send_image, actor, label)
+            await attempt_once(self._pool.sending, (actor.node, label.record), send)
+
+    async def _make(self, key: Hashable, make: Callable[[], T]) -> T:
+        """In a thread, and once for all nodes."""
+        return await attempt_once(self._made, key, lambda: asyncio.to_thread(make))
 
     async def _load(self, actor: Actor, variables: Sequence[str]) -> None:
         places = {}
         for local in self._recipe.files if actor.node != self._own_node else ():
-            parcel = await _once(
-                self._made,
-                local,
-                partial(asyncio.to_thread, pack, Path(local.path), is_code=bool(local.name)),
-            )
+            parcel = await self._make(local, partial(pack, Path(local.path), is_code=bool(local.name)))
             send = partial(self._send_files, actor, local, parcel)
-            places[local.path] = await _once(self._pool.sending, (actor.node, parcel.digest), send)
+            places[local.path] = await attempt_once(self._pool.sending, (actor.node, parcel.digest), send)
         shared = {
             name: text
             for name, text in os.environ.items()
@@ -69,7 +69,7 @@ class Courier:
 
     async def _send_image(self, actor: Actor, label: Label) -> None:
         if not await actor.ask("receive", "find_image", label):
-            parcel = await _once(self._made, label.digest, partial(asyncio.to_thread, pack_image, label))
+            parcel = await self._make(label.digest, partial(pack_image, label))
             await _send(actor, parcel, f"the image {label.digest:.19}")
             await actor.ask("receive", "keep_image", parcel.digest, label)
 
@@ -80,12 +80,3 @@ async def _send(actor: Actor, parcel: Parcel, what: str) -> None:
     while piece := await asyncio.to_thread(parcel.piece, offset):
         await actor.ask("receive", "add_piece", parcel.digest, offset, piece)
         offset += len(piece)
-
-
-def _once(
-    done: MutableMapping[Any, asyncio.Task[Any]], key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]
-) -> Awaitable[T]:
-    """All who ask wait for one attempt together. If it fails, the next to ask makes another."""
-    if key not in done or (done[key].done() and (done[key].cancelled() or done[key].exception())):
-        done[key] = asyncio.create_task(work())
-    return asyncio.shield(done[key])

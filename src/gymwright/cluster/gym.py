@@ -23,7 +23,8 @@ from gymwright.tasks.lock import LockedGym
 
 
 class RayGym(Wrapper):
-    """
+    """Runs another Gym's episodes on Ray.
+
     Args:
         address: `local` for this machine's cores, `auto`, or the `HOST:PORT` of a cluster's head.
         cpus: For each episode, in place of what its task asks for. With 0, episodes share actors.
@@ -45,12 +46,13 @@ class RayGym(Wrapper):
         node = await join(self._address)
         if self._placing is None:
             # A lock is checked here. The nodes get these very files and images, and need build nothing.
-            pool, sent = Pool.of_loop(), self.gym.gym if isinstance(self.gym, LockedGym) else self.gym
+            sent = self.gym.gym if isinstance(self.gym, LockedGym) else self.gym
+            pool = Pool.of_loop()
             self._placing = pool, Courier(sent, pool, node)
             pool.users += 1
             self._totals = await resources_in_all() if self.is_local else None
             if await self.num_tasks(split := (await self.splits())[0].name):
-                await self._find(TaskRef(split, 0))
+                await self._find(TaskRef(split, 0))  # so that a task that cannot fit is an error now
 
     async def close(self) -> None:
         placing, self._placing = self._placing, None
@@ -96,7 +98,8 @@ class RayGym(Wrapper):
         return RayWorld(*self._placing, there, partial(self._find, request.task))
 
     async def _find(self, task: TaskRef | JSONObject) -> tuple[JSONObject, Needs]:
-        needs = await self.needs(task)
+        spec = await self.task(*task) if isinstance(task, TaskRef) else task
+        needs = await self.needs(spec)
         if self.room_for(needs.resources) == 0:
             raise Breakage(f"an episode asks for {needs.resources}, which this machine lacks; see --ray-cpus")
-        return await self.task(*task) if isinstance(task, TaskRef) else task, needs
+        return spec, needs

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gymwright.cluster.parcels import Inbox
 from gymwright.cluster.recipe import Recipe
 from gymwright.cluster.relay import Line, Relay
-from gymwright.cluster.workplace import Described, bytes_of, describe, snapshot_of
+from gymwright.cluster.workplace import bytes_of, describe, snapshot_of
 from gymwright.core.blocks import JSONObject
 from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError, UnknownTask, Unsupported
@@ -74,9 +74,7 @@ class Host:
             await episode.start()
         except UnknownTask as error:
             return Answer(error=error)
-        place: Described | None = (
-            describe(episode.workplace) if isinstance(episode.workplace, Workplace) else None
-        )
+        place = describe(episode.workplace) if isinstance(episode.workplace, Workplace) else None
         return Answer((Opening(episode.messages, episode.tools, episode.terminal), place), episode.outcome)
 
     async def act(self, name: str, method: str, arguments: Sequence[Any]) -> Answer:
@@ -96,12 +94,11 @@ class Host:
             if method == "save":
                 return Answer(bytes_of(await place.save()))
             end, *set_ups = given
-            return Answer(
-                bytes_of(await place.originals(list(zip(set_ups[::2], set_ups[1::2], strict=True)), end))
-            )
+            pairs = list(zip(set_ups[::2], set_ups[1::2], strict=True))
+            return Answer(bytes_of(await place.originals(pairs, end)))
         except (SandboxError, SandboxWrecked) as error:
             return Answer(error=SandboxError(str(error)))
 
-    async def close(self, name: str, grace: float) -> None:
+    async def close(self, name: str) -> None:
         if episode := self._episodes.pop(name, None):
-            await episode.close(grace)
+            await episode.close(grace=0)  # the driver's episode has given it already

@@ -30,11 +30,13 @@ class Parcel(NamedTuple):
 
 def pack(path: Path, *, is_code: bool) -> Parcel:
     """Blocks. A folder of code may be a whole project, so what is not for sharing is left out of it."""
-    is_left_out, size = _not_code(path) if is_code else lambda name: name in (".git", ".gymwright"), 0
+    is_left_out = _not_code(path) if is_code else _not_data
+    size = 0
 
     def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         nonlocal size
-        if (name := entry.name.partition("/")[2]) and is_left_out(name + "/" * (is_code and entry.isdir())):
+        name = entry.name.partition("/")[2]
+        if name and is_left_out(f"{name}/" if entry.isdir() else name):
             return None
         if is_code and (size := size + entry.size) > MAX_CODE_BYTES:
             raise GymwrightError(
@@ -49,6 +51,10 @@ def pack(path: Path, *, is_code: bool) -> Parcel:
         archive.add(path.resolve(), path.name, filter=plain)
     file.seek(0)
     return Parcel(file, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _not_data(name: str) -> bool:
+    return name.removesuffix("/") in (".git", ".gymwright")
 
 
 def _not_code(root: Path) -> Callable[[str], bool]:

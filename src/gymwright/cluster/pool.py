@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from gymwright.cluster.host import Host
 from gymwright.cluster.relay import log_again
 from gymwright.core.admission import SET_UP
-from gymwright.core.errors import Breakage
+from gymwright.core.errors import Breakage, one_line
 from gymwright.core.needs import Resources
 from gymwright.core.version import __version__
 from gymwright.core.waiting import done_within
@@ -69,7 +69,7 @@ class Actor:
         except RayError as error:
             self.kill()
             cause = "its Ray actor or node was lost"
-            raise HostLost(f"{cause}: {' '.join(str(error).split())[-300:]}", cause) from error
+            raise HostLost(f"{cause}: {one_line(error)[-300:]}", cause) from error
         log_again(lines)
         return answer
 
@@ -97,7 +97,9 @@ class Pool:
 
     @staticmethod
     def of_loop() -> "Pool":
-        return _pools.setdefault(asyncio.get_running_loop(), Pool())
+        if (loop := asyncio.get_running_loop()) not in _pools:
+            _pools[loop] = Pool()
+        return _pools[loop]
 
     async def take(self, resources: Resources | None) -> Actor:
         """Give it back with `release`."""
@@ -141,16 +143,20 @@ class Pool:
                     )
 
     def _deal(self) -> None:
+        """Give free actors to those who wait, in order."""
         for each in self._ready:
             if each.is_retired and not each.episodes:
                 each.kill()
         self._ready = [each for each in self._ready if not each.is_lost]
         for resources, waiting in self._waiting.items():
-            while waiting and (waiting[0].done() or (actor := self._free_actor(resources))):
-                if not (turn := waiting.popleft()).done():
-                    assert actor
+            while waiting:
+                if waiting[0].done():  # it was cancelled
+                    waiting.popleft()
+                elif actor := self._free_actor(resources):
                     actor.episodes += 1
-                    turn.set_result(actor)
+                    waiting.popleft().set_result(actor)
+                else:
+                    break
         self._resize()
 
     def _free_actor(self, resources: Resources | None) -> Actor | None:

@@ -87,7 +87,7 @@ class RayWorld(World):
                 with suppress(HostLost, TimeoutError):
                     async with asyncio.timeout(CLOSING_PATIENCE if actor.is_retired else None):
                         if not actor.is_lost:
-                            await actor.ask("close", self._name, 0)  # any grace has been given here
+                            await actor.ask("close", self._name)
             finally:
                 self._pool.release(actor)
 

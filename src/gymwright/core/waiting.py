@@ -1,7 +1,10 @@
-"""Waiting with a time limit, on a path that every request takes."""
+"""Waiting for work without cancelling it."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, MutableMapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def done_within(future: "asyncio.Future[Any]", seconds: float) -> bool:
@@ -22,3 +25,15 @@ async def done_within(future: "asyncio.Future[Any]", seconds: float) -> bool:
             timer.cancel()
             future.remove_done_callback(wake)
     return future.done()
+
+
+def attempt_once(
+    attempts: MutableMapping[Any, asyncio.Task[Any]],
+    key: Hashable,
+    work: Callable[[], Coroutine[Any, Any, T]],
+) -> Awaitable[T]:
+    """All who ask with one key wait for one attempt together. If it fails, the next to ask makes another."""
+    attempt = attempts.get(key)
+    if attempt is None or (attempt.done() and (attempt.cancelled() or attempt.exception())):
+        attempt = attempts[key] = asyncio.create_task(work())
+    return asyncio.shield(attempt)
