@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypedDict, Unpack
@@ -121,7 +122,7 @@ def load_unlocked(
     if given := [name for name, value in vars(task_options).items() if value]:
         logger.warning("%s is not a task folder, so %s is not used for it", target, " and ".join(given))
     if foreign:
-        return [foreign.gym(python=python, env_name=env_name, api_key=api_key, author_key=author_key)]
+        return [replace(foreign, env_name=env_name, api_key=api_key, author_key=author_key).gym(python)]
     if not isinstance(target, str | os.PathLike):
         return _named([as_gym(target)], env_name, "the target")
     text, settings = _split(os.fspath(target))

@@ -6,19 +6,26 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.tools import Refusal, ToolSpec
 
 
-def misuse(tool: ToolSpec, arguments: JSONObject) -> Refusal | None:
-    """The answer to arguments that break the tool's schema. None if they keep to it."""
-    import jsonschema  # slow to import
-    from referencing import Registry
+class ArgumentCheck:
+    """A tool's schema. One that is itself broken blames nobody."""
 
-    schema = dict(tool.input_schema or {})
-    with suppress(Exception):  # a schema that is itself broken blames nobody
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        # The empty registry keeps a `$ref` from being fetched.
-        if error := jsonschema.exceptions.best_match(
-            kind(schema, registry=Registry()).iter_errors(arguments)
-        ):
-            where = ".".join(map(str, error.absolute_path))
-            why = f"{where}: {error.message}" if where else error.message
-            return Refusal.of(f"Bad arguments for {tool.name}: {why:.500}", reason="input_validation")
-    return None
+    def __init__(self, tool: ToolSpec) -> None:
+        from jsonschema import Draft202012Validator, validators  # slow to import
+        from referencing import Registry
+
+        self._name, self._validator = tool.name, None
+        schema = dict(tool.input_schema or {})
+        with suppress(Exception):
+            kind = validators.validator_for(schema, Draft202012Validator)
+            self._validator = kind(schema, registry=Registry())  # empty, so that no `$ref` is fetched
+
+    def refusal(self, arguments: JSONObject) -> Refusal | None:
+        """The answer to arguments that break the schema. None if they keep to it."""
+        from jsonschema.exceptions import best_match
+
+        with suppress(Exception):
+            if self._validator and (error := best_match(self._validator.iter_errors(arguments))):
+                where = ".".join(map(str, error.absolute_path))
+                why = f"{where}: {error.message}" if where else error.message
+                return Refusal.of(f"Bad arguments for {self._name}: {why:.500}", reason="input_validation")
+        return None

@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +75,8 @@ def _listener(order: Any) -> "Listener":
 
         target = ForeignTarget(**order["target"])
         if any(str(file).endswith(".parquet") for file in target.written.values()):
-            _import_if_there("pyarrow.parquet")
+            with suppress(ImportError):  # the reader will say what is missing
+                importlib.import_module("pyarrow.parquet")
         server = Server([target.adapter()], limits=Limits(max_body_bytes=2**28), **order["keys"])
         (bound := socket.socket(fileno=order["socket"])).set_inheritable(False)
         listener = server.listen_on(bound)
@@ -106,13 +107,6 @@ def _import_gymwright() -> None:
     assert spec and spec.loader
     sys.modules["gymwright"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-
-
-def _import_if_there(module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except ImportError:  # the reader will say what is missing
-        return
 
 
 if __name__ == "__main__":

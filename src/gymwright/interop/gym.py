@@ -172,7 +172,7 @@ def import_own_module(address: str) -> str:
     """`module:id` imports the module that registers the id. Gives the id."""
     module, _, name = address.rpartition(":")
     if module:
-        with_working_folder()
+        add_working_folder_to_path()
         try:
             importlib.import_module(module)
         except Exception as error:
@@ -180,7 +180,7 @@ def import_own_module(address: str) -> str:
     return name
 
 
-def with_working_folder() -> None:
+def add_working_folder_to_path() -> None:
     """As under `python -m`, a module in the working folder can be imported. It hides no installed one."""
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)

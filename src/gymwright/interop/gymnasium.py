@@ -1,7 +1,6 @@
 """Gymnasium: one tool takes a step, the rewards add up, and a task is a seed."""
 
 import inspect
-import logging
 import re
 from typing import Any
 
@@ -9,15 +8,13 @@ from gymwright.authoring.toolbox import no_such_tool
 from gymwright.core.blocks import Block, JSONObject, TextBlock, user_turn
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
 from gymwright.core.outcome import Graded, is_reward
-from gymwright.core.threads import Worker, run_alone
+from gymwright.core.threads import run_alone
 from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
-from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, Opening, World
-from gymwright.interop.arguments import misuse
+from gymwright.interop.arguments import ArgumentCheck
 from gymwright.interop.gym import ForeignGym, import_framework, import_own_module, seed_of
 from gymwright.interop.spaces import action_of, blocks_of_observation, schema_of
-
-logger = logging.getLogger(__name__)
+from gymwright.interop.worlds import InProcessWorld
 
 _FOR_PROGRAMMERS = re.compile(r"#+ *(Information|Arguments|References|Version History|Vectorized|Credits)")
 _INSTRUCTION = (
@@ -34,7 +31,6 @@ class GymnasiumGym(ForeignGym):
         self.quit_penalty = self._arguments.pop("quit_penalty", 0)
         if not (is_reward(self.quit_penalty) and self.quit_penalty >= 0):
             raise DeclarationError(f"quit_penalty is a number from 0 up, and not {self.quit_penalty!r}")
-        self.warn = WarnOnce(logger)
         await self._read_rows_or_seeds(_is_playable)
         await run_alone(self._examine)
 
@@ -43,6 +39,14 @@ class GymnasiumGym(ForeignGym):
 
     def make(self) -> Any:
         return self._gymnasium.make(self._id, **self._arguments)
+
+    def warn_if_quitting_is_free(self) -> None:
+        if not self.quit_penalty:
+            self._warn(
+                "%s has negative rewards, so an agent may gain by stopping early; add #quit_penalty=N to the "
+                "target, with N above what a whole episode can cost",
+                self.info.name,
+            )
 
     def _examine(self) -> None:
         try:
@@ -58,7 +62,8 @@ class GymnasiumGym(ForeignGym):
             "required": ["action"],
             "additionalProperties": False,
         }
-        self.shared_tools = [ToolSpec(name="step", description="Take one action.", input_schema=schema)]
+        step = ToolSpec(name="step", description="Take one action.", input_schema=schema)
+        self.shared_tools, self.step_check = [step], ArgumentCheck(step)
         self.rules = f"{_rules(kind) or f'You are playing {self._id}.'}\n\n{self._note}".strip()
         floor = float(-self.quit_penalty)
         maximum = float(threshold) if threshold is not None and threshold > floor else 1.0
@@ -72,11 +77,7 @@ class GymnasiumGym(ForeignGym):
         )
 
 
-class _World(World):
-    def __init__(self, gym: GymnasiumGym, request: EpisodeRequest) -> None:
-        self._gym, self._request, self._worker = gym, request, Worker()
-        self._environment: Any = None
-
+class _World(InProcessWorld[GymnasiumGym]):
     async def start(self) -> Opening:
         task = await self._gym.task_of(self._request)
         seen = await self._worker.run(self._reset, seed_of(task, self._request), task.get("options"))
@@ -84,24 +85,16 @@ class _World(World):
         return Opening([user_turn([told, *seen])], self._gym.shared_tools)
 
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
-        [tool] = self._gym.shared_tools
-        if name != tool.name:
+        if name != "step":
             return no_such_tool(name)
-        output: ToolOutput = misuse(tool, arguments) or await self._worker.run(
-            self._step, arguments["action"]
-        )
+        if refusal := self._gym.step_check.refusal(arguments):
+            return refusal
+        output: ToolOutput = await self._worker.run(self._step, arguments["action"])
         return output
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> Graded | None:
         """The same however late it stops. If steps counted too, the sooner would be the better."""
         return Graded(-self._gym.quit_penalty) if last_call is None and self._gym.quit_penalty else None
-
-    async def close(self) -> None:
-        try:
-            if self._environment is not None:
-                await self._worker.run(self._environment.close)
-        finally:
-            self._worker.close()
 
     def _reset(self, seed: int | None, options: JSONObject | None) -> list[Block]:
         self._environment = self._gym.make()
@@ -119,12 +112,8 @@ class _World(World):
         observation, reward, terminated, truncated, _ = self._environment.step(action)
         if reward is None:
             raise Breakage("the environment gave no reward")
-        if reward < 0 and not self._gym.quit_penalty:
-            self._gym.warn(
-                "%s has negative rewards, so an agent may gain by stopping early; add #quit_penalty=N to the "
-                "target, with N above what a whole episode can cost",
-                self._gym.info.name,
-            )
+        if reward < 0:
+            self._gym.warn_if_quitting_is_free()
         self.truncated = bool(truncated and not terminated)
         ending = " The episode is over." if terminated else " Time is up." if truncated else ""
         return ToolOutput(

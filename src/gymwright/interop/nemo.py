@@ -12,10 +12,10 @@ from gymwright.core.outcome import Invalid, Outcome, is_reward
 from gymwright.core.tools import ToolOutput, ToolSpec
 from gymwright.core.world import EpisodeRequest, Opening, World
 from gymwright.interop import responses
-from gymwright.interop.arguments import misuse
+from gymwright.interop.arguments import ArgumentCheck
 from gymwright.interop.chat import as_text, blocks_of, messages_of
 from gymwright.interop.served import ServedGym
-from gymwright.interop.turns import TurnWorld
+from gymwright.interop.worlds import TurnWorld
 from gymwright.ors.client.transport import ErrorReply, Transport
 
 _NO_LIMIT = 86_400.0  # a judge may take long, and the episode has a time limit of its own
@@ -28,17 +28,18 @@ class NemoGym(ServedGym):
         self._common: list[ToolSpec] | None = None
         await self._read_rows(self._is_playable)
         self.shared_tools = self._common or []
-        routes = (await self._optional("/openapi.json") or {"paths": ["/verify"]})["paths"]
-        self._steps = "/verify" not in routes
-        if self._steps and not ("/reset" in routes and "/aggregate_metrics" in routes):
+        description = await self._optional("/openapi.json")
+        routes = description["paths"] if description else ["/verify"]
+        self._is_stepped = "/verify" not in routes
+        if self._is_stepped and not ("/reset" in routes and "/aggregate_metrics" in routes):
             raise self._wrong_server()
         file = self.settings.data or self.settings.test_data
         assert file
         name = file.parents[1].name if file.parent.name == "data" else file.stem  # as NeMo lays them out
-        self._describe(name, grades_at_end=True, dense=self._steps, converses=self._steps)
+        self._describe(name, grades_at_end=True, dense=self._is_stepped, converses=self._is_stepped)
 
     def world(self, request: EpisodeRequest) -> World:
-        return (_SteppedWorld if self._steps else _VerifiedWorld)(self, request)
+        return (_SteppedWorld if self._is_stepped else _VerifiedWorld)(self, request)
 
     def _is_playable(self, row: JSONObject) -> bool:
         _, tools = _opening(row)
@@ -80,12 +81,10 @@ class _VerifiedWorld(World):
 
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
         """Every call is a step, since a verifier may judge the calls themselves."""
-        tool = self._tools.get(name)
-        output = (
-            await self._run(tool, arguments)
-            if tool
-            else ToolOutput.of(no_such_tool(name).text, is_error=True)
-        )
+        if tool := self._tools.get(name):
+            output = await self._run(tool, arguments)
+        else:
+            output = ToolOutput.of(no_such_tool(name).text, is_error=True)
         call = responses.call(len(self._output), name, arguments)
         self._output += [call, responses.result(call, output.text)]
         return output
@@ -103,7 +102,7 @@ class _VerifiedWorld(World):
             is_shown = error.status < 500 or (error.status == 500 and self._gym.settings.show_errors)
             if is_shown and error.status not in (401, 403, 408, 429):
                 return ToolOutput.of(error.body.decode(errors="replace"), is_error=True)
-            if refusal := misuse(tool, arguments):
+            if refusal := ArgumentCheck(tool).refusal(arguments):
                 return ToolOutput.of(refusal.text, is_error=True)
             raise
         return ToolOutput.of(body.decode(errors="replace"))
@@ -130,7 +129,7 @@ class _SteppedWorld(TurnWorld):
         try:
             output = await self._step(responses.call(self._turns, name, arguments))
         except ErrorReply:
-            if refusal := misuse(tool, arguments):
+            if refusal := ArgumentCheck(tool).refusal(arguments):
                 return refusal
             raise
         self.has_acted = True

@@ -1,6 +1,7 @@
 """An OpenEnv server as a Gym."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -26,24 +27,20 @@ class OpenEnvGym(ServedGym):
         self._sockets, self._arguments = Sockets(self.transport), self.target.own_settings
         await self._find_tasks()
         listing = self._name and await self._optional(self._path("/tools"))
-        self._own = ListToolsOutput.model_validate(listing, extra="ignore") if listing else None
+        self._own_listing = ListToolsOutput.model_validate(listing, extra="ignore") if listing else None
         if listing:  # only a server of ours has that route
             info = wire.Extension.model_validate(listing[wire.EXTENSION_KEY]).info
             self._describe(**asdict(replace(info, has_reference=False, scores_groups=False)))
             return
         self._step_tool = step_tool(schema["action"])
         self.shared_tools = [self._step_tool] if self._step_tool else await self._list_tools()
-        name = about.get("name") or ""
-        self._about = (
-            "" if about.get("description") == f"{name} environment" else about.get("description", "")
-        )
+        name, description = about.get("name") or "", about.get("description") or ""
+        self._about = "" if description == f"{name} environment" else description  # OpenEnv's default
         self._describe(name.removesuffix("Environment") or self._name or "")
 
     def world(self, request: EpisodeRequest) -> World:
-        async def reset() -> JSONObject:
-            return await self._reset_arguments(request)
-
-        if self._own:
+        reset = partial(self._reset_arguments, request)
+        if self._own_listing:
             return OwnWorld(self._sockets, reset, request, self._name)
         shown = self.settings.show_errors
         if self._step_tool:
@@ -51,24 +48,23 @@ class OpenEnvGym(ServedGym):
         return ToolWorld(self._sockets, reset, self._about, show_errors=shown)
 
     async def tools(self) -> ListToolsOutput:
-        return self._own or await super().tools()
+        return self._own_listing or await super().tools()
 
     async def splits(self) -> list[Split]:
-        return self._listed or await super().splits()
+        return self._server_splits or await super().splits()
 
     async def num_tasks(self, split: str) -> int:
-        if not self._listed:
+        if not self._server_splits:
             return await super().num_tasks(split)
         await self.check_split(split)
         if split not in self._counts:
-            count = (await self.transport.request("POST", self._path("/num_tasks"), {"split": split}))[
-                "num_tasks"
-            ]
+            reply = await self.transport.request("POST", self._path("/num_tasks"), {"split": split})
+            count = reply["num_tasks"]
             self._counts[split] = min(count, self.settings.tasks or count)
         return self._counts[split]
 
     async def task(self, split: str, index: int) -> JSONObject:
-        if not self._listed:
+        if not self._server_splits:
             return await super().task(split, index)
         place = {"split": split, "index": await self.locate(split, index)}
         return _as_object((await self.transport.request("POST", self._path("/task"), place))["task"])
@@ -76,7 +72,11 @@ class OpenEnvGym(ServedGym):
     async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
         wanted = range(await self.num_tasks(split))[start:stop]
         bounds = {"split": split, "start": wanted.start, "stop": wanted.stop}
-        if self._listed and wanted and (found := await self._optional(self._path("/task_range"), bounds)):
+        if (
+            self._server_splits
+            and wanted
+            and (found := await self._optional(self._path("/task_range"), bounds))
+        ):
             return list(map(_as_object, found["tasks"]))
         return await super().tasks(split, start, stop)
 
@@ -96,11 +96,11 @@ class OpenEnvGym(ServedGym):
         """The server's own, unless a data file gives the arguments of each reset."""
         asks = self._name and not (self.settings.data or self.settings.test_data)
         splits = await self._optional(self._path("/splits")) if asks else None
-        self._listed = [
-            Split.named(s) if isinstance(s, str) else Split.named(s["name"]) for s in splits or ()
+        self._server_splits = [
+            Split.named(each if isinstance(each, str) else each["name"]) for each in splits or ()
         ]
         self._counts: dict[str, int] = {}
-        if not self._listed:
+        if not self._server_splits:
             await self._read_rows_or_seeds(lambda row: True)
 
     async def _list_tools(self) -> list[ToolSpec]:
@@ -115,7 +115,7 @@ class OpenEnvGym(ServedGym):
 
     async def _reset_arguments(self, request: EpisodeRequest) -> JSONObject:
         asked: dict[str, Any]
-        if not self._listed:
+        if not self._server_splits:
             asked = dict(await self.task_of(request))
         elif isinstance(request.task, TaskRef):
             asked = {"split": request.task.split, "index": await self.locate(*request.task)}

@@ -9,7 +9,7 @@ from gymwright.core.blocks import Block, JSONObject, TextBlock, user_turn
 from gymwright.core.errors import Breakage
 from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
 from gymwright.core.world import Opening, World
-from gymwright.interop.arguments import misuse
+from gymwright.interop.arguments import ArgumentCheck
 from gymwright.interop.chat import as_text, blocks_of
 from gymwright.interop.openenv_socket import ErrorMessage, Socket, Sockets
 
@@ -67,7 +67,7 @@ class _ForeignWorld(SocketWorld):
         try:
             return await self._call(tool, arguments)
         except Breakage as breakage:
-            if not self._socket.is_lost and (refusal := misuse(tool, arguments)):
+            if not self._socket.is_lost and (refusal := ArgumentCheck(tool).refusal(arguments)):
                 return refusal
             if (
                 self._show_errors

@@ -7,13 +7,13 @@ from typing import Any
 from gymwright.authoring.toolbox import no_such_tool
 from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
-from gymwright.core.threads import Worker, run_alone
+from gymwright.core.threads import run_alone
 from gymwright.core.tools import ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, World
 from gymwright.interop.chat import blocks_of, messages_of
 from gymwright.interop.gym import ForeignGym, import_framework, import_own_module
 from gymwright.interop.rows import NoRows
-from gymwright.interop.turns import TurnWorld
+from gymwright.interop.worlds import InProcessWorld, TurnWorld
 
 
 class SkyRLGym(ForeignGym):
@@ -62,11 +62,7 @@ class SkyRLGym(ForeignGym):
             raise GymwrightError(f"skyrl:{self._id} fails on the first row: {why:.300}") from error
 
 
-class _World(TurnWorld):
-    def __init__(self, gym: SkyRLGym, request: EpisodeRequest) -> None:
-        self._gym, self._request, self._worker = gym, request, Worker()
-        self._environment: Any = None
-
+class _World(InProcessWorld[SkyRLGym], TurnWorld):
     async def start(self) -> Opening:
         row = await self._gym.task_of(self._request)
         self._environment = await self._worker.run(self._gym.make, row)
@@ -84,13 +80,6 @@ class _World(TurnWorld):
         return ToolOutput(
             blocks=blocks, reward=step["reward"], finished=bool(step["done"]), metadata=step.get("metadata")
         )
-
-    async def close(self) -> None:
-        try:
-            if self._environment is not None:
-                await self._worker.run(self._environment.close)
-        finally:
-            self._worker.close()
 
 
 def _is_playable(row: JSONObject) -> bool:

@@ -92,8 +92,9 @@ class ForeignTarget:
         try:
             return Settings.model_validate(self.written)
         except ValidationError as error:
-            [name, *_], why = error.errors()[0]["loc"], error.errors()[0]["msg"]
-            raise DeclarationError(f"the setting {name}={self.written[str(name)]}: {why.lower()}") from None
+            problem = error.errors()[0]
+            name, why = str(problem["loc"][0]), problem["msg"].lower()
+            raise DeclarationError(f"the setting {name}={self.written[name]}: {why}") from None
 
     @property
     def own_settings(self) -> dict[str, Any]:
@@ -118,9 +119,9 @@ class ForeignTarget:
         }
         return replace(self, written={**self.written, **paths})
 
-    def gym(self, python: str | os.PathLike[str] | None = None, **access: str | None) -> Gym:
-        """Not yet connected. `access` is an `env_name`, an `api_key` and an `author_key`."""
-        target = replace(self.absolute(), **access)  # type: ignore[arg-type]
+    def gym(self, python: str | os.PathLike[str] | None) -> Gym:
+        """Not yet connected. `python` overrules the setting."""
+        target = self.absolute()
         if (python := target.settings.python if python is None else python) and self.runs_here:
             from gymwright.interop.hosted import HostedGym  # aiohttp is slow to import
 

@@ -13,7 +13,7 @@ from gymwright.core.threads import run_alone
 from gymwright.core.tools import ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
 from gymwright.interop.chat import messages_of
-from gymwright.interop.gym import ForeignGym, import_framework, with_working_folder
+from gymwright.interop.gym import ForeignGym, add_working_folder_to_path, import_framework
 from gymwright.interop.verifiers_needs import unmet_needs
 from gymwright.interop.verifiers_tools import Toolsets
 
@@ -69,7 +69,7 @@ class VerifiersGym(ForeignGym):
         from verifiers.v1.utils.loaders import load_taskset, taskset_config_type
 
         name = self.target.address
-        with_working_folder()
+        add_working_folder_to_path()
         try:
             taskset = load_taskset(taskset_config_type(name)(id=name, **self.target.own_settings))
             if needs := unmet_needs(name, taskset, []):  # before loading, which may download
