@@ -73,7 +73,9 @@ def test_the_digest_follows_the_code_wherever_it_lies(tmp_path):
     [
         ("x = 1\n1 / 0", "line 2: ZeroDivisionError"),
         ("def broken(:", "SyntaxError"),
-        ("x = 1", "defines no subclass"),
+        ("import nowhere", "No module named 'nowhere'; install it for "),
+        ("import gymwright\ngymwright.ToolCall()", "line 2: ValidationError: .* name Field required"),
+        ("x = 1", "defines no subclass .* `gymwright new`"),
         ("class Environment: ...", "import Environment from gymwright"),
         ("import gymwright\nclass E(gymwright.Environment): ...", "E has no tasks"),
     ],
@@ -106,3 +108,8 @@ def test_importing_loads_no_heavy_library():
     code = "import sys, gymwright, gymwright.cli, gymwright.trl; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"aiohttp", "datasets", "starlette", "torch", "trl", "uvicorn"} & set(loaded.split())
+
+
+def test_a_helper_with_a_hooks_name_is_warned_of_once(tmp_path, caplog):
+    load(write(tmp_path, extra="    def reference(self, topic): ..."))
+    assert caplog.messages == ["One.reference is not used, since the hook is reference(self)"]

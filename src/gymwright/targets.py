@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 Target = str | os.PathLike[str] | type[Environment] | Gym
 
 _FORMS = (
-    "file.py[:Class], a task folder, a data file, a URL, a catalog name (owner/name), example:NAME, "
-    "openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID"
+    "file.py[:Class], a task folder, a data file, http://HOST:PORT, a catalog name (owner/name), "
+    "example:NAME, openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID"
 )
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
@@ -110,17 +110,17 @@ def load_unlocked(
             f"load has no option {unknown!r}; it has {', '.join(LoadOptions.__annotations__)}"
         )
     for_data = {name: options.pop(name) for name in DataOptions.__annotations__ if name in options}
-    task_options, path, foreign = TaskOptions(**options), local_path(target), ForeignTarget.read(target)
+    task_options = TaskOptions(**options)
+    path, foreign = local_path(target), ForeignTarget.read(target)
     if python and not (foreign and foreign.runs_here):
         logger.warning("%s needs no other Python, so python is not used for it", target)
-    if not (path and is_data_file(path)) and (given := [name for name, value in for_data.items() if value]):
-        logger.warning("%s is not a data file, so %s is not used for it", target, " and ".join(given))
+    if not (path and is_data_file(path)):
+        _warn_of_unused(for_data, target, "a data file")
     if path and path.is_dir():
         from gymwright.tasks.gym import FolderGym
 
         return _named([FolderGym(path, task_options)], env_name, str(path))
-    if given := [name for name, value in vars(task_options).items() if value]:
-        logger.warning("%s is not a task folder, so %s is not used for it", target, " and ".join(given))
+    _warn_of_unused(vars(task_options), target, "a task folder")
     if foreign:
         return [replace(foreign, env_name=env_name, api_key=api_key, author_key=author_key).gym(python)]
     if not isinstance(target, str | os.PathLike):
@@ -134,16 +134,7 @@ def load_unlocked(
         return _named([DataGym(path, DataOptions.of(for_data | settings))], env_name, text)
     if path and (file := _PYTHON_FILE.fullmatch(text)):
         return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
-    if "://" not in text and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
-        raise GymwrightError(f"{text} is not a Python file, a folder or a data file ({', '.join(SUFFIXES)})")
-    if "://" not in text and not _CATALOG_NAME.fullmatch(text):
-        raise GymwrightError(f"{text!r} is not a file or folder here; a target is {_FORMS}")
-
-    from gymwright.ors.client import Endpoint, RemoteGym  # aiohttp is slow to import
-
-    address, _, fragment = text.partition("#")
-    locate = Endpoint.of_url if "://" in text else Endpoint.of_catalog
-    return [RemoteGym(locate(address, fragment or env_name, api_key, author_key))]
+    return [_remote(text, env_name, api_key, author_key)]
 
 
 def local_path(target: Target) -> Path | None:
@@ -165,6 +156,25 @@ def lock_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.lock") if is_data_file(path) else path.with_suffix(".lock")
 
 
+def _warn_of_unused(options: Mapping[str, Any], target: Target, kind: str) -> None:
+    if given := [name for name, value in options.items() if value]:
+        logger.warning("%s is not %s, so %s is not used for it", target, kind, " and ".join(given))
+
+
+def _remote(text: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Gym:
+    is_url = "://" in text
+    if not is_url and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
+        raise GymwrightError(f"{text} is not a Python file, a folder or a data file ({', '.join(SUFFIXES)})")
+    if not is_url and not _CATALOG_NAME.fullmatch(text):
+        raise GymwrightError(f"{text!r} is not a file or folder here; a target is {_FORMS}")
+
+    from gymwright.ors.client import Endpoint, RemoteGym  # aiohttp is slow to import
+
+    address, _, fragment = text.partition("#")
+    locate = Endpoint.of_url if is_url else Endpoint.of_catalog
+    return RemoteGym(locate(address, fragment or env_name, api_key, author_key))
+
+
 def _split(target: str) -> tuple[str, dict[str, str]]:
     return (target, {}) if "://" in target or os.path.exists(target) else split_settings(target)  # noqa: PTH110
 
@@ -181,15 +191,15 @@ def _in_module(module: ModuleType, name: str | None, where: str, settings: Mappi
     classes = [value for value in vars(module).values() if inspect.isclass(value)]
     found = list(dict.fromkeys(c for c in classes if issubclass(c, Environment) and c is not Environment))
     if not found:
-        hint = "; import Environment from gymwright" if "Environment" in vars(module) else ""
-        foreign = hint if vars(module).get("Environment") is not Environment else ""
-        raise GymwrightError(f"{where} defines no subclass of gymwright.Environment{foreign}")
+        is_foreign = vars(module).get("Environment", Environment) is not Environment
+        remedy = "import Environment from gymwright" if is_foreign else "`gymwright new` writes an example"
+        raise GymwrightError(f"{where} defines no subclass of gymwright.Environment; {remedy}")
     if name and (exact := [cls for cls in found if cls.__name__ == name]):
         return [EnvironmentGym(exact[0], settings)]
     own = [cls for cls in found if cls.__module__ == module.__name__]
     candidates = found if name else own or found
     # Shared base classes are left out. If none is whole, the last one's error says what it lacks.
-    playable = [cls for cls in candidates if can_be_played(cls) or not _is_base(cls, found)]
+    playable = [cls for cls in candidates if not _is_base(cls, found) or can_be_played(cls)]
     return _named([EnvironmentGym(cls, settings) for cls in playable or candidates[-1:]], name, where)
 
 

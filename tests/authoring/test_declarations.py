@@ -1,5 +1,6 @@
 """A badly declared tool or environment is an error, never silently missing."""
 
+import functools
 import textwrap
 
 import pytest
@@ -94,8 +95,59 @@ GRADE = {"grade": lambda self, message: 1}
         (PROMPT | GRADE | {"list_tasks": lambda self, split: []}, "must be a @classmethod"),
         (TASKS | PROMPT | GRADE | {"list_splits": classmethod(lambda cls: "train")}, "list of at least one"),
         (TASKS | PROMPT | GRADE | {"__init__": lambda self: None}, "task_spec and secrets"),
+        (TASKS | GRADE | {"get_prompt": lambda self, task: ""}, r"write it as get_prompt\(self\)"),
+        (PROMPT | GRADE | {"list_tasks": classmethod(lambda cls: [])}, r"as list_tasks\(cls, split\)"),
+        (TASKS | PROMPT | GRADE | {"name": classmethod(lambda cls: None)}, "name must return a string"),
+        (TASKS | PROMPT | GRADE | {"reward_floor": 1}, "must be below its reward_maximum"),
+        (TASKS | PROMPT | GRADE | {"dense_rewards": "false"}, "True or False"),
     ],
 )
 def test_an_incomplete_environment_is_refused_before_it_is_served(members, message):
     with pytest.raises(GymwrightError, match=message):
         Server([type("Incomplete", (Environment,), members)])
+
+
+def gym_with(**members):
+    return load(type("Mistaken", (Environment,), TASKS | PROMPT | GRADE | members))
+
+
+async def test_a_decorator_may_supply_a_hooks_arguments():
+    def get_prompt(self, word):
+        return word
+
+    decorated = functools.wraps(get_prompt)(lambda self: get_prompt(self, "Hi."))
+    async with gym_with(get_prompt=decorated).open("train", 0) as episode:
+        assert episode.messages[0].text == "Hi."
+
+
+@pytest.mark.parametrize(
+    ("hook", "returned", "message"),
+    [
+        ("list_tasks", None, "a list of dicts, not NoneType"),
+        ("list_tasks", {"a": 1}, "a list of dicts, not dict"),
+        ("list_tasks", ["a"], "a list of dicts, not of str"),
+        ("num_tasks", None, "a number from 0 up, not None"),
+        ("num_tasks", -1, "a number from 0 up, not -1"),
+        ("get_task", "abc", "a dict, not str"),
+    ],
+)
+async def test_tasks_of_the_wrong_type_are_named(hook, returned, message):
+    with pytest.raises(GymwrightError, match=f"Mistaken.{hook} must return {message}"):
+        await gym_with(**{hook: classmethod(lambda cls, *_: returned)}).task("train", 0)
+
+
+@pytest.mark.parametrize(
+    ("hook", "returned", "message"),
+    [
+        ("get_prompt", None, "get_prompt must return a string"),
+        ("get_prompt", ["Go."], "get_prompt must return a string"),
+        ("get_messages", [{"role": "user", "content": "Go."}], "get_messages must return a list of Message"),
+        ("reference", None, "reference returned NoneType; yield"),
+    ],
+)
+async def test_a_hook_that_returns_the_wrong_type_is_named_in_one_line(hook, returned, message, caplog):
+    members = {"reference": lambda self: "Done.", hook: lambda self: returned}
+    async with gym_with(**members).open("train", 0) as episode:
+        outcome = await episode.play_reference()
+    assert message in outcome.cause and "Go." not in outcome.cause
+    assert len(caplog.text.splitlines()) == 1

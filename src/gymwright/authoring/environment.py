@@ -199,11 +199,13 @@ def _tool_owners(environment: type[Environment]) -> list[type]:
 async def _listed(environment: type[Environment], split: str) -> list[JSONObject]:
     cache = environment._listed_tasks
     if split not in cache:
-        tasks = await run_alone(list, await run_alone(environment.list_tasks, split))
+        rule = f"{environment.__name__}.list_tasks must return a list of dicts"
+        given = await run_alone(environment.list_tasks, split)
+        if given is None or isinstance(given, str | Mapping):
+            raise DeclarationError(f"{rule}, not {type(given).__name__}")
+        tasks = await run_alone(list, given)
         for task in tasks:
             if not isinstance(task, Mapping):
-                raise DeclarationError(
-                    f"{environment.__name__}.list_tasks must give dicts, not {type(task).__name__}"
-                )
+                raise DeclarationError(f"{rule}, not of {type(task).__name__}")
         cache.setdefault(split, tasks)
     return cache[split]

@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, SupportsInt
 
+from gymwright.authoring.blueprint import Blueprint
 from gymwright.authoring.digest import source_digest, source_files
-from gymwright.authoring.environment import Environment, overrides, tools_of
+from gymwright.authoring.environment import Environment, overrides
 from gymwright.authoring.rubrics import rubric_for
 from gymwright.authoring.settings import with_settings
-from gymwright.authoring.world import Blueprint, EnvironmentWorld, accepts
+from gymwright.authoring.world import EnvironmentWorld
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import Breakage, DeclarationError, GymwrightError
+from gymwright.core.errors import Breakage, DeclarationError, GymwrightError, one_line
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints, Candidate
 from gymwright.core.needs import Needs, Resources
-from gymwright.core.outcome import is_reward
 from gymwright.core.threads import run_alone
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
@@ -31,8 +31,7 @@ class EnvironmentGym(Gym):
     def __init__(self, environment: type[Environment], settings: Mapping[str, str] | None = None) -> None:
         self._made_from = environment, dict(settings or {})
         self._environment = environment = with_settings(*self._made_from)
-        self._blueprint = Blueprint.of(environment, tools_of(environment))
-        _check_complete(self._blueprint)
+        self._blueprint = Blueprint.of(environment)
         self._splits = _splits_of(environment)
         self._counts: dict[str, int] = {}
         self._counting = {split.name: asyncio.Lock() for split in self._splits}
@@ -40,7 +39,7 @@ class EnvironmentGym(Gym):
         code = source_digest(self.classes)
         self._connected = False
         self.info = GymInfo(
-            name=environment.name().lower(),
+            name=_name_of(environment),
             digest=digest_of([code, settings]) if code and settings else code,
             floor=float(environment.reward_floor),
             maximum=float(environment.reward_maximum),
@@ -78,11 +77,15 @@ class EnvironmentGym(Gym):
             await self.check_split(split)
             async with self._counting[split]:  # so that a crowd of first episodes lists the tasks once
                 if split not in self._counts:
-                    self._counts[split] = int(await self._ask(self._environment.num_tasks, split))
+                    self._counts[split] = await self._count(split)
         return self._counts[split]
 
     async def task(self, split: str, index: int) -> JSONObject:
         task = await self._ask(self._environment.get_task, split, await self.locate(split, index))
+        if not isinstance(task, Mapping):
+            raise DeclarationError(
+                f"{self._environment.__name__}.get_task must return a dict, not {type(task).__name__}"
+            )
         return deepcopy(dict(task))  # an episode that edits its task must not change the next one's
 
     async def tasks(self, split: str, start: int | None = None, stop: int | None = None) -> list[JSONObject]:
@@ -94,14 +97,13 @@ class EnvironmentGym(Gym):
         return self._blueprint.listing
 
     async def audit_hints(self, split: str, index: int) -> AuditHints:
-        ask, task = partial(self._ask, what="listing the candidates"), await self.task(split, index)
-        candidates = await ask(list, await ask(self._environment.audit_candidates, task))
+        ask = partial(self._ask, what="listing the candidates")
+        given = await ask(self._environment.audit_candidates, await self.task(split, index))
+        candidates = await ask(list, given)  # a generator runs the author's code too
         if not all(isinstance(each, Candidate) for each in candidates):
             raise DeclarationError(f"{self._environment.__name__}.audit_candidates must give Candidates")
-        files = sorted(source_files(self.classes) or ())
-        return AuditHints(
-            candidates, "\n".join(file.read_text(errors="replace") for file in files), is_local=True
-        )
+        sources = [file.read_text(errors="replace") for file in sorted(source_files(self.classes) or ())]
+        return AuditHints(candidates, "\n".join(sources), is_local=True)
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         if not overrides(self._environment, "task_resources"):
@@ -116,6 +118,14 @@ class EnvironmentGym(Gym):
         make = partial(EnvironmentWorld, self._blueprint, request, self.task)
         has_rubric = "rubric" in self._blueprint.hooks
         return RubricWorld(make, has_reference=self.info.has_reference) if has_rubric else make()
+
+    async def _count(self, split: str) -> int:
+        count = await self._ask(self._environment.num_tasks, split)
+        if not isinstance(count, SupportsInt) or int(count) < 0:
+            raise DeclarationError(
+                f"{self._environment.__name__}.num_tasks must return a number from 0 up, not {count!r:.80}"
+            )
+        return int(count)
 
     async def _ask(self, hook: Callable[..., Any], *arguments: Any, what: str = "reading the tasks") -> Any:
         try:
@@ -139,10 +149,16 @@ def as_gym(source: Gym | type[Environment]) -> Gym:
 
 def can_be_played(environment: type[Environment]) -> bool:
     try:
-        _check_complete(Blueprint.of(environment, tools_of(environment)))
+        Blueprint.of(environment)
     except DeclarationError:
         return False
     return True
+
+
+def _name_of(environment: type[Environment]) -> str:
+    if not isinstance(name := environment.name(), str):
+        raise DeclarationError(f"{environment.__name__}.name must return a string, not {name!r:.80}")
+    return name.lower()
 
 
 def _splits_of(environment: type[Environment]) -> list[Split]:
@@ -152,36 +168,5 @@ def _splits_of(environment: type[Environment]) -> list[Split]:
         if not isinstance(splits, str) and splits:
             return [Split.named(s) if isinstance(s, str) else Split.model_validate(s) for s in splits]
     except Exception as error:
-        raise DeclarationError(f"{where}: {type(error).__name__}: {' '.join(str(error).split())}") from error
+        raise DeclarationError(f"{where}: {type(error).__name__}: {one_line(error)}") from error
     raise DeclarationError(f"{where} must return a list of at least one split")
-
-
-def _check_complete(blueprint: Blueprint) -> None:
-    environment, hooks = blueprint.environment, blueprint.hooks
-    name = environment.__name__
-    for hook in (
-        "name",
-        "list_splits",
-        "list_tasks",
-        "num_tasks",
-        "get_task",
-        "get_task_range",
-        "audit_candidates",
-        "task_resources",
-    ):
-        if not isinstance(inspect.getattr_static(environment, hook), classmethod | staticmethod):
-            raise DeclarationError(f"{name}.{hook} must be a @classmethod")
-    for hook in ("name", "list_splits"):
-        if inspect.iscoroutinefunction(getattr(environment, hook)):
-            raise DeclarationError(f"{name}.{hook} must not be async")
-    for bound in ("reward_floor", "reward_maximum"):
-        if not is_reward(getattr(environment, bound)):
-            raise DeclarationError(f"{name}.{bound} must be a finite number")
-    if "list_tasks" not in hooks and not {"num_tasks", "get_task"} <= hooks:
-        raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
-    if not hooks & {"get_prompt", "get_messages"}:
-        raise DeclarationError(f"{name} has no prompt: define get_prompt or get_messages")
-    if not blueprint.tools and not hooks & {"grade", "rubric", "score_group"}:
-        raise DeclarationError(f"{name} can give no reward: define a @tool, rubric or grade")
-    if not accepts(environment.__init__, None, task_spec={}, secrets={}):
-        raise DeclarationError(f"{name}.__init__ must take the keywords task_spec and secrets")

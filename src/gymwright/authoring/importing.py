@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 
 _added_folders: set[Path] = set()
 
@@ -32,7 +32,7 @@ def import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
         where = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise GymwrightError(f"{where}: {type(error).__name__}: {error}") from error
+        raise GymwrightError(f"{where}: {_explained(error)}") from error
     return module
 
 
@@ -42,6 +42,15 @@ def root_of(file: Path) -> Path:
     while (root / "__init__.py").is_file():
         root = root.parent
     return root
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, GymwrightError):
+        return str(error)
+    text = f"{type(error).__name__}: {one_line(error)}"
+    if isinstance(error, ModuleNotFoundError):
+        return f"{text}; install it for {sys.executable}, or put it beside the file"
+    return text
 
 
 def _put_first(*folders: Path) -> None:

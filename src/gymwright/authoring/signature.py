@@ -55,7 +55,9 @@ def read_signature(method: Callable[..., Any], scope: Mapping[str, Any]) -> Tool
         raise DeclarationError("it yields; return a str or a ToolOutput")
     hints = typing.get_type_hints(function, localns=dict(scope), include_extras=True)
     if not _is_output(hints.get("return", str)):
-        raise DeclarationError(f"it must return str or ToolOutput, not {hints['return']}")
+        raise DeclarationError(
+            f"it must return str or ToolOutput, not {inspect.formatannotation(hints['return'])}"
+        )
     parameters = _parameters(function, hints)
     docstring = inspect.cleandoc(method.__doc__ or "")
     try:
@@ -79,7 +81,9 @@ def _parameters(function: Callable[..., Any], hints: Mapping[str, Any]) -> list[
         if parameter.kind not in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
             raise DeclarationError(f"{parameter.name!r} is {parameter.kind.description}; name each argument")
         if parameter.name not in hints:
-            raise DeclarationError(f"argument {parameter.name!r} has no type annotation")
+            raise DeclarationError(
+                f"argument {parameter.name!r} has no type annotation; add one, such as str"
+            )
         typed.append(parameter.replace(kind=Parameter.KEYWORD_ONLY, annotation=hints[parameter.name]))
     return typed
 

@@ -1,15 +1,15 @@
 """One instance of an `Environment`, as the world of an episode."""
 
-import inspect
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, Self, SupportsFloat
+from typing import Any, SupportsFloat
 
-from gymwright.authoring.environment import Environment, overrides
-from gymwright.authoring.rubrics import has_rubric, rubric_for
+from pydantic import ValidationError
+
+from gymwright.authoring.blueprint import Blueprint, accepts, bound_hook
+from gymwright.authoring.rubrics import rubric_for
 from gymwright.authoring.sandbox_tools import SandboxTools
 from gymwright.authoring.toolbox import Tool, no_such_tool
 from gymwright.authoring.toolset import Toolset
@@ -19,7 +19,6 @@ from gymwright.core.ordering import Access
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore, Invalid, Outcome
 from gymwright.core.threads import Worker, run_alone
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput, ToolSpec
-from gymwright.core.warn import WarnOnce
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, secret_values
 from gymwright.grading import Rubric
 from gymwright.grading.database import copy_of
@@ -30,41 +29,8 @@ from gymwright.sandbox.workplace import Workplace
 
 logger = logging.getLogger(__name__)
 
-_LATE_HOOKS = ("teardown", "grade", "reference", "score_group", "list_task_tools")
-_HOOKS = ("__init__", "list_tasks", "num_tasks", "get_task", "setup", "get_prompt", "get_messages")
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """What is read from the class once, rather than in every episode."""
-
-    environment: type[Environment]
-    tools: Mapping[str, Tool]
-    listing: ListToolsOutput
-    hooks: frozenset[str]
-    grade_reads_message: bool
-    keeps_thread: bool
-    """Whether any sync code runs after the prompt."""
-    warn: WarnOnce
-
-    @classmethod
-    def of(cls, environment: type[Environment], tools: Mapping[str, Tool]) -> Self:
-        hooks = {hook for hook in (*_HOOKS, *_LATE_HOOKS) if overrides(environment, hook)}
-        grade_reads_message = "grade" in hooks and accepts(_bound(environment, "grade", object()), "message")
-        # A ported environment may have helpers with the names of our two new hooks.
-        for hook in hooks & ({"reference"} if grade_reads_message else {"grade", "reference"}):
-            if not accepts(_bound(environment, hook, object())):
-                logger.warning("%s.%s is not used: it takes too many arguments", environment.__name__, hook)
-                hooks.remove(hook)
-        late = [getattr(environment, hook) for hook in _LATE_HOOKS if hook in hooks]
-        keeps_thread = not all(map(inspect.iscoroutinefunction, late + [t.method for t in tools.values()]))
-        if has_rubric(environment):
-            hooks.add("rubric")
-            keeps_thread = True  # a database is copied on the thread that opened it
-        listing = environment.list_tools()
-        return cls(
-            environment, tools, listing, frozenset(hooks), grade_reads_message, keeps_thread, WarnOnce(logger)
-        )
+_BAD_PROMPT = "get_prompt must return a string, or a list of TextBlocks and ImageBlocks"
+_BAD_MESSAGES = "get_messages must return a list of Message(role=..., blocks=[TextBlock(text=...)])"
 
 
 class EnvironmentWorld(Subject):
@@ -82,10 +48,8 @@ class EnvironmentWorld(Subject):
         self._entered = AsyncExitStack()
 
     async def find_rubric(self) -> Rubric:
-        self.task, self.other_tools = (
-            await self._task(),
-            [tool.spec for tool in self._blueprint.tools.values()],
-        )
+        self.task = await self._task()
+        self.other_tools = [tool.spec for tool in self._blueprint.tools.values()]
         return await rubric_for(self._blueprint.environment, self.task)
 
     async def start(self) -> Opening:
@@ -114,9 +78,8 @@ class EnvironmentWorld(Subject):
         own = {
             name for name, tool in self._blueprint.tools.items() if tool.method in vars(SandboxTools).values()
         }
-        graded = (
-            sandbox.image.workdir if "rubric" in self._blueprint.hooks else "/"
-        )  # `grade` may look anywhere
+        # A rubric sees the work directory, and `grade` may look anywhere.
+        graded = sandbox.image.workdir if "rubric" in self._blueprint.hooks else "/"
         return Workplace(sandbox, Selection([graded]), own - {"submit"})
 
     def access(self, tool: str) -> Access:
@@ -174,6 +137,8 @@ class EnvironmentWorld(Subject):
             async for step in steps:
                 yield _reference_step(step)
             return
+        if not isinstance(steps, Iterable):
+            raise Breakage(f"reference returned {type(steps).__name__}; yield its ToolCalls or final message")
         remaining, end = iter([steps] if isinstance(steps, str | ToolCall) else steps), object()
         while (step := await self._worker.run(next, remaining, end)) is not end:
             yield _reference_step(step)
@@ -218,12 +183,18 @@ class EnvironmentWorld(Subject):
     async def _hook(self, name: str, *arguments: Any) -> Any:
         if name not in self._blueprint.hooks:
             return None
-        return await self._worker.run(_bound(self._blueprint.environment, name, self._instance), *arguments)
+        return await self._worker.run(
+            bound_hook(self._blueprint.environment, name, self._instance), *arguments
+        )
 
     async def _prompt(self) -> list[Message]:
-        if "get_messages" in self._blueprint.hooks:
-            return [Message.model_validate(message) for message in await self._hook("get_messages")]
-        return [user_turn(await self._hook("get_prompt"))]
+        has_turns = "get_messages" in self._blueprint.hooks
+        prompt = await self._hook("get_messages" if has_turns else "get_prompt")
+        try:
+            return list(map(Message.model_validate, prompt)) if has_turns else [user_turn(prompt)]
+        except (ValidationError, TypeError):
+            cause = _BAD_MESSAGES if has_turns else _BAD_PROMPT
+            raise Breakage(f"{cause}, not {prompt!r:.80}", cause) from None
 
     async def _task_tools(self) -> list[ToolSpec]:
         listed = await self._hook("list_task_tools") or ()
@@ -246,20 +217,6 @@ class EnvironmentWorld(Subject):
         if tool.shared or tool.terminal or "list_task_tools" not in self._blueprint.hooks:
             return True
         return any(spec.name == tool.name for spec in await self._task_tools())
-
-
-def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
-def _bound(environment: type[Environment], hook: str, instance: object) -> Any:
-    """Looked up on the class, so that state such as `self.reference = ...` cannot hide a hook."""
-    member = inspect.getattr_static(environment, hook)
-    return member.__get__(instance, environment) if hasattr(member, "__get__") else member
 
 
 def _reference_step(step: object) -> ToolCall | str:

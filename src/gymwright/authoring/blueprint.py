@@ -1,0 +1,131 @@
+"""What is read from an `Environment` class once, and the mistakes that show before any episode."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gymwright.authoring.environment import Environment, overrides, tools_of
+from gymwright.authoring.rubrics import has_rubric
+from gymwright.authoring.toolbox import Tool
+from gymwright.core.errors import DeclarationError
+from gymwright.core.outcome import is_reward
+from gymwright.core.tools import ListToolsOutput
+from gymwright.core.warn import WarnOnce
+
+logger = logging.getLogger(__name__)
+
+# Each hook, and the arguments that it is called with.
+_CLASS_HOOKS = {
+    "name": (),
+    "list_splits": (),
+    "list_tasks": ("split",),
+    "num_tasks": ("split",),
+    "get_task": ("split", "index"),
+    "get_task_range": ("split", "start", "stop"),
+    "audit_candidates": ("task",),
+    "task_resources": ("task",),
+}
+_EPISODE_HOOKS = {
+    "setup": (),
+    "get_prompt": (),
+    "get_messages": (),
+    "list_task_tools": (),
+    "score_group": ("candidates",),
+    "teardown": (),
+}
+_AFTER_THE_PROMPT = {"list_task_tools", "grade", "reference", "score_group", "teardown"}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    environment: type[Environment]
+    tools: Mapping[str, Tool]
+    listing: ListToolsOutput
+    hooks: frozenset[str]
+    """Those that the class defines."""
+    grade_reads_message: bool
+    keeps_thread: bool
+    """Whether any sync code runs after the prompt."""
+    warn: WarnOnce
+
+    @classmethod
+    def of(cls, environment: type[Environment]) -> Self:
+        """Raises `DeclarationError` for a class that cannot be played."""
+        tools = tools_of(environment)
+        known = ("__init__", "grade", "reference", *_CLASS_HOOKS, *_EPISODE_HOOKS)
+        hooks = {hook for hook in known if overrides(environment, hook)}
+        grade_reads_message = "grade" in hooks and accepts(bound_hook(environment, "grade", object()), "")
+        # A ported environment may have helpers with the names of our two new hooks.
+        for hook in hooks & ({"reference"} if grade_reads_message else {"grade", "reference"}):
+            if not accepts(bound_hook(environment, hook, object())):
+                form = "grade(self, message)" if hook == "grade" else "reference(self)"
+                logger.warning("%s.%s is not used, since the hook is %s", environment.__name__, hook, form)
+                hooks.remove(hook)
+        late = [getattr(environment, hook) for hook in hooks & _AFTER_THE_PROMPT]
+        keeps_thread = not all(map(inspect.iscoroutinefunction, late + [t.method for t in tools.values()]))
+        if has_rubric(environment):
+            hooks.add("rubric")
+            keeps_thread = True  # a database is copied on the thread that opened it
+        _check_hooks(environment, hooks)
+        _check_rewards(environment)
+        _check_complete(environment, hooks, tools)
+        listing = environment.list_tools()
+        return cls(
+            environment, tools, listing, frozenset(hooks), grade_reads_message, keeps_thread, WarnOnce(logger)
+        )
+
+
+def bound_hook(environment: type[Environment], hook: str, instance: object) -> Any:
+    """Looked up on the class, so that state such as `self.reference = ...` cannot hide a hook."""
+    member = inspect.getattr_static(environment, hook)
+    return member.__get__(instance, environment) if hasattr(member, "__get__") else member
+
+
+def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_hooks(environment: type[Environment], hooks: set[str]) -> None:
+    name = environment.__name__
+    for hook in _CLASS_HOOKS:
+        if not isinstance(inspect.getattr_static(environment, hook), classmethod | staticmethod):
+            raise DeclarationError(f"{name}.{hook} must be a @classmethod")
+    for hook in ("name", "list_splits"):
+        if inspect.iscoroutinefunction(getattr(environment, hook)):
+            raise DeclarationError(f"{name}.{hook} must not be async")
+    for first, table in (("cls", _CLASS_HOOKS), ("self", _EPISODE_HOOKS)):
+        for hook in sorted(hooks & table.keys()):
+            method = bound_hook(environment, hook, object())
+            is_decorated = hasattr(method, "__wrapped__")  # a decorator may supply arguments
+            if not (is_decorated or accepts(method, *table[hook])):
+                form = f"{hook}({', '.join([first, *table[hook]])})"
+                raise DeclarationError(f"{name}.{hook} takes the wrong arguments; write it as {form}")
+    if not accepts(environment.__init__, None, task_spec={}, secrets={}):
+        raise DeclarationError(f"{name}.__init__ must take the keywords task_spec and secrets")
+
+
+def _check_rewards(environment: type[Environment]) -> None:
+    name = environment.__name__
+    for bound in ("reward_floor", "reward_maximum"):
+        if not is_reward(getattr(environment, bound)):
+            raise DeclarationError(f"{name}.{bound} must be a finite number")
+    if environment.reward_floor >= environment.reward_maximum:
+        raise DeclarationError(f"{name}.reward_floor must be below its reward_maximum")
+    if not isinstance(environment.dense_rewards, bool):
+        raise DeclarationError(f"{name}.dense_rewards must be True or False")
+
+
+def _check_complete(environment: type[Environment], hooks: set[str], tools: Mapping[str, Tool]) -> None:
+    name = environment.__name__
+    if "list_tasks" not in hooks and not {"num_tasks", "get_task"} <= hooks:
+        raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
+    if not hooks & {"get_prompt", "get_messages"}:
+        raise DeclarationError(f"{name} has no prompt: define the method get_prompt or get_messages")
+    if not tools and not hooks & {"grade", "rubric", "score_group"}:
+        raise DeclarationError(f"{name} can give no reward: define a @tool, rubric or grade")
