@@ -157,3 +157,16 @@ async def test_a_server_that_dies_makes_the_episode_invalid():
             server.kill()
             await asyncio.to_thread(server.wait)
             assert isinstance(await episode.finish(), Invalid)
+
+
+async def test_a_number_too_long_to_read_leaves_the_session_open():
+    with OpenEnvServer([Lab]).listen() as url:
+        async with session(url) as ask:
+            await ask.socket.send_str("1" * 5000)
+            assert (await ask.socket.receive_json())["data"]["code"] == "INVALID_JSON"
+            assert (await ask("state"))["step_count"] == 0
+
+
+async def test_its_bare_url_says_how_to_write_the_target():
+    with OpenEnvServer([Lab]).listen() as url, pytest.raises(GymwrightError, match=f"as openenv:{url}"):
+        await load(url).connect()

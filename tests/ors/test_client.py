@@ -178,3 +178,14 @@ async def test_closing_the_gym_first_leaks_no_session(serve, caplog):
     assert server.live_sessions == 0
     await episode.close()
     assert not caplog.text
+
+
+async def test_a_wrong_url_or_key_says_how_to_mend_it(serve):
+    url = serve(Lab)
+    for gym, message in (
+        (load(f"{url}/v1/api"), "cannot list the tools at .*; give an ORS server's own URL"),
+        (load(url.replace("http", "https")), "does it speak TLS"),
+        (load(url, api_key="read from a file\n"), "holds a line break"),
+    ):
+        with pytest.raises(GymwrightError, match=message):
+            await gym.connect()

@@ -289,3 +289,9 @@ def test_mistakes_in_setting_up_a_server(serve):
         Server([])
     with pytest.raises(GymwrightError, match="already in use"):
         Server([Lab]).run(port=int(serve(Lab).rpartition(":")[2]))
+
+
+@pytest.mark.parametrize("meant_as_no", [False, None, "None"])
+def test_an_unknown_return_errors_reveals_nothing(meant_as_no):
+    with pytest.raises(GymwrightError, match="return_errors is one of"):
+        Server([Lab], return_errors=meant_as_no)

@@ -21,8 +21,11 @@ class Chooser:
         elif index is None:
             if not (count := await gym.num_tasks(split)):
                 raise UnknownTask(f"{gym.info.name} has no tasks in {split!r}")
-            index = (self._dealt[gym, split] if seed is None else seed) % count
-            self._dealt[gym, split] += seed is None
+            if seed is None:
+                index = self._dealt[gym, split] % count
+                self._dealt[gym, split] += 1
+            else:
+                index = seed % count
         return TaskRef(split, await gym.locate(split, index))
 
     def give_back(self, gym: Gym, task: TaskRef) -> None:

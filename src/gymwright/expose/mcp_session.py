@@ -17,7 +17,7 @@ from gymwright.core.version import __version__
 from gymwright.core.world import EpisodeRequest, Secrets
 from gymwright.expose.archive import Archive
 from gymwright.expose.choosing import Choice
-from gymwright.expose.seat import NO_ARGUMENTS, Seat
+from gymwright.expose.seat import ENDED, NO_ARGUMENTS, Seat
 from gymwright.ors import wire
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ _INSTRUCTIONS = (
     "only. Unless a result says that the episode is over, end by calling finish."
 )
 _GET_TASK = "Read your task. Call this first."
-_OVER = "The episode is over."
 
 
 class Session:
@@ -63,7 +62,8 @@ class Session:
         await asyncio.wait([self._starting])
         if self._starting.exception():
             return None
-        seat, self._server_stops = self._starting.result(), server_stops
+        seat = self._starting.result()
+        self._server_stops = server_stops
         if not (self._has_played or self._storing):
             self._choice.give_back(self._task)
         try:
@@ -100,7 +100,8 @@ class Session:
         )
 
     async def _call_tool(self, context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        seat, self._has_played = await self._seat(), True
+        seat = await self._seat()
+        self._has_played = True
         if params.name == seat.unused("get_task"):
             return types.CallToolResult(content=list(map(_content, flatten(seat.episode.messages))))
         # A client may cancel its request, but the call runs to its end, and is recorded.
@@ -109,8 +110,8 @@ class Session:
         output, extension = await asyncio.shield(call)
         self._fail_if_invalid(seat)
         content = list(map(_content, output.blocks))
-        if output.finished and not (output.is_error or output.text == _OVER):
-            content.append(types.TextContent(text=_OVER))
+        if output.finished and not (output.is_error or output.text == ENDED):
+            content.append(types.TextContent(text=ENDED))
         meta = {wire.EXTENSION_KEY: wire.as_json({"reward": output.reward, **extension})}
         return types.CallToolResult(content=content, is_error=output.is_error, _meta=meta)
 

@@ -52,7 +52,7 @@ class OpenEnvServer(GymServer):
         return Chooser()
 
     def _routes(self) -> Routes:
-        found = DiscoveryRoutes(self._directory, self._access, self.limits)
+        found = DiscoveryRoutes(self._directory, self._access, self.limits, protocol="openenv")
         tables: dict[tuple[str, str], list[Handler]] = {
             ("GET", ""): [self.metadata, self.schema, found.list_environments],
             ("POST", ""): [self.mcp, self.reset, self.step],
@@ -82,7 +82,8 @@ class OpenEnvServer(GymServer):
         """OpenEnv's MCP client asks here for an id, opens its WebSocket with it, and calls tools here."""
         refuse_other_sites(request, self._access)
         call = await read_body(request, RemoteCall, self.limits)
-        session, answer = self._sessions.get(str(call.params.get("session_id"))), dict[str, Any]()
+        session = self._sessions.get(str(call.params.get("session_id")))
+        answer: dict[str, Any] = {}
         try:
             if call.method == "openenv/session/create":
                 answer["result"] = {"session_id": uuid.uuid4().hex}
@@ -106,7 +107,8 @@ class OpenEnvServer(GymServer):
         await self._start()
         with suppress(WebSocketDisconnect):
             await socket.accept()
-            name, limit = socket.query_params.get("session_id") or uuid.uuid4().hex, self.limits.max_sessions
+            name = socket.query_params.get("session_id") or uuid.uuid4().hex
+            limit = self.limits.max_sessions
             if name in self._sessions:
                 await _send(socket, Failure("SESSION_ERROR", "that session already has a WebSocket").message)
             elif (live := len(self._sessions)) >= limit or self._is_draining:
@@ -138,10 +140,11 @@ class OpenEnvServer(GymServer):
             if event["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
             try:
-                answer = await session.answer(json.loads(event.get("text") or event.get("bytes") or ""))
-            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-                answer = Failure("INVALID_JSON", f"not JSON: {error}").message
-            if answer is None:
+                message = json.loads(event.get("text") or event.get("bytes") or "")
+            except (ValueError, RecursionError) as error:
+                await _send(socket, Failure("INVALID_JSON", f"not JSON: {error}").message)
+                continue
+            if (answer := await session.answer(message)) is None:
                 return
             await _send(socket, answer)
 

@@ -40,7 +40,8 @@ class Session:
         self._on_close = on_close
         self._client, self._directory, self._access, self._chooser = client, directory, access, chooser
         self._seat: Seat | None = None
-        self._asked, self._episode_id, self._paid, self._has_paid_in_full = Reset(), "", 0.0, False
+        self._asked, self._episode_id = Reset(), ""
+        self._paid, self._has_paid_in_full = 0.0, False
         self._turn, self._last_seen = asyncio.Lock(), time.monotonic()
 
     @property
@@ -49,29 +50,10 @@ class Session:
 
     async def answer(self, message: Any) -> JSONObject | None:
         """None for a message that ends the session."""
-        kind, data = (
-            (message.get("type"), message.get("data") or {}) if isinstance(message, dict) else (None, {})
-        )
+        fields = message if isinstance(message, dict) else {}
         try:
             async with self._working():
-                match kind:
-                    case "reset":
-                        return {"type": "observation", "data": await self._reset(Reset.model_validate(data))}
-                    case "step":
-                        typed = {"type": "call_tool", **data} if isinstance(data, dict) else data
-                        return {
-                            "type": "observation",
-                            "data": await self._step(ACTION.validate_python(typed)),
-                        }
-                    case "state":
-                        steps = len(self._seat.episode.step_rewards) if self._seat else 0
-                        return {
-                            "type": "state",
-                            "data": {"episode_id": self._episode_id or None, "step_count": steps},
-                        }
-                    case "close":
-                        return None
-                raise Failure("UNKNOWN_TYPE", f"no message has the type {kind!r:.80}")
+                return await self._answer(fields.get("type"), fields.get("data") or {})
         except Failure as failure:
             return failure.message
 
@@ -114,6 +96,21 @@ class Session:
             finally:
                 self._last_seen = time.monotonic()
 
+    async def _answer(self, kind: object, data: object) -> JSONObject | None:
+        match kind:
+            case "reset":
+                return {"type": "observation", "data": await self._reset(Reset.model_validate(data))}
+            case "step":
+                typed = {"type": "call_tool", **data} if isinstance(data, dict) else data
+                return {"type": "observation", "data": await self._step(ACTION.validate_python(typed))}
+            case "state":
+                steps = len(self._seat.episode.step_rewards) if self._seat else 0
+                state = {"episode_id": self._episode_id or None, "step_count": steps}
+                return {"type": "state", "data": state}
+            case "close":
+                return None
+        raise Failure("UNKNOWN_TYPE", f"no message has the type {kind!r:.80}")
+
     async def _reset(self, asked: Reset) -> JSONObject:
         gym = self._directory.chosen_by(self._client, asked.env_name)
         task: TaskRef | JSONObject | None = asked.task_spec
@@ -130,10 +127,10 @@ class Session:
             await self.close()
             raise
         episode = self._playing().episode
-        prompt = text_of(flatten(episode.messages))
         if asked.gymwright:
             tools = ListToolsOutput(tools=episode.tools, terminal_tool=episode.terminal)
             return _observation({}, {"messages": episode.messages, "tools": tools})
+        prompt = text_of(flatten(episode.messages))
         place = {"split": task.split, "index": task.position} if isinstance(task, TaskRef) else {}
         return _observation({"prompt": prompt, "messages": episode.messages}, place)
 

@@ -10,6 +10,7 @@ from gymwright.harness.player import Player
 from gymwright.harness.recording import Recording
 
 NO_ARGUMENTS = {"type": "object", "properties": {}}
+ENDED = "The episode is over."
 
 _FINISH = "End the episode, when the task is done. Give your final answer as the message, if it asks for one."
 _SAY = "Send a message to the environment, and get its reply."
@@ -25,7 +26,7 @@ class Seat:
     async def start(self) -> None:
         await self.recording.start()
         self._player = Player(self.recording)
-        self.tools = [with_schema(tool) for tool in self.episode.tools]
+        self.tools = [_with_schema(tool) for tool in self.episode.tools]
         self._say = self._offer("say", _SAY, required=True) if self.episode.info.converses else None
         self._finish = self._offer("finish", _FINISH, required=False)
 
@@ -52,7 +53,7 @@ class Seat:
             if name == self._say:
                 return await self._player.say(message)
             await self._player.finish(message)
-            return ToolOutput.of("The episode is over.", finished=True)
+            return ToolOutput.of(ENDED, finished=True)
 
     async def give_up(self) -> None:
         await self.call(self._finish, {})
@@ -66,6 +67,6 @@ class Seat:
         return self.tools[-1].name
 
 
-def with_schema(tool: ToolSpec) -> ToolSpec:
+def _with_schema(tool: ToolSpec) -> ToolSpec:
     """ORS lets a tool have no schema. Others want that of an object."""
     return tool.model_copy(update={"input_schema": {**NO_ARGUMENTS, **(tool.input_schema or {})}})

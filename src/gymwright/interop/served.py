@@ -8,8 +8,9 @@ from gymwright.core.blocks import JSONObject
 from gymwright.core.errors import GymwrightError
 from gymwright.interop.gym import ForeignGym
 from gymwright.ors import wire
+from gymwright.ors.client.connecting import explaining_failure, key_headers
 from gymwright.ors.client.endpoint import checked_url
-from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, ServerLost, Transport
+from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, Transport
 
 
 class ServedGym(ForeignGym):
@@ -23,20 +24,10 @@ class ServedGym(ForeignGym):
         address = re.sub(r"^ws(s?://.*?)(/ws)?/?$", r"http\1", self.target.address)
         url, key = checked_url(address), self.target.api_key
         keys = {"Authorization": key and f"Bearer {key}", wire.AUTHOR_KEY_HEADER: self.target.author_key}
-        self.transport = Transport(
-            url, {name: text for name, text in keys.items() if text}, keeps_cookies=False
-        )
+        self.transport = Transport(url, key_headers(keys), keeps_cookies=False)
         try:
-            await self._discover()
-        except ServerLost as error:
-            raise GymwrightError(
-                f"{error.invalid.cause}; is the server running? ({error.__cause__})"
-            ) from error
-        except ErrorReply as error:
-            if error.status in (401, 403):
-                state = "refused the API key" if key else "needs an API key"
-                raise GymwrightError(f"{url} {state}; pass --api-key") from error
-            raise
+            with explaining_failure(url, key):
+                await self._discover()
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             if isinstance(error, GymwrightError):
                 raise

@@ -36,6 +36,8 @@ class Extension(BaseModel):
     """Rides on the reply to `/tools`, and tells a client that the extensions are served."""
 
     version: int = 1
+    protocol: str = "ors"
+    """In which episodes are played. Our OpenEnv server lists its tools at the same route."""
     info: GymInfo
     max_body_bytes: int
     idle_timeout: float
@@ -95,7 +97,6 @@ class ScoreGroupBody(StreamBody):
 
 
 _BLOCKS = {kind.model_fields["type"].default: kind for kind in get_args(MessageBlock)}
-_LISTS = ("verdicts", "notes")
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(
     Annotated[Outcome, Field(discriminator="kind")], config=ConfigDict(allow_inf_nan=False)
 )
@@ -166,8 +167,6 @@ def read_message(message: JSONObject) -> Message:
 
 
 def read_outcome(outcome: object) -> Outcome:
-    if isinstance(outcome, dict):  # an empty list is the default, and checking one is slow
-        outcome = {name: value for name, value in outcome.items() if value != [] or name not in _LISTS}
     return _OUTCOME.validate_python(outcome)
 
 

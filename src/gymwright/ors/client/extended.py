@@ -49,8 +49,10 @@ class ExtendedWorld(RemoteWorld):
         return self._outcome
 
     async def reference(self) -> AsyncIterator[ToolCall | str]:
-        while (step := (reply := await self._stream("/reference", {}))["step"]) is not None:
+        reply = await self._stream("/reference", {})
+        while (step := reply["step"]) is not None:
             yield step if isinstance(step, str) else ToolCall.model_validate(step)
+            reply = await self._stream("/reference", {})
         if "unsupported" in reply:
             raise Unsupported(reply["unsupported"])
 
@@ -67,12 +69,11 @@ class ExtendedWorld(RemoteWorld):
             headers[wire.SEED_HEADER] = str(self._request.seed)
         if self._request.dense is not None:
             headers[wire.REWARD_HEADER] = "sum" if self._request.dense else "last"
-        headers[wire.EAGER_HEADER], ended = self._extension.tools_tag, self._link.ended
-        if ended:
-            headers[wire.RELEASE_HEADER] = " ".join(
-                ended.popleft() for _ in range(min(len(ended), _RELEASED_AT_ONCE))
-            )
-        headers |= self._once()
+        headers[wire.EAGER_HEADER] = self._extension.tools_tag
+        if ended := self._link.ended:
+            released = [ended.popleft() for _ in range(min(len(ended), _RELEASED_AT_ONCE))]
+            headers[wire.RELEASE_HEADER] = " ".join(released)
+        headers |= self._idempotent_headers()
 
         def try_another_replica(may_have_been_created: bool) -> None:
             if not may_have_been_created:
@@ -119,18 +120,18 @@ class ExtendedWorld(RemoteWorld):
 
     def _note_ending(self, result: JSONObject) -> None:
         if "outcome" in result:
-            self._outcome, self._is_closed_there = (
-                wire.read_outcome(result["outcome"]),
-                result.get("closed", False),
-            )
+            self._outcome = wire.read_outcome(result["outcome"])
+            self._is_closed_there = result.get("closed", False)
 
     async def _stream(self, route: str, body: JSONObject) -> Any:
-        headers = self._once() | ({wire.RECEIVED_HEADER: self._received} if self._received else {})
+        headers = self._idempotent_headers() | (
+            {wire.RECEIVED_HEADER: self._received} if self._received else {}
+        )
         stream = await self._link.transport.stream(self._link.path(route), body, headers, repeatable=True)
         self._received = headers[wire.IDEMPOTENCY_HEADER]
         return stream.result
 
-    def _once(self) -> dict[str, str]:
+    def _idempotent_headers(self) -> dict[str, str]:
         return {**self._headers, wire.IDEMPOTENCY_HEADER: os.urandom(16).hex()}
 
     def _too_large(self, value: object) -> bool:

@@ -12,17 +12,21 @@ from gymwright.core.errors import Breakage, GymwrightError
 from gymwright.core.tools import ListToolsOutput
 from gymwright.core.world import World
 from gymwright.ors import wire
+from gymwright.ors.client.connecting import explaining_failure, key_headers
 from gymwright.ors.client.endpoint import Endpoint
-from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, ServerLost, Transport
+from gymwright.ors.client.transport import SHORT_BACKOFF, ErrorReply, Transport
 
 logger = logging.getLogger(__name__)
+
+_CHECK_THE_URL = "give an ORS server's own URL, such as http://HOST:PORT#NAME, or openenv:URL for OpenEnv"
 
 
 class Link:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        keys = {wire.API_KEY_HEADER: endpoint.api_key, wire.AUTHOR_KEY_HEADER: endpoint.author_key}
-        self.key_headers = {header: key for header, key in keys.items() if key}
+        self.key_headers = key_headers(
+            {wire.API_KEY_HEADER: endpoint.api_key, wire.AUTHOR_KEY_HEADER: endpoint.author_key}
+        )
         self.transport = Transport(endpoint.url, self.key_headers)
         self.name = endpoint.env_name.lower() if endpoint.env_name else None
         """The environment's name on the server. None for its default."""
@@ -35,26 +39,22 @@ class Link:
         """Sessions that the server has closed, and keeps the last reply of until we say that it came."""
 
     async def connect(self) -> None:
+        url = self.endpoint.url
         try:
-            if not self.endpoint.deployment:
-                await self._find_name()
-            listing = await self.discover("GET", "/tools")
+            with explaining_failure(url, self.endpoint.api_key):
+                if not self.endpoint.deployment:
+                    await self._find_name()
+                listing = await self.discover("GET", "/tools")
             self.listing = ListToolsOutput.model_validate(listing, extra="ignore")
             if wire.EXTENSION_KEY in listing:
                 self.extension = wire.Extension.model_validate(listing[wire.EXTENSION_KEY])
-        except ServerLost as error:
-            raise GymwrightError(
-                f"{error.invalid.cause}; is the server running? ({error.__cause__})"
-            ) from error
         except ErrorReply as error:
-            if error.status in (401, 403):
-                state = "refused the API key" if self.endpoint.api_key else "needs an API key"
-                raise GymwrightError(
-                    f"{self.endpoint.url} {state}; pass api_key=, or --api-key to train"
-                ) from error
-            raise GymwrightError(f"cannot list the tools at {self.endpoint.url}: {error}") from error
+            remedy = f"; {_CHECK_THE_URL}" if error.status == 404 and not self.endpoint.deployment else ""
+            raise GymwrightError(f"cannot list the tools at {url}{remedy} ({error})") from error
         except ValueError as error:
-            raise GymwrightError(f"{self.endpoint.url} does not answer like an ORS server") from error
+            raise GymwrightError(f"{url} does not answer like an ORS server; {_CHECK_THE_URL}") from error
+        if self.extension and self.extension.protocol == "openenv":
+            raise GymwrightError(f"{url} serves OpenEnv, not ORS; write the target as openenv:{url}")
 
     def path(self, route: str) -> str:
         return f"/{quote(self.name, safe='')}{route}" if self.name else route

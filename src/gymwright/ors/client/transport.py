@@ -13,7 +13,7 @@ import aiohttp
 from yarl import URL
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import Breakage
+from gymwright.core.errors import Breakage, one_line
 from gymwright.core.outcome import Invalid
 from gymwright.core.version import __version__
 from gymwright.ors import wire
@@ -47,7 +47,7 @@ class ErrorReply(Breakage):
             self.detail = str(fields["detail"])
             outcome = wire.read_outcome(fields["outcome"]) if "outcome" in fields else None
         except (ValueError, TypeError, KeyError):
-            self.detail = " ".join(body[:200].decode(errors="replace").split())
+            self.detail = one_line(body[:200].decode(errors="replace"))
         if isinstance(outcome, Invalid):
             super().__init__(outcome.reason)
             self.invalid = outcome

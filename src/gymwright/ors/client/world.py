@@ -35,9 +35,7 @@ class RemoteWorld(World):
         try:
             await self._create()
         except ErrorReply as error:
-            about_the_task = error.status == 400 and re.search(
-                "split|index|task", error.detail, re.IGNORECASE
-            )
+            about_the_task = error.status == 400 and re.search("(?i)split|index|task", error.detail)
             if about_the_task and isinstance(task := self._request.task, TaskRef):
                 raise UnknownTask(f"no task {task.position} in {task.split!r}: {error.detail}") from error
             raise
@@ -155,9 +153,8 @@ class RemoteWorld(World):
 
     async def _messages(self) -> list[Message]:
         """Only one of the two routes is read: other servers run the prompt again for each."""
-        messages = await self._optional("/messages") or [
-            {"role": "user", "blocks": await self._get("/prompt")}
-        ]
+        if not (messages := await self._optional("/messages")):
+            messages = [{"role": "user", "blocks": await self._get("/prompt")}]
         return [wire.read_message(message) for message in messages]
 
     async def _act(self, route: str, body: JSONObject) -> ToolOutput:

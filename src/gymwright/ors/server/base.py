@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -28,6 +28,8 @@ from gymwright.ors.server.routing import Application, Handler, Routes
 
 logger = logging.getLogger(__name__)
 
+ReturnErrors = Literal["none", "exception", "stacktrace"]
+
 
 class GymServer(ABC):
     """The first environment answers requests that name none.
@@ -42,11 +44,12 @@ class GymServer(ABC):
     path = ""
     """What follows the address in the URL that clients use."""
     healthy = "ok"
+    """The status that `/health` gives."""
 
     def __init__(
         self,
         environments: Sequence[type[Environment] | Gym],
-        return_errors: Literal["none", "exception", "stacktrace"] = "none",
+        return_errors: ReturnErrors = "none",
         *,
         api_key: str | None = None,
         author_key: str | None = None,
@@ -54,6 +57,8 @@ class GymServer(ABC):
     ) -> None:
         if not isinstance(environments, Sequence) or not environments:
             raise GymwrightError(f"{type(self).__name__} takes a list of at least one environment")
+        if return_errors not in get_args(ReturnErrors):
+            raise GymwrightError(f"return_errors is one of {get_args(ReturnErrors)}, not {return_errors!r}")
         gyms = [as_gym(environment) for environment in environments]
         index_by_name([gym for gym in gyms if hasattr(gym, "info")])  # refuses a clash early, where it can
         self.limits = limits or Limits()

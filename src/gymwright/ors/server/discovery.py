@@ -18,6 +18,7 @@ class DiscoveryRoutes:
     directory: Directory
     access: AccessRules
     limits: Limits
+    protocol: str = "ors"
 
     async def version(self, request: Request) -> Response:
         return reply({"version": __version__, "build_sha": None})
@@ -29,6 +30,7 @@ class DiscoveryRoutes:
         gym = self.directory.chosen_by(request)
         listing = await self.directory.listing(gym)
         extension = wire.Extension(
+            protocol=self.protocol,
             info=replace(gym.info, has_reference=gym.info.has_reference and self.access.is_author(request)),
             max_body_bytes=self.limits.max_body_bytes,
             idle_timeout=self.limits.idle_timeout,
@@ -40,21 +42,22 @@ class DiscoveryRoutes:
         return reply(await self.directory.chosen_by(request).splits())
 
     async def num_tasks(self, request: Request) -> Response:
-        gym, body = self.directory.chosen_by(request), await read_body(request, wire.SplitBody, self.limits)
+        gym = self.directory.chosen_by(request)
+        body = await read_body(request, wire.SplitBody, self.limits)
         return reply({"num_tasks": await gym.num_tasks(body.split)})
 
     async def task(self, request: Request) -> Response:
-        gym, body = self.directory.chosen_by(request), await read_body(request, wire.TaskBody, self.limits)
+        gym = self.directory.chosen_by(request)
+        body = await read_body(request, wire.TaskBody, self.limits)
         return reply({"task": await gym.task(body.split, body.index), "env_name": gym.info.name.lower()})
 
     async def tasks(self, request: Request) -> Response:
-        gym, body = self.directory.chosen_by(request), await read_body(request, wire.SplitBody, self.limits)
+        gym = self.directory.chosen_by(request)
+        body = await read_body(request, wire.SplitBody, self.limits)
         return reply({"tasks": await gym.tasks(body.split), "env_name": gym.info.name.lower()})
 
     async def task_range(self, request: Request) -> Response:
-        gym, body = (
-            self.directory.chosen_by(request),
-            await read_body(request, wire.TaskRangeBody, self.limits),
-        )
+        gym = self.directory.chosen_by(request)
+        body = await read_body(request, wire.TaskRangeBody, self.limits)
         tasks = await gym.tasks(body.split, body.start, body.stop)
         return reply({"tasks": tasks, "env_name": gym.info.name.lower()})

@@ -66,16 +66,13 @@ class EpisodeRoutes:
             by_default=self.directory.named_by(request, body.env_name) is None,
             eager=known_tools is not None,
         )
-        if not (session.eager and await session.is_set_up() and (episode := session.episode).messages):
+        episode = session.episode
+        if not (session.eager and await session.is_set_up() and episode.messages):
             return reply({"sid": sid})
         shared, tag = await self.directory.listing(gym)
-        is_known = known_tools == tag and (episode.tools, episode.terminal) == (
-            shared.tools,
-            shared.terminal_tool,
-        )
-        return reply(
-            {"sid": sid, "messages": episode.messages, "tools": None if is_known else _tools(episode)}
-        )
+        has_shared_tools = episode.tools == shared.tools and episode.terminal == shared.terminal_tool
+        tools = None if known_tools == tag and has_shared_tools else _tools(episode)
+        return reply({"sid": sid, "messages": episode.messages, "tools": tools})
 
     async def ping(self, request: Request) -> Response:
         self.sessions.get(_session_id(request))
@@ -96,7 +93,8 @@ class EpisodeRoutes:
         return reply(_tools((await self._started(request)).episode))
 
     async def call(self, request: Request) -> Response:
-        body, session = await read_body(request, wire.CallBody, self.limits), await self._started(request)
+        body = await read_body(request, wire.CallBody, self.limits)
+        session = await self._started(request)
 
         async def work(episode: Episode) -> object:
             return await self._result(request, session, await episode.call(body.name, body.input))
@@ -104,10 +102,8 @@ class EpisodeRoutes:
         return await self._stream(request, session, body, work)
 
     async def score_group(self, request: Request) -> Response:
-        body, session = (
-            await read_body(request, wire.ScoreGroupBody, self.limits),
-            await self._started(request),
-        )
+        body = await read_body(request, wire.ScoreGroupBody, self.limits)
+        session = await self._started(request)
         _require(session.episode.info.scores_groups, "score_group")
 
         async def work(episode: Episode) -> object:
@@ -119,7 +115,8 @@ class EpisodeRoutes:
     # Extensions
 
     async def finish(self, request: Request) -> Response:
-        body, session = await read_body(request, wire.MessageBody, self.limits), await self._waited(request)
+        body = await read_body(request, wire.MessageBody, self.limits)
+        session = await self._waited(request)
 
         async def work(episode: Episode) -> object:
             await episode.finish(body.message)
@@ -128,7 +125,8 @@ class EpisodeRoutes:
         return await self._stream(request, session, body, work)
 
     async def say(self, request: Request) -> Response:
-        body, session = await read_body(request, wire.MessageBody, self.limits), await self._started(request)
+        body = await read_body(request, wire.MessageBody, self.limits)
+        session = await self._started(request)
         _require(session.episode.info.converses, "text turns")
 
         async def work(episode: Episode) -> object:
@@ -139,7 +137,8 @@ class EpisodeRoutes:
     async def reference(self, request: Request) -> Response:
         if not self.access.is_author(request):
             raise Rejected(403, f"the reference needs the author's key in {wire.AUTHOR_KEY_HEADER}")
-        body, session = await read_body(request, wire.StreamBody, self.limits), await self._started(request)
+        body = await read_body(request, wire.StreamBody, self.limits)
+        session = await self._started(request)
         _require(session.episode.info.has_reference, "a reference")
 
         async def work(episode: Episode) -> object:
@@ -251,9 +250,8 @@ def _episode_request(request: Request, task: TaskRef | JSONObject, body: wire.Cr
         given = {**(body.secrets or {}), **(decode_secrets(secrets) if secrets else {})}
     except ValueError as error:
         raise Rejected(400, str(error)) from None
-    return EpisodeRequest(
-        task, None if seed is None else int(seed), given, reward == "sum" if reward else None
-    )
+    dense = None if reward is None else reward == "sum"
+    return EpisodeRequest(task, None if seed is None else int(seed), given, dense)
 
 
 def _require(capable: bool, what: str) -> None:

@@ -66,9 +66,8 @@ async def read_body(request: Request, shape: type[B], limits: Limits) -> B:
     raw = await _read_bytes(request, limits.max_body_bytes)
     try:
         value = json.loads(raw or b"{}")
-        too_deep = raw.count(b"{") + raw.count(b"[") > limits.max_depth and nests_deeper(
-            value, limits.max_depth
-        )
+        containers = raw.count(b"{") + raw.count(b"[")  # far cheaper than a walk, and mostly enough
+        too_deep = containers > limits.max_depth and nests_deeper(value, limits.max_depth)
     except RecursionError:
         too_deep = True
     except ValueError as error:
@@ -84,7 +83,8 @@ async def read_body(request: Request, shape: type[B], limits: Limits) -> B:
 
 async def _read_bytes(request: Request, limit: int) -> bytes:
     # Not `int`, which refuses thousands of leading zeros.
-    declared, size, pieces, more = float(request.headers.get("content-length", 0)), 0, [], True
+    declared = float(request.headers.get("content-length", 0))
+    size, pieces, more = 0, [], True
     while more and max(declared, size) <= limit:
         message = await request.receive()
         if message["type"] == "http.disconnect":
