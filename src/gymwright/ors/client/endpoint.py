@@ -2,12 +2,12 @@
 
 import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
 from gymwright.core.errors import GymwrightError
-from gymwright.core.world import EpisodeRequest
+from gymwright.core.world import Secrets
 from gymwright.ors.secrets import require_domains
 
 logger = logging.getLogger(__name__)
@@ -48,17 +48,16 @@ class Endpoint:
         variant = None if env_name == name else env_name
         return cls(sessions, variant, api_key, author_key, name, platform)
 
-    def with_catalog_key(self, request: EpisodeRequest) -> EpisodeRequest:
-        """Hosted environments get the key as a secret, and start their sandboxes with it."""
+    def session_secrets(self, secrets: Secrets) -> Secrets:
+        """Hosted environments also get the catalog's key, with which they start their sandboxes."""
         if not (self.platform_url and self.api_key):
-            return request
+            return secrets
         hosts = [urlsplit(url).hostname or "" for url in (self.url, self.platform_url)]
         hosts.append("search.openreward.ai")
         hosts += [f"{host.split('.')[0]}.openreward.internal" for host in hosts if host.count(".") > 1]
-        key = (self.api_key, hosts)
-        secrets = {**request.secrets, "api_key": key, "OPENREWARD_API_KEY": key}
-        require_domains(secrets)
-        return replace(request, secrets=secrets)
+        complete = {**secrets, "api_key": (self.api_key, hosts), "OPENREWARD_API_KEY": (self.api_key, hosts)}
+        require_domains(complete)
+        return complete
 
 
 def _url_from(variable: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from gymwright.core.blocks import JSONObject
@@ -81,7 +82,7 @@ class RemoteGym(Gym):
         return self._link.listing
 
     def world(self, request: EpisodeRequest) -> World:
-        request = self._endpoint.with_catalog_key(request)
+        request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
         return (ExtendedWorld if self._link.extension else RemoteWorld)(self._link, request)
 
     async def required_secrets(self) -> list[str]:
