@@ -10,7 +10,7 @@ from gymwright.core.blocks import JSONObject, Message
 from gymwright.core.errors import Breakage, UnknownTask
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
 from gymwright.core.tools import ListToolsOutput, Refusal, ToolOutput
-from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
+from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World, secret_values
 from gymwright.ors import wire
 from gymwright.ors.client.link import Link
 from gymwright.ors.client.transport import STARTING_PATIENCE, ErrorReply, ServerLost
@@ -35,9 +35,7 @@ class RemoteWorld(World):
         try:
             await self._create()
         except ErrorReply as error:
-            about_the_task = error.status == 400 and re.search(
-                "split|index|task", error.detail, re.IGNORECASE
-            )
+            about_the_task = error.status == 400 and re.search("(?i)split|index|task", error.detail)
             if about_the_task and isinstance(task := self._request.task, TaskRef):
                 raise UnknownTask(f"no task {task.position} in {task.split!r}: {error.detail}") from error
             raise
@@ -115,8 +113,7 @@ class RemoteWorld(World):
         # ors-sdk, known by its bare tool list, reads secrets from the body alone. Other servers refuse that.
         if secrets and not self._link.endpoint.deployment and self._link.listing.supports_score_group is None:
             try:
-                values = {name: s if isinstance(s, str) else s[0] for name, s in secrets.items()}
-                await post({**body, "secrets": values})
+                await post({**body, "secrets": secret_values(secrets)})
                 return
             except ErrorReply as error:
                 if error.status != 422:
@@ -156,9 +153,8 @@ class RemoteWorld(World):
 
     async def _messages(self) -> list[Message]:
         """Only one of the two routes is read: other servers run the prompt again for each."""
-        messages = await self._optional("/messages") or [
-            {"role": "user", "blocks": await self._get("/prompt")}
-        ]
+        if not (messages := await self._optional("/messages")):
+            messages = [{"role": "user", "blocks": await self._get("/prompt")}]
         return [wire.read_message(message) for message in messages]
 
     async def _act(self, route: str, body: JSONObject) -> ToolOutput:
