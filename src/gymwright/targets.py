@@ -163,6 +163,8 @@ def _warn_of_unused(options: Mapping[str, Any], target: Target, kind: str) -> No
 
 def _remote(text: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Gym:
     is_url = "://" in text
+    if not is_url and Path(text).name in ("task.toml", "instruction.md"):
+        raise GymwrightError(f"a task is a whole folder; give {Path(text).parent} in place of {text}")
     if not is_url and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
         raise GymwrightError(f"{text} is not a Python file, a folder or a data file ({', '.join(SUFFIXES)})")
     if not is_url and not _CATALOG_NAME.fullmatch(text):

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +75,9 @@ def test_interrupting_train_leaves_no_session(serve, model_options):
         ("serve example:echo example:echo", "two environments are called"),
         ("serve example:echo --port {port}", "already in use"),
         ("serve {url}#nope --port 0", "no environment 'nope'"),
+        ("serve {here}/test_comands.py", "did you mean"),
+        ("serve {here}/nothing.jsonl", "no such file; check the path"),
+        ("audit tasks/totals/task.toml", "give tasks/totals in place of"),
         ("new quiz.csv", "an environment as it is"),
         ("train example:echo --model m --split dev", "no split 'dev'"),
         ("train example:echo --model m --config missing.yaml", "field=value or a file"),
@@ -82,7 +86,7 @@ def test_interrupting_train_leaves_no_session(serve, model_options):
 )
 def test_a_mistake_is_one_line_and_exit_2(serve, arguments, message):
     url = serve(Lab)
-    done = run(*arguments.format(url=url, port=url.rpartition(":")[2]).split())
+    done = run(*arguments.format(here=Path(__file__).parent, url=url, port=url.rpartition(":")[2]).split())
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
 

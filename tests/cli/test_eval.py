@@ -53,6 +53,13 @@ def test_a_server_that_is_down_is_one_line_before_any_rollout(tmp_path):
     assert "secret" not in done.stderr and not (tmp_path / "store").exists()
 
 
+def test_what_breaks_every_episode_is_said_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = run("eval", "example:repair", "--policy", "noop")
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert done.stderr.count("warning:") == 1 and "bubblewrap" in done.stderr.splitlines()[-1]
+
+
 def test_signal_looks_past_a_later_audit():
     played = json.loads(run("eval", "example:echo", "--policy", "noop", "--num-tasks", 1, "--json").stdout)
     assert run("audit", "example:echo", "--only", "reference").returncode == 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -99,9 +99,12 @@ class EnvironmentGym(Gym):
     async def audit_hints(self, split: str, index: int) -> AuditHints:
         ask = partial(self._ask, what="listing the candidates")
         given = await ask(self._environment.audit_candidates, await self.task(split, index))
-        candidates = await ask(list, given)  # a generator runs the author's code too
-        if not all(isinstance(each, Candidate) for each in candidates):
-            raise DeclarationError(f"{self._environment.__name__}.audit_candidates must give Candidates")
+        # A generator runs the author's code too.
+        candidates = await ask(list, given) if isinstance(given, Iterable) else None
+        if candidates is None or not all(isinstance(each, Candidate) for each in candidates):
+            raise DeclarationError(
+                f"{self._environment.__name__}.audit_candidates must give a list of Candidates"
+            )
         sources = [file.read_text(errors="replace") for file in sorted(source_files(self.classes) or ())]
         return AuditHints(candidates, "\n".join(sources), is_local=True)
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from types import ModuleType
 
 from gymwright.core.errors import GymwrightError, one_line
+from gymwright.core.missing import no_such_file
 
 _added_folders: set[Path] = set()
 
 
 def import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise GymwrightError(f"{path}: no such file")
+        raise GymwrightError(no_such_file(path))
     file = path.resolve()
     root = root_of(file)
     _put_first(root, file.parent)

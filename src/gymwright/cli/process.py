@@ -4,6 +4,7 @@ import gc
 import logging
 import resource
 import sys
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
@@ -21,11 +22,27 @@ class _ToStandardError(logging.Handler):
             sys.stderr.write(self.format(record) + "\n")  # in one piece, or ranks mix their lines
 
 
-_handler = _ToStandardError()
+class _Unrepeated(logging.Filter):
+    """What breaks one episode often breaks them all, and the report counts them."""
+
+    def __init__(self) -> None:
+        self._recent: deque[str] = deque(maxlen=64)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        if (message := record.getMessage()) in self._recent:
+            return False
+        self._recent.append(message)
+        return True
+
+
+_handler, _unrepeated = _ToStandardError(), _Unrepeated()
 
 
 def log_as_text() -> logging.Logger:
     _handler.setFormatter(TextFormatter())
+    _handler.addFilter(_unrepeated)
     logger = logging.getLogger("gymwright")
     logger.addHandler(_handler)
     logger.setLevel(logging.INFO)
@@ -36,6 +53,7 @@ def log_as_text() -> logging.Logger:
 def log_for_a_server(keys: Iterable[str | None], *, as_json: bool) -> None:
     """Environments' and libraries' records are masked too. JSON adds one for each episode."""
     _handler.setFormatter((JSONFormatter if as_json else TextFormatter)(keys))
+    _handler.removeFilter(_unrepeated)
     logging.getLogger().addHandler(_handler)
     if as_json:
         logging.getLogger("gymwright.episodes").setLevel(logging.DEBUG)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 
 # YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
@@ -78,4 +78,4 @@ def _yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
-        raise GymwrightError(f"{source} is neither JSON nor YAML: {' '.join(str(error).split())}") from None
+        raise GymwrightError(f"{source} is neither JSON nor YAML: {one_line(error)}") from None

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from gymwright.core.errors import Breakage
+from gymwright.core.errors import Breakage, GymwrightError
 from gymwright.core.logs import SECRETS
 from gymwright.core.outcome import Invalid
 from gymwright.core.waiting import done_within
@@ -59,5 +59,6 @@ class Guard:
                 reason = f"{cause}: {error}".removesuffix(": ")
             task = asyncio.current_task()
             if not (task and task.cancelling()):
-                logger.warning("%s: %s", self._name, reason, exc_info=self._warn.is_first(cause))
+                needs_traceback = not isinstance(error, GymwrightError) and self._warn.is_first(cause)
+                logger.warning("%s: %s", self._name, reason, exc_info=needs_traceback)
             return Invalid(reason, cause)

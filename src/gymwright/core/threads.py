@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -110,11 +110,12 @@ async def run_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         return await worker.run(function, *args, **kwargs)
 
 
-async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    tasks = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
-            task.cancel()
+            if not task.cancelling():  # a second cancellation would cut its teardown short
+                task.cancel()

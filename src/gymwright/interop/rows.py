@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import DeclarationError, GymwrightError
+from gymwright.core.errors import DeclarationError
 from gymwright.ors import wire
 from gymwright.tasks.data import json_reader, parquet_reader
-from gymwright.tasks.data.records import BadData, Record
+from gymwright.tasks.data.records import BadData, Record, naming_file
 
 Check = Callable[[JSONObject], bool]
 """Whether a row is wanted. Raises `ValueError`, with the reason, for one that cannot be played."""
@@ -26,12 +26,8 @@ class Rows:
     """Kept as JSON, so each episode gets a copy that it may change. Making one blocks."""
 
     def __init__(self, file: Path, limit: int | None, check: Check) -> None:
-        try:
+        with naming_file(file):
             self._lines = list(islice(_wanted(file, check), limit))
-        except BadData as error:
-            raise DeclarationError(f"{file}, {error}") from None
-        except OSError as error:
-            raise GymwrightError(f"cannot read {file}: {error.strerror}") from error
         if not self._lines:
             raise NoRows(f"{file} holds no rows for this environment")
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self, cast
 from urllib.parse import urlsplit
 
 from gymwright.core.blocks import JSONObject
-from gymwright.core.errors import DeclarationError, require_extra
+from gymwright.core.errors import DeclarationError, one_line, require_extra
 from gymwright.core.outcome import is_reward
 from gymwright.core.threads import run_alone
 from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request
@@ -107,7 +107,7 @@ class Endpoint:
             cause = f"{self.model} did not answer within {self.timeout:g} s"
         else:
             cause = f"{self.model} could not be reached; check its URL, and that its server is up"
-        said = " ".join(str(error).split())
+        said = one_line(error)
         said = said.replace(self.api_key, "...") if self.api_key else said
         kind = ContextFull if status == 413 or _CONTEXT_FULL.search(said) else Declined
         return (kind if status in (400, 413, 422) else ChatError)(f"{cause}: {said[:500]}", cause)

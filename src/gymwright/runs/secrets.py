@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from gymwright.core.world import Secrets
+from gymwright.core.world import Secrets, secret_values
 
 SHORTEST = 4
 """Anything shorter would be found everywhere."""
@@ -32,9 +32,7 @@ class Redactor:
         """`options` are keywords of `load`."""
         options = options or {}
         named = {name: os.environ.get(name, "") for name in options.get("allow_env") or ()}
-        named |= {
-            name: value if isinstance(value, str) else value[0] for name, value in (secrets or {}).items()
-        }
+        named |= secret_values(secrets or {})
         found = {
             *keys,
             options.get("api_key"),

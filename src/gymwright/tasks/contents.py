@@ -11,7 +11,7 @@ from gymwright.core.errors import DeclarationError
 from gymwright.sandbox import Snapshot
 from gymwright.sandbox.packing import Ignore, Packer, digest_of, fingerprint, is_litter, walk
 from gymwright.tasks.task import Task
-from gymwright.tasks.text import one_line, read_text
+from gymwright.tasks.text import printable, read_text
 
 REWARD_FOLDER = "/logs/verifier"
 
@@ -92,5 +92,5 @@ def _ignoring(folder: Path) -> Ignore:
     try:
         ignored = GitIgnoreSpec.from_lines([*read_text(rules).splitlines(), ".harborignore"])
     except (ValueError, re.error) as error:
-        raise DeclarationError(one_line(f"{rules} has a bad pattern: {error}")) from None
+        raise DeclarationError(printable(f"{rules} has a bad pattern: {error}")) from None
     return lambda name: is_litter(name) or ignored.match_file(name)

@@ -14,7 +14,7 @@ from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.reading import Reader
 from gymwright.tasks.refusals import UnsupportedTask
 from gymwright.tasks.task import Task
-from gymwright.tasks.text import one_line
+from gymwright.tasks.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -101,4 +101,4 @@ def _warn(tasks: list[Task]) -> None:
 
 def _listed(problems: list[str]) -> str:
     more = len(problems) - _MAX_SHOWN
-    return "\n".join([*map(one_line, problems[:_MAX_SHOWN]), *([f"and {more} more"] if more > 0 else [])])
+    return "\n".join([*map(printable, problems[:_MAX_SHOWN]), *([f"and {more} more"] if more > 0 else [])])

@@ -14,6 +14,7 @@ from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints
 from gymwright.core.needs import Needs, Resources
 from gymwright.core.tools import ListToolsOutput
+from gymwright.core.waiting import attempt_once
 from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
 from gymwright.grading.rubric import warn_of_needs
 from gymwright.grading.world import RubricWorld
@@ -46,8 +47,7 @@ class FolderGym(Gym):
             self._by_split.setdefault(task.split, []).append(task)
         self._pins: dict[str, Pins] = {}
         self._pinned_images: dict[str, Mapping[Image, PreparedImage]] = {}
-        self._prepared: dict[str, PreparedTask] = {}
-        self._preparing: dict[str, asyncio.Task[PreparedTask]] = {}
+        self._preparations: dict[str, asyncio.Task[PreparedTask]] = {}
         self._rubrics = [task.rubric for task in self._by_name.values() if task.rubric]
         settings = [task.config.gymwright for task in self._by_name.values()]
         if len({own.reward_maximum for own in settings}) > 1:
@@ -131,23 +131,13 @@ class FolderGym(Gym):
         return self._by_name[name]
 
     async def _prepare(self, task: Task) -> PreparedTask:
-        """A group's episodes wait for one attempt together. If it fails, the next episode makes another."""
-
         async def attempt() -> PreparedTask:
-            try:
-                pinned = self._pinned_images.get(task.name)
-                images = pinned or await prepare_images(task, self._backend)
-                tests = self._pins[task.name]["tests"] if pinned else None
-                self._prepared[task.name] = await PreparedTask.of(task, self._backend, images, tests)
-                return self._prepared[task.name]
-            finally:
-                del self._preparing[task.name]
+            pinned = self._pinned_images.get(task.name)
+            images = pinned or await prepare_images(task, self._backend)
+            tests = self._pins[task.name]["tests"] if pinned else None
+            return await PreparedTask.of(task, self._backend, images, tests)
 
-        if task.name in self._prepared:
-            return self._prepared[task.name]
-        if task.name not in self._preparing:
-            self._preparing[task.name] = asyncio.create_task(attempt())
-        return await asyncio.shield(self._preparing[task.name])
+        return await attempt_once(self._preparations, task.name, attempt)
 
 
 def _label(image: Image) -> str:

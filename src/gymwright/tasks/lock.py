@@ -20,7 +20,7 @@ from gymwright.tasks.config import first_fault
 from gymwright.tasks.contents import Pins
 from gymwright.tasks.data.gym import DataGym
 from gymwright.tasks.gym import UNPINNED, FolderGym
-from gymwright.tasks.text import one_line, read_text
+from gymwright.tasks.text import printable, read_text
 
 FORMAT = 1
 MAX_LISTED = 200
@@ -49,7 +49,7 @@ class Lock(BaseModel):
         except FileNotFoundError:
             raise GymwrightError(f"there is no lock {file}; run gymwright lock") from None
         except (OSError, ValueError, RecursionError) as error:
-            why = one_line(first_fault(error)) if isinstance(error, ValidationError) else error
+            why = printable(first_fault(error)) if isinstance(error, ValidationError) else error
             raise GymwrightError(
                 f"{file} cannot be read ({why}); restore it, or run gymwright lock"
             ) from error

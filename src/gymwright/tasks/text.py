@@ -33,7 +33,7 @@ def read_text(file: Path) -> str:
         return text.read()
 
 
-def one_line(message: str) -> str:
+def printable(message: str) -> str:
     """For a message that quotes a file, which may hold line breaks and a terminal's escapes."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
 

@@ -6,6 +6,7 @@ from importlib import metadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from gymwright.core.errors import one_line
 from gymwright.sandbox.errors import ImageError
 
 
@@ -25,7 +26,7 @@ def required_by(names: Sequence[str]) -> list[metadata.Distribution]:
                     seen.add(needed)
                     pending.append(needed)
     except InvalidRequirement as error:
-        raise ImageError(f"not the name of a package: {' '.join(str(error).split())}") from error
+        raise ImageError(f"not the name of a package: {one_line(error)}") from error
     except metadata.PackageNotFoundError as error:
         raise ImageError(
             f"the host image copies {error.name} from this Python; run: pip install {error.name}"

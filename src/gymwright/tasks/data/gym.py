@@ -12,6 +12,7 @@ from gymwright.core.blocks import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
 from gymwright.core.errors import GymwrightError, UnknownTask
 from gymwright.core.gym import Gym, Split
 from gymwright.core.hints import AuditHints
+from gymwright.core.missing import no_such_file
 from gymwright.core.tools import ListToolsOutput, ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest, GymInfo, Opening, TaskRef, World
 from gymwright.grading import Rubric
@@ -28,7 +29,7 @@ class DataGym(Gym):
 
     def __init__(self, file: Path, options: DataOptions) -> None:
         if not file.is_file():
-            raise GymwrightError(f"there is no file {file}")
+            raise GymwrightError(no_such_file(file))
         self._file, self._options = file.absolute(), options
         self._reading = asyncio.Lock()
         self._read: Index | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymwright.core.errors import DeclarationError, GymwrightError
-from gymwright.tasks.text import one_line
+from gymwright.tasks.text import printable
 
 
 class Record(NamedTuple):
@@ -23,7 +23,7 @@ class BadData(DeclarationError):
     """Its message starts with the place. `naming_file` adds the file."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(one_line(message))
+        super().__init__(printable(message))
 
 
 @contextmanager

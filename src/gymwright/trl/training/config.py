@@ -14,7 +14,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from trl import GRPOConfig
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 from gymwright.trl.training.plan import Plan
 
 GROUP_SIZE = 8
@@ -48,7 +48,7 @@ def blaming_fields(plan: Plan) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        said = " ".join(str(error).split())
+        said = one_line(error)
         words = set(re.findall(r"\w+", said))
         for name, value in plan.config.items():
             if name in words or (isinstance(value, str) and value in words):

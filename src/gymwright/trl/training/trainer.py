@@ -6,7 +6,7 @@ from typing import Any
 from safetensors import SafetensorError
 from trl import GRPOTrainer
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 from gymwright.trl.curriculum import SignalSampler
 from gymwright.trl.dataset import Row, dataset_of
 from gymwright.trl.harnessed import Harnessed
@@ -46,7 +46,7 @@ def make_trainer(
             f"the weights of {plan.model} are damaged ({error}); fetch them again"
         ) from error
     except (ImportError, OSError, ValueError) as error:
-        raise GymwrightError(f"cannot set the trainer up: {' '.join(str(error).split())}") from error
+        raise GymwrightError(f"cannot set the trainer up: {one_line(error)}") from error
     return trainer, tally
 
 

@@ -1,0 +1,26 @@
+import asyncio
+
+import pytest
+
+from gymwright.core.threads import all_of
+
+
+async def test_cancelling_all_of_lets_each_finish_its_teardown():
+    torn_down, started = [], asyncio.Barrier(3)
+
+    async def work(seconds):
+        try:
+            await started.wait()
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(seconds)
+            torn_down.append(seconds)
+
+    before = asyncio.all_tasks()
+    both = asyncio.create_task(all_of([work(0), work(0.05)]))
+    await started.wait()
+    both.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await both
+    await asyncio.gather(*asyncio.all_tasks() - before, return_exceptions=True)
+    assert torn_down == [0, 0.05]
