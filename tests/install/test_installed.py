@@ -26,6 +26,8 @@ ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 FULL = bool(os.environ.get("FULL"))
 WAYS = list(product(["wheel", "git"], ["ours", "newer"])) if FULL else [("wheel", "ours"), ("git", "newer")]
+# The newer Python's torch is PyPI's, with gigabytes of CUDA.
+TRAINING_WAYS = WAYS if FULL else WAYS[:1]
 MOST_BYTES = 60_000_000
 # Taken before each test is given a cache folder of its own, so that packages are downloaded once.
 VARIABLES = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
@@ -39,7 +41,7 @@ def run(*words, status=0, env=VARIABLES, **options):
 
 class Installation:
     def __init__(self, folder, source, python):
-        self.source, self.python = source, folder / "bin/python"
+        self.source, self.base, self.python = source, python, folder / "bin/python"
         self.command = folder / "bin/gymwright"
         run(UV, "venv", "--python", python, folder)
         self.add("gymwright")
@@ -147,14 +149,13 @@ def test_the_audit_catches_a_hack_and_the_viewer_shows_it(gymwright, clone):
                 assert file.read()
 
 
-def test_training_on_a_served_example_works_with_its_extra(gymwright, request):
+@pytest.mark.parametrize("gymwright", TRAINING_WAYS, indirect=True, ids="-".join)
+def test_training_on_a_served_example_works_with_its_extra(gymwright):
     config = save_tiny_model("tiny", [call("echo", text=text) for text in ("red apple", "blue sky")])
     arguments = ["--model", "tiny", "--config", json.dumps(config), "--steps", 2, "--eval-tasks", 2]
     assert "'train' extra" in gymwright("train", "example:echo", *arguments, status=2).stderr
-    if "ours" in request.node.callspec.id:
+    if gymwright.base == sys.executable:
         run(ROOT / "scripts/install-torch", gymwright.python)
-    elif not FULL:
-        return  # its torch is PyPI's, which has gigabytes of CUDA
     gymwright.add("gymwright[train]")
     with gymwright.listening("serve", "example:echo") as url:
         trained = gymwright.report("train", url, *arguments)
