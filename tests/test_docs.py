@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -111,3 +112,10 @@ def test_the_reference_has_every_command_and_package():
     assert {package for package, _ in rows} == {
         ".".join(each.relative_to(ROOT / "src").parts) for each in public
     }
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    _, *layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]  # the first is __main__
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert [set(re.findall(r"`(\w+)", row)) for row in rows] == [set(layer.split(" | ")) for layer in layers]
