@@ -11,7 +11,9 @@ from typer.main import get_command
 
 from gymwright import GroupCandidate, Message, TextBlock, load
 from gymwright.cli import COMMANDS, app_for
+from gymwright.tasks.scaffold import new_task
 from gymwright.testing import check_gym
+from tests.support.commands import run
 from tests.support.judges import verdict
 from tests.support.manual import PAGES, ROOT, blocks, commands, save_files
 from tests.support.tasks import write_task
@@ -51,6 +53,16 @@ def test_the_manuals_rubric_in_toml_loads(tmp_path):
         tmp_path / "task", settings, files={"tests/cases.json": '[{"args": [[]], "returns": 0}]'}
     )
     assert load(task).info.grades_at_end
+
+
+def test_the_manuals_candidate_is_played(tmp_path, sandboxed):
+    new_task(task := tmp_path / "task")
+    with (task / "task.toml").open("a") as settings:
+        settings.writelines(blocks("docs/audit.md", "toml"))
+    report = run("audit", task, "--only", "listed_candidates")
+    assert (
+        report.returncode == 0 and "listed_candidates" in report.stdout.partition("Passed")[2].split("\n")[0]
+    )
 
 
 def test_the_readme_trains_on_its_short_environment(code_of, serve):
@@ -95,8 +107,10 @@ def test_the_readme_leads_to_every_page():
 
 def test_every_command_in_the_manual_is_accepted():
     """Also those that need a GPU or a cluster to run."""
-    lines = [line for page in PAGES for line in commands(page)]
-    found = [match[1] for line in lines if (match := re.search(r"(?:^|-m )gymwright (.*)", line))]
+    lines = [
+        line for page in PAGES for line in [*commands(page), *"".join(blocks(page, "console")).splitlines()]
+    ]
+    found = [match[1] for line in lines if (match := re.search(r"(?:^|-m |\$ )gymwright (.*)", line))]
     assert len(found) > 30
     for name, *arguments in map(shlex.split, found):
         get_command(app_for(name)).commands[name].make_context(name, arguments)
