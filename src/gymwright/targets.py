@@ -134,13 +134,15 @@ def load_unlocked(
         return _named([DataGym(path, DataOptions.of(for_data | settings))], env_name, text)
     if path and (file := _PYTHON_FILE.fullmatch(text)):
         return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
+    if settings and os.path.isdir(text):  # noqa: PTH112
+        raise GymwrightError(f"the folder {text} takes no #settings; put them in its task.toml")
     return [_remote(text, env_name, api_key, author_key)]
 
 
 def local_path(target: Target) -> Path | None:
     """The folder, Python file or data file that a target names, if it names one."""
     text = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else ""  # noqa: PTH111
-    if "://" in text or text.startswith("example:") or ForeignTarget.read(text):
+    if _is_url(text) or text.startswith("example:") or ForeignTarget.read(text):
         return None
     if os.path.isdir(text):  # noqa: PTH112
         return Path(text)
@@ -148,6 +150,12 @@ def local_path(target: Target) -> Path | None:
     if file := _PYTHON_FILE.fullmatch(text):
         return Path(file["path"])
     return Path(text) if is_data_file(Path(text)) else None
+
+
+def absolute(target: str) -> str:
+    """A local target that means the same from any folder. Its settings are kept to the letter."""
+    path = _split(target)[0]
+    return str(Path(path).expanduser().absolute()) + target.removeprefix(path)
 
 
 def lock_file(path: Path) -> Path:
@@ -162,7 +170,7 @@ def _warn_of_unused(options: Mapping[str, Any], target: Target, kind: str) -> No
 
 
 def _remote(text: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Gym:
-    is_url = "://" in text
+    is_url = _is_url(text)
     if not is_url and Path(text).name in ("task.toml", "instruction.md"):
         raise GymwrightError(f"a task is a whole folder; give {Path(text).parent} in place of {text}")
     if not is_url and os.path.exists(text):  # noqa: PTH110 (Path raises on names that are too long)
@@ -177,8 +185,12 @@ def _remote(text: str, env_name: str | None, api_key: str | None, author_key: st
     return RemoteGym(locate(address, fragment or env_name, api_key, author_key))
 
 
+def _is_url(target: str) -> bool:
+    return "://" in target.partition("#")[0]  # a setting may hold one
+
+
 def _split(target: str) -> tuple[str, dict[str, str]]:
-    return (target, {}) if "://" in target or os.path.exists(target) else split_settings(target)  # noqa: PTH110
+    return (target, {}) if _is_url(target) or os.path.exists(target) else split_settings(target)  # noqa: PTH110
 
 
 def _example(name: str) -> ModuleType:

@@ -7,6 +7,7 @@ import pytest
 from gymwright.runs import Store
 from tests.runs.test_store import SLOW
 from tests.support.commands import run, started
+from tests.support.manual import blocks
 from tests.support.sampling import completion
 from tests.support.tasks import eventually
 
@@ -60,10 +61,35 @@ def test_what_breaks_every_episode_is_said_once(tmp_path, monkeypatch):
     assert done.stderr.count("warning:") == 1 and "bubblewrap" in done.stderr.splitlines()[-1]
 
 
-def test_signal_looks_past_a_later_audit():
+def test_last_looks_past_a_later_audit_that_found_nothing():
     played = json.loads(run("eval", "example:echo", "--policy", "noop", "--num-tasks", 1, "--json").stdout)
     assert run("audit", "example:echo", "--only", "reference").returncode == 0
     assert json.loads(run("signal", "--json").stdout)["run"] == played["run"]
+    assert json.loads(run("regrade", "--json").stdout)["parent"] == played["run"]
+
+
+def test_a_setting_is_regraded_to_the_letter(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"a": 7, "answer": "3"}')
+    target = "./rows.jsonl#question=What is {a} // 2, as http://sums.test/./ has it?/"
+    assert run("eval", target, "--policy", "reference", cwd=tmp_path).returncode == 0
+    again = json.loads(run("regrade", "--json").stdout)
+    assert (again["mean_reward"], again["changes"]) == (1, [])
+
+
+def test_a_ported_file_that_runs_its_server_is_a_target(tmp_path):
+    (tmp_path / "sums.py").write_text(written := blocks("docs/tutorials/measure-signal.md", "python")[0])
+    arguments = ["eval", tmp_path / "sums.py", "--policy", "noop"]
+    assert "import from gymwright" in run(*arguments).stderr
+    unguarded = written.replace('__name__ == "__main__"', "True")
+    (tmp_path / "sums.py").write_text(unguarded.replace("openreward.environments", "gymwright"))
+    done = run(*arguments)
+    assert done.returncode == 0 and "its server is not run" in done.stderr
+
+
+def test_an_audit_shows_where_set_up_broke(tmp_path):
+    (tmp_path / "sums.py").write_text(blocks("README.md", "python")[0].replace("{b}?", "{c}?"))
+    done = run("audit", tmp_path / "sums.py")
+    assert done.returncode == 2 and "KeyError: 'c' (sums.py, line 11, in get_prompt)" in done.stderr
 
 
 def test_ctrl_c_keeps_the_run_and_says_how_to_go_on(tmp_path):

@@ -16,11 +16,9 @@ async def test_cancelling_all_of_lets_each_finish_its_teardown():
             await asyncio.sleep(seconds)
             torn_down.append(seconds)
 
-    before = asyncio.all_tasks()
     both = asyncio.create_task(all_of([work(0), work(0.05)]))
     await started.wait()
     both.cancel()
     with pytest.raises(asyncio.CancelledError):
         await both
-    await asyncio.gather(*asyncio.all_tasks() - before, return_exceptions=True)
     assert torn_down == [0, 0.05]

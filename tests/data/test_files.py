@@ -263,7 +263,7 @@ async def test_a_lock_follows_the_content_and_not_its_form(saved):
 def test_the_command_line_says_what_is_wrong_in_one_line(saved):
     for target, said in [
         (saved("a.csv", "x,y\n1,2"), "which column"),
-        ("nowhere/a.csv", "no file"),
+        ("nowhere/a.csv", "no such file"),
         (saved("b.csv", table()) + "#anser=x", "no setting"),
     ]:
         done = run("serve", target, "--port", 0)

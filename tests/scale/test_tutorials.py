@@ -21,6 +21,7 @@ from tests.support.tiny import call, save_tiny_model
 pytestmark = pytest.mark.scale
 
 TRAINED = "--steps 20 --model HuggingFaceTB/SmolLM2-360M-Instruct --chat-template qwen2_5"
+INSTALL = "python3 -m venv .venv-openreward && .venv-openreward/bin/pip install openreward"
 
 
 @pytest.fixture
@@ -97,7 +98,11 @@ def test_measure_signal(follow):
 
     with judges.serving() as model:
         model.otherwise = add_up
-        here = {".venv-openreward/bin/python": str(peers.PYTHON), "http://127.0.0.1:8001": model.url}
+        here = {
+            INSTALL: "true",
+            ".venv-openreward/bin/python": str(peers.PYTHON),
+            "http://127.0.0.1:8001": model.url,
+        }
         follow("measure-signal.md", here | tiny(call("answer", total=130), call("answer", total=1072)))
     with Store() as store:
         trained_on = {row.place.task for row in store.rows(store.run("last"))}

@@ -38,7 +38,10 @@ async def replay(gym: Gym, store: Store, number: int, plan: Plan) -> tuple[Rollo
 
     async def work(recording: Recording) -> None:
         if gym.info.name != place.environment and redactor.clean(recording.rollout.prompt) != stored.prompt:
-            raise GymwrightError(f"rollout {number} is of {place.environment}, and has another prompt")
+            raise GymwrightError(
+                f"rollout {number} is of {place.environment}, and has another prompt; "
+                "give a number from this target's own audit"
+            )
         player = Player(recording)
         for turn, move in enumerate(_moves(stored, len(episode.messages), redactor)):
             for _ in range(asked[turn]):  # which is how a task folder's solution gets into the sandbox

@@ -82,7 +82,7 @@ class EnvironmentGym(Gym):
 
     async def task(self, split: str, index: int) -> JSONObject:
         task = await self._ask(self._environment.get_task, split, await self.locate(split, index))
-        if not isinstance(task, Mapping):
+        if not hasattr(task, "keys"):  # as `dict` asks, which lets in a sqlite3.Row
             raise DeclarationError(
                 f"{self._environment.__name__}.get_task must return a dict, not {type(task).__name__}"
             )

@@ -5,11 +5,15 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 
+from gymwright.authoring.missing import no_such_file
 from gymwright.core.errors import GymwrightError, one_line
-from gymwright.core.missing import no_such_file
+
+IMPORTING: ContextVar[Path | None] = ContextVar("importing", default=None)
+"""The file whose top level is being run."""
 
 _added_folders: set[Path] = set()
 
@@ -26,6 +30,7 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    earlier = IMPORTING.set(path)
     try:
         # Compiled here, since cached bytecode misses an edit made within the same second.
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
@@ -34,6 +39,8 @@ def import_file(path: Path) -> ModuleType:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
         where = f"{path}, line {lines[-1]}" if lines else str(path)
         raise GymwrightError(f"{where}: {_explained(error)}") from error
+    finally:
+        IMPORTING.reset(earlier)
     return module
 
 
@@ -49,6 +56,8 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, GymwrightError):
         return str(error)
     text = f"{type(error).__name__}: {one_line(error)}"
+    if isinstance(error, ModuleNotFoundError) and error.name == "openreward":
+        return f"{text}; import from gymwright in place of openreward.environments"
     if isinstance(error, ModuleNotFoundError):
         return f"{text}; install it for {sys.executable}, or put it beside the file"
     return text

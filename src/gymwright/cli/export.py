@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from gymwright.cli import flags
+from gymwright.cli.values import chosen_run
 
 
 class Form(StrEnum):
@@ -36,7 +37,7 @@ def export(
     from gymwright.runs.export import export as write
 
     with Store(store, create=False) as kept:
-        found = kept.run(run)
+        found = chosen_run(kept, run, kept.rows)
         output = output or Path(f"{found.id}.{form}.jsonl")
         count = write(kept, found, output, form.value, min_reward)
     report = {"run": found.id, "output": str(output), "records": count}

@@ -12,6 +12,7 @@ from typing import TextIO
 from gymwright.core.logs import JSONFormatter, TextFormatter
 
 _FILES = 65_536
+_ABOUT_ONE_EPISODE = ("gymwright.core.guard", "gymwright.grading")
 
 
 class _ToStandardError(logging.Handler):
@@ -29,7 +30,7 @@ class _Unrepeated(logging.Filter):
         self._recent: deque[str] = deque(maxlen=64)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno != logging.WARNING:
+        if not record.name.startswith(_ABOUT_ONE_EPISODE):
             return True
         if (message := record.getMessage()) in self._recent:
             return False

@@ -11,6 +11,7 @@ from typer import Option
 
 from gymwright.cli import flags
 from gymwright.cli.summaries import counted, number, table
+from gymwright.cli.values import chosen_run
 from gymwright.core.errors import GymwrightError
 
 if TYPE_CHECKING:
@@ -27,9 +28,7 @@ def signal(
     from gymwright.runs import Store, TaskSelection, signal_of
 
     with Store(store, create=False) as kept:
-        found = kept.run(run)
-        if run == "last":  # an audit has no groups
-            found = next((each for each in kept.runs() if each.kind != "audit"), found)
+        found = chosen_run(kept, run, lambda each: each.kind != "audit")
         report = signal_of(kept, found)
     if as_json:
         print(json.dumps(asdict(report)))

@@ -3,11 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymwright.core.errors import GymwrightError, one_line
+
+if TYPE_CHECKING:
+    from gymwright.runs.records import Run
+    from gymwright.runs.store import Store
 
 # YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
@@ -37,6 +41,12 @@ def read_secrets(entries: Iterable[str]) -> dict[str, str]:
             raise GymwrightError(f"--secret {name}: that variable is not set")
         secrets[name] = value if equals else os.environ[name]
     return secrets
+
+
+def chosen_run(store: "Store", name: str, suits: "Callable[[Run], object]") -> "Run":
+    """`last` is the newest that suits the command, if any does."""
+    found = store.run(name)
+    return next(filter(suits, store.runs()), found) if name == "last" else found
 
 
 def _value(text: str) -> Any:

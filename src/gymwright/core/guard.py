@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from gymwright.core.errors import Breakage, GymwrightError
@@ -14,6 +16,8 @@ from gymwright.core.warn import WarnOnce
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+_LIBRARIES = (f"{PurePath(traceback.__file__).parent}/", f"{PurePath(__file__).parents[1]}/", "<")
 
 
 class Guard:
@@ -57,8 +61,19 @@ class Guard:
             reason = cause = f"{what} raised {type(error).__name__}"
             with suppress(Exception):  # even `str` runs the author's code
                 reason = f"{cause}: {error}".removesuffix(": ")
+            is_unforeseen = not isinstance(error, GymwrightError)
+            reason += _authors_line(error) if is_unforeseen else ""
             task = asyncio.current_task()
             if not (task and task.cancelling()):
-                needs_traceback = not isinstance(error, GymwrightError) and self._warn.is_first(cause)
+                needs_traceback = is_unforeseen and self._warn.is_first(cause)
                 logger.warning("%s: %s", self._name, reason, exc_info=needs_traceback)
             return Invalid(reason, cause)
+
+
+def _authors_line(error: BaseException) -> str:
+    """The last that ran, outside Python, its packages and ours."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code = frame.f_code
+        if not (code.co_filename.startswith(_LIBRARIES) or "-packages/" in code.co_filename):
+            return f" ({PurePath(code.co_filename).name}, line {line}, in {code.co_name})"
+    return ""

@@ -111,11 +111,13 @@ async def run_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    """Like `asyncio.gather`, but the first failure cancels the rest, and waits until they have stopped."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            if not task.cancelling():  # a second cancellation would cut its teardown short
-                task.cancel()
+        if running := [task for task in tasks if not task.done()]:
+            for task in running:
+                if not task.cancelling():  # a second cancellation would cut its teardown short
+                    task.cancel()
+            await asyncio.wait(running)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from gymwright.core.episode import Episode
 from gymwright.core.outcome import GroupCandidate, Invalid
+from gymwright.core.threads import all_of
 from gymwright.runs.records import Place, Row, Run
 from gymwright.runs.store import Store
 
@@ -26,15 +27,7 @@ async def each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_on
         for item in pending:
             await work(item)
 
-    workers = [asyncio.create_task(worker()) for _ in range(at_once)]
-    try:
-        done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-        for task in done:
-            task.result()
-    finally:
-        for task in workers:  # once only: a second cancellation would cut their teardown short
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
+    await all_of(worker() for _ in range(at_once))
 
 
 async def score_groups(store: Store, run: Run, open: Callable[[Place], Episode], at_once: int) -> None:

@@ -4,13 +4,12 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from gymwright.core.gym import Gym
 from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.runs.records import Played
-from gymwright.targets import Target, local_path, lock_file
+from gymwright.targets import Target, absolute, local_path, lock_file
 
 _NOT_KEPT = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
 _CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
@@ -29,4 +28,4 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
     if not path:
         return Played(info=gym.info, target=_CREDENTIALS.sub("", text), options=kept)
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
-    return Played(info=gym.info, target=str(Path(text).expanduser().absolute()), options=kept, lock=lock)
+    return Played(info=gym.info, target=absolute(text), options=kept, lock=lock)

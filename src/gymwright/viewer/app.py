@@ -69,7 +69,7 @@ class Viewer:
             for name in TEMPLATES.list_templates():
                 TEMPLATES.get_template(name)
 
-        listener = Listener(self.app, prepare, bind(host, port))
+        listener = Listener(self.app, prepare, bind(host, port), lifespan="off")
         if not listener.is_loopback:
             logger.warning("anyone who can reach %s can read every rollout, answers included", listener.url)
         return listener

@@ -15,6 +15,7 @@ from starlette.websockets import WebSocket
 
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import as_gym
+from gymwright.authoring.importing import IMPORTING
 from gymwright.core.errors import Breakage, GymwrightError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym
 from gymwright.core.outcome import Invalid
@@ -78,6 +79,11 @@ class GymServer(ABC):
 
     def run(self, host: str = "127.0.0.1", port: int = 8080) -> None:
         """Serve until Ctrl-C, or until SIGTERM has drained the sessions. Port 0 takes any free port."""
+        if file := IMPORTING.get():
+            logger.warning(
+                '%s is a target, so its server is not run; put that under `if __name__ == "__main__":`', file
+            )
+            return
         listener = self.listen(host, port)
 
         def announce() -> None:
