@@ -20,7 +20,10 @@ from tests.support.tiny import call, save_tiny_model
 
 pytestmark = pytest.mark.scale
 
-TRAINED = "--steps 2 --config max_completion_length=48 --model HuggingFaceTB/SmolLM2-360M-Instruct --chat-template qwen2_5"
+TRAINED = (
+    "--steps 2 --config max_completion_length=48 "
+    "--model HuggingFaceTB/SmolLM2-360M-Instruct --chat-template qwen2_5"
+)
 INSTALL = "python3 -m venv .venv-openreward && .venv-openreward/bin/pip install openreward"
 
 
