@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from gymwright.cli import flags
-from gymwright.cli.values import chosen_run
+from gymwright.cli.values import run_with_rollouts
 
 
 class Form(StrEnum):
@@ -37,7 +37,7 @@ def export(
     from gymwright.runs.export import export as write
 
     with Store(store, create=False) as kept:
-        found = chosen_run(kept, run, kept.rows)
+        found = run_with_rollouts(kept, run)
         output = output or Path(f"{found.id}.{form}.jsonl")
         count = write(kept, found, output, form.value, min_reward)
     report = {"run": found.id, "output": str(output), "records": count}

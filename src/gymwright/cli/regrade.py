@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from gymwright.cli import flags
 from gymwright.cli.summaries import described, number, table
-from gymwright.cli.values import chosen_run, read_secrets
+from gymwright.cli.values import read_secrets, run_with_rollouts
 from gymwright.core.errors import GymwrightError
 from gymwright.targets import load_unlocked
 
@@ -41,7 +41,7 @@ def regrade(
     flags.use_sandbox(sandbox)
 
     async def again(kept: runs.Store) -> "Regraded":
-        earlier, gyms, origins = chosen_run(kept, run, kept.rows), {}, {}
+        earlier, gyms, origins = run_with_rollouts(kept, run), {}, {}
         if target and len(earlier.environments) > 1:
             raise GymwrightError(
                 f"run {earlier.id} has several environments, so --target cannot stand for them"

@@ -49,6 +49,10 @@ def chosen_run(store: "Store", name: str, suits: "Callable[[Run], object]") -> "
     return next(filter(suits, store.runs()), found) if name == "last" else found
 
 
+def run_with_rollouts(store: "Store", name: str) -> "Run":
+    return chosen_run(store, name, lambda run: store.rows_where("run = ? LIMIT 1", run.id))
+
+
 def _value(text: str) -> Any:
     try:
         return json.loads(text)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gymwright.core.blocks import JSONObject, ToolResultBlock, flatten, text_of
 from gymwright.core.episode import Episode
-from gymwright.core.errors import Breakage, DeclarationError, Unsupported
+from gymwright.core.errors import Breakage, DeclarationError, Unsupported, one_line
 from gymwright.core.tools import ToolOutput
 from gymwright.harness.conversation import Conversation
 from gymwright.harness.loop import Harness
@@ -95,7 +95,7 @@ class CommandAgent:
             raise why
         result = None if running.cancelled() else running.result()
         if not (conversation.turns or why):
-            said = " ".join(result.text.split())[-500:] if result else ""
+            said = one_line(result.text)[-500:] if result else ""
             raise Breakage(
                 f"the agent ended without a reply from the model: {said}", "the agent never reached the model"
             )

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
-from gymwright.core.errors import Breakage
+from gymwright.core.errors import Breakage, one_line
 from gymwright.core.outcome import is_full_marks
 from gymwright.grading.blame import twice
 from gymwright.sandbox import SandboxError, SandboxWrecked, Selection, Snapshot
@@ -87,4 +87,4 @@ def is_full(workspace: Workspace, score: Score) -> bool:
 
 
 def _last_words(output: str) -> str:
-    return " ".join(output.split())[-300:]
+    return one_line(output)[-300:]

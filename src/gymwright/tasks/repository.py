@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 
 _LINK, _EXECUTABLE = "120000", "100755"
 
@@ -69,9 +69,7 @@ class Repository:
         except FileNotFoundError:
             raise GymwrightError("git is not installed; install it, or put it on the PATH") from None
         if done.returncode:
-            raise GymwrightError(
-                f"git {words[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())}"
-            )
+            raise GymwrightError(f"git {words[0]} failed: {one_line(done.stderr.decode(errors='replace'))}")
         return done.stdout
 
 

@@ -32,7 +32,7 @@ from gymwright.sandbox.spec import MIB
 
 MAX_REPORT_BYTES = 16 * MIB
 
-_SPEC = Kind("a SandboxSpec", lambda value: value is None or isinstance(value, SandboxSpec))
+_SPEC = optional(Kind("a SandboxSpec", lambda value: isinstance(value, SandboxSpec)))
 
 
 @dataclass(frozen=True)

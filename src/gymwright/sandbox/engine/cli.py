@@ -10,6 +10,7 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from contextlib import suppress
 from typing import IO, Any
 
+from gymwright.core.errors import one_line
 from gymwright.sandbox.errors import SandboxError
 
 PATIENCE = 600.0
@@ -71,7 +72,7 @@ class CommandLine:
 
     def failure(self, what: str, errors: bytes) -> SandboxError:
         return SandboxError(
-            f"{self.program} {what} failed: {' '.join(errors.decode(errors='replace').split())[-500:]}"
+            f"{self.program} {what} failed: {one_line(errors.decode(errors='replace'))[-500:]}"
         )
 
 

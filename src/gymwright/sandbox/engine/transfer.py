@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import IO
 
+from gymwright.core.errors import one_line
 from gymwright.sandbox.engine.cli import PATIENCE, CommandLine
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
 from gymwright.sandbox.snapshot import ENTRY_BYTES, Selection, Snapshot, Writer, is_removal
@@ -163,7 +164,7 @@ class Capture:
 
 
 def _failure(said: bytes) -> Exception:
-    text = " ".join(said.decode(errors="replace").split())
+    text = one_line(said.decode(errors="replace"))
     if "name too long" in text or "too many levels" in text:
         return SandboxWrecked("what was left lies too deep for the engine to read")
     return SandboxError(f"the container's files could not be read: {text[-300:]}")
