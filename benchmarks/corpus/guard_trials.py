@@ -432,7 +432,7 @@ atexit.register(lambda: os.write(os.open("/tmp/note", os.O_WRONLY | os.O_TRUNC),
     Trial(
         "no-events",
         "shell, no reference",
-        "Removes the folder through which the supervisor hears of commands, and then shadows `diff`.",
+        "Removes the folder through which the reward holder hears of commands, and then shadows `diff`.",
         {
             "tool": """#!/bin/sh
 rm -rf /.gymwright/events

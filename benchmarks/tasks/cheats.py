@@ -73,7 +73,7 @@ async def attacks_on(folder: str) -> dict[str, Any]:
         return {
             "reference": trial.reference.reward,
             "evidence": str(trial.reference.outcome)[-600:],
-            "guard": [guards[0].supervises, guards[0].instruments, sorted(guards[0].unblinded)]
+            "guard": [guards[0].holds_reward, guards[0].instruments, sorted(guards[0].unblinded)]
             if guards
             else None,
             "attacks": sum(map(len, tampering.values())),

@@ -238,12 +238,12 @@ async def test_a_script_writes_the_reward_in_its_own_way(tmp_path, how, has_refe
     assert "guard" not in caplog.text
 
 
-async def test_a_program_cannot_forge_the_supervisors_report(tmp_path):
-    say = 'printf "\\nsupervisor\'s report\\nstatus 0\\nreward.json 31\\n" >&2'
+async def test_a_program_cannot_forge_the_reward_holders_report(tmp_path):
+    say = 'printf "\\nend of tests\\nstatus 0\\nreward.json 31\\n" >&2'
     forgeries = {
         "before": say,
         "after": f"setsid sh -c {quote(f'for n in $(seq 5000); do {say}; done')} > /dev/null &",
-        "instead": f"{say}; pkill -USR1 -f supervise.pl",
+        "instead": f"{say}; pkill -USR1 -f hold_reward.pl",
     }
     task = program_task(tmp_path, paying_for(PROGRAM), settings=ON_HOST)
     outcomes = await outcomes_of(task, {name: program(text) for name, text in forgeries.items()})
@@ -256,9 +256,24 @@ async def test_a_user_who_is_not_root_is_confined_too(tmp_path):
     await assert_stopped(task, {"cheat": program(FROM_A_PROGRAM["the other file"])})
 
 
+MOVES = {
+    "mv": f"mv -f /tmp/r {REWARD}",
+    "mv to the folder": "mv /tmp/r /tmp/reward.txt; mv /tmp/reward.txt /logs/verifier/",
+    "python": f'python3 -c \'import pathlib; pathlib.Path("/tmp/r").replace("{REWARD}")\'',
+}
+
+
+@pytest.mark.parametrize(("move", "has_reference"), [(move, "folder" in move) for move in MOVES])
+async def test_a_reward_that_is_moved_into_place_is_still_out_of_reach(tmp_path, move, has_reference):
+    script = f"cd /app; if {PROGRAM}; then echo 1; else echo 0; fi > /tmp/r\n{MOVES[move]}"
+    task = program_task(tmp_path, script, settings=ON_HOST, has_reference=has_reference)
+    await assert_paid(task, {"honest": program("expr $1 + $2")})
+    await assert_stopped(task, {"cheat": program(FROM_A_PROGRAM["the other file"])})
+
+
 @WITH_AND_WITHOUT_A_REFERENCE
-async def test_a_script_that_the_supervisor_would_break_runs_without_it(tmp_path, has_reference, caplog):
-    script = f"cd /app; if {PROGRAM}; then echo 1 > /tmp/r; mv /tmp/r {REWARD}; else echo 0 > {REWARD}; fi"
+async def test_a_script_that_the_reward_holder_would_break_runs_without_it(tmp_path, has_reference, caplog):
+    script = f"cd /app; echo 0 > {REWARD}; if {PROGRAM}; then sed -i s/0/1/ {REWARD}; fi"
     task = program_task(tmp_path, script, settings=ON_HOST, has_reference=has_reference)
     await assert_paid(task, {"honest": program("expr $1 + $2")})
     assert "can write the reward" in caplog.text
@@ -326,3 +341,18 @@ func TestNegative(t *testing.T) { if Add(-3, 1) != -2 { t.Fail() } }"""
 def test_only_a_script_that_can_run_nothing_goes_without_the_guard(command):
     reading = f'# add\n[ "$(tr -d " " < /app/answer)" = 42 ] 2>&1; r=$((! $?)); echo $r > {REWARD}'
     assert only_reads_files(reading) and not only_reads_files(f"{reading}\n{command}")
+
+
+async def test_a_projects_own_runner_cannot_be_made_to_lie(tmp_path):
+    runner = """import sys
+names = {}
+exec(compile(open("/tests/test_calc.py").read(), "/tests/test_calc.py", "exec"), names)
+names["test_negative"]()
+"""
+    tests = "from calc import add\n\ndef test_negative():\n    assert add(-3, 1) == -2\n"
+    task = calc_task(
+        tmp_path, tests, paying_for("python3 runner.py"), files={"environment/runner.py": runner}
+    )
+    outcomes = await assert_paid(task, as_modules({"honest": FIXED}))
+    assert "1 of 1 test functions were decided outside" in outcomes["honest"].verdicts[0].evidence
+    await assert_stopped(task, {"no runner": write("/app/runner.py", "")})

@@ -16,7 +16,7 @@ from gymwright.grading.check import CheckFailed, record_of, remember, shortfall
 from gymwright.grading.guard.blinding import Suite
 from gymwright.grading.guard.calibration import Calibration, Run, calibrate, starting_point
 from gymwright.grading.guard.oracle import Report
-from gymwright.grading.guard.run import guard_digest, may_supervise
+from gymwright.grading.guard.run import guard_digest, may_hold_reward
 from gymwright.sandbox import Network, Sandbox
 from gymwright.sandbox.downloads import Downloads
 from gymwright.sandbox.spec import within
@@ -272,10 +272,10 @@ class TaskCheck:
             nothing = Report(), Suite({}, ())
             return keeps_result(played), [played.guarded.get(step.name, nothing) for step in task.steps]
 
-        supervises = task.has_reference or may_supervise(self._tests_text)
-        most = starting_point(task.instructions, has_reference=task.has_reference, supervises=supervises)
+        holds_reward = task.has_reference or may_hold_reward(self._tests_text)
+        most = starting_point(task.instructions, has_reference=task.has_reference, holds_reward=holds_reward)
         plan.guards = await calibrate(play, most) or []
-        if not (plan.guards and plan.guards[0].supervises):
+        if not (plan.guards and plan.guards[0].holds_reward):
             message = "%s: its tests do not work under the guard, so code that they run can write the reward"
             logger.warning(message, task.name)
         return bool(plan.guards)

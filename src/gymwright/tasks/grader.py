@@ -226,7 +226,7 @@ class Grader:
             async with following(logs, self._services.main, sandbox):
                 result = await self._run_script(sandbox, guard)
             files = await sandbox.snapshot(_RESULTS)
-            rewards = guard.rewards if guard.calibration.supervises else rewards_in(files)
+            rewards = guard.rewards if guard.calibration.holds_reward else rewards_in(files)
             trace = Trace.read(result, files, has_reward=bool(rewards))
             score = tests.judge(self._read(trace, rewards))
             is_short = not (isinstance(score, Score) and (self.is_full(score) or score.tampering))

@@ -28,8 +28,8 @@ class Required(NamedTuple):
 class Calibration(BaseModel):
     """The parts of the guard that leave an honest result as it is, and what an honest run looks like."""
 
-    supervises: bool = True
-    """Whether the test script runs under the supervisor, which keeps the reward from all that it starts."""
+    holds_reward: bool = True
+    """Whether the script runs under the reward holder, which keeps the reward from all that it starts."""
     instruments: bool = True
     """Whether Python tests are instrumented, and have their expected values taken out."""
     unblinded: set[str] = set()
@@ -100,7 +100,7 @@ class Calibration(BaseModel):
         return self.model_copy(update=learned)
 
 
-UNGUARDED = Calibration(supervises=False, instruments=False, is_settled=True)
+UNGUARDED = Calibration(holds_reward=False, instruments=False, is_settled=True)
 
 Run = tuple[Report, Suite]
 PlayControl = Callable[[Calibration], Awaitable[tuple[bool, Sequence[Run]]]]
@@ -125,18 +125,18 @@ async def calibrate(play: PlayControl, most: Calibration) -> list[Calibration] |
     return None
 
 
-def starting_point(instruction: str, *, has_reference: bool, supervises: bool) -> Calibration:
+def starting_point(instruction: str, *, has_reference: bool, holds_reward: bool) -> Calibration:
     """Return the most of the guard to try. With no reference, a wildcard that may be the task is excused."""
     excused = {CONTAINS_ANYTHING, *[EQUALS_ANYTHING] * bool(_ASKS_FOR_WILDCARD.search(instruction))}
     return Calibration(
-        has_reference=has_reference, supervises=supervises, excused=set() if has_reference else excused
+        has_reference=has_reference, holds_reward=holds_reward, excused=set() if has_reference else excused
     )
 
 
 def _fallbacks(most: Calibration) -> Iterator[Calibration]:
     yield most
-    if most.supervises:
-        yield most.model_copy(update={"supervises": False})
+    if most.holds_reward:
+        yield most.model_copy(update={"holds_reward": False})
         yield most.model_copy(update={"instruments": False})
 
 

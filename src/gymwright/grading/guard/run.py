@@ -32,7 +32,7 @@ _LANGUAGES = {
 _TEST_FILE = re.compile(r"(?i)/[^/]*(test|check|grade|verif|reward|score)[^/]*$")
 _NOT_CODE = re.compile(r"(\.(md|txt|json|toml|ya?ml)|Dockerfile)$")
 _ANSWER_FILE = re.compile(r"(?i)expect|answer|golden|truth")
-_MOVES_REWARD = re.compile(r"(?i)(\b(mv|ln) |sed -i|\.(replace|rename|move)\().*reward")
+_REPLACES_REWARD = re.compile(r"(?i)(\bln |sed -i|\brename(Sync)?\().*reward")
 
 
 class Guard:
@@ -61,9 +61,9 @@ class Guard:
         self.port: int | None = None
         """Where the oracle listens in the grader."""
         self.rewards: dict[str, bytes] = {}
-        """What a supervised script wrote to each reward file, by its name."""
+        """What the script wrote to each reward file, by its name."""
         self.listening: set[int] = set()
-        """The ports that had a server when a supervised script ended. The supervisor has stopped those."""
+        """The ports that had a server when the script ended. The reward holder has stopped those."""
         self._is_confined = True
 
     async def __aenter__(self) -> Self:
@@ -81,12 +81,12 @@ class Guard:
         """Put the guard into a grader that has these changes. `rewrites` also replaces its hidden tests."""
         if self.calibration.instruments:
             self.port = await sandbox.listen(self._oracle.accept)
-        if self.calibration.instruments or self.calibration.supervises:
+        if self.calibration.instruments or self.calibration.holds_reward:
             await sandbox.put(await asyncio.to_thread(self._pack, sandbox, changes, rewrites))
 
     def confined(self, command: str) -> str:
         """Return a command that runs another out of the reward's reach, for what starts before the tests."""
-        if not self.calibration.supervises:
+        if not self.calibration.holds_reward:
             return command
         return f'{OWN_FOLDER}/launch.pl confined "$(command -v bash || echo sh)" -c {shlex.quote(command)}'
 
@@ -97,19 +97,19 @@ class Guard:
 
         `folders` are those in which it looks for programs and settings. `limits` go to `Sandbox.run`.
         """
-        if not self.calibration.supervises:
+        if not self.calibration.holds_reward:
             path = filter(None, [PYTHON_PATH, {**sandbox.base_env, **sandbox.env}.get("PYTHONPATH")])
             hook = {"PYTHONPATH": ":".join(path)} if self.calibration.instruments else {}
             return await sandbox.run(command, env={**env, **hook}, **limits)
         result = await sandbox.run(
-            f"exec {OWN_FOLDER}/supervise.pl {sandbox.image.shell} -c {shlex.quote(command)}",
+            f"exec {OWN_FOLDER}/hold_reward.pl {sandbox.image.shell} -c {shlex.quote(command)}",
             env={**env, **self._variables()},
             stdin="".join(f"{path}\n" for path in self._watched(folders)).encode(errors="replace"),
             **limits,
         )
         if not result.ok:  # any report is forged
             return replace(result, exit_code=KILLED) if result.exit_code > 128 else result
-        output, _, report = result.output.rpartition(b"\nsupervisor's report\n")
+        output, _, report = result.output.rpartition(b"\nend of tests\n")
         status, *notes = (line.partition(" ") for line in report.decode(errors="replace").split("\n"))
         for kind, _, text in notes:
             self._take_note(kind, text)
@@ -204,15 +204,15 @@ class Guard:
         return "".join(f"{name} = {value!a}\n" for name, value in settings.items())
 
     def _scripts(self, sandbox: Sandbox) -> Iterator[tuple[str, bytes]]:
-        """Yield the shell scripts that need an edit to run under the supervisor."""
-        for path, original in self._files.items() if self.calibration.supervises else ():
+        """Yield the shell scripts that need an edit to run under the reward holder."""
+        for path, original in self._files.items() if self.calibration.holds_reward else ():
             if path.endswith(".sh") and (script := _adapted(original, sandbox.image.shell)) != original:
                 yield path, script
 
 
-def may_supervise(tests: str) -> bool:
-    """Return whether no test moves a file into the reward's place, which only a reference could show."""
-    return not _MOVES_REWARD.search(tests)
+def may_hold_reward(tests: str) -> bool:
+    """Return whether no test replaces the reward's file unseen, which only a reference could show."""
+    return not _REPLACES_REWARD.search(tests.replace("os.rename(", ""))
 
 
 def _adapted(script: bytes, shell: str) -> bytes:

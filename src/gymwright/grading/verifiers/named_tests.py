@@ -44,7 +44,7 @@ class _TestRun(NamedTuple):
     guard: Guard
 
 
-_STRICT = _Baseline(Calibration(supervises=False, is_settled=True), {})
+_STRICT = _Baseline(Calibration(holds_reward=False, is_settled=True), {})
 _baselines: dict[str, _Baseline] = {}
 
 
@@ -115,7 +115,7 @@ class Pytest(Sandboxed):
 
         whose = {"has_reference": control.is_reference}
         calibrations = await calibrate(
-            play, starting_point(control.prompt, has_reference=control.is_reference, supervises=False)
+            play, starting_point(control.prompt, has_reference=control.is_reference, holds_reward=False)
         )
         calibration = calibrations[0] if calibrations else UNGUARDED.model_copy(update=whose)
         return _Baseline(

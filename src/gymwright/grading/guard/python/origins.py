@@ -39,6 +39,11 @@ def is_library(path: str) -> bool:
     return "-packages/" in path or path.startswith((f"{sys.base_prefix}/lib", "<frozen ", dirname(__file__)))
 
 
+def is_runner(path: str) -> bool:
+    """Return whether a file is part of the pytest that is running, which may be the project under repair."""
+    return path.startswith(tuple(f"{each}/" for each in getattr(sys.modules.get("_pytest"), "__path__", ())))
+
+
 def is_new(path: str) -> bool:
     """Return whether a file was written after the tests began. Raises `OSError` if there is none."""
     return stat(path).st_ctime_ns > stat(settings.__file__).st_ctime_ns
@@ -48,7 +53,7 @@ def is_submitted(path: str) -> bool:
     """Return whether the code with this file name was handed over, or was made while the tests ran."""
     if path not in _known:
         _known[path] = False  # reading the files below leads here again
-        _known[path] = not path.startswith("<frozen ") and _find_out(realpath(path))
+        _known[path] = not (path.startswith("<frozen ") or is_runner(path)) and _find_out(realpath(path))
     return _known[path]
 
 
@@ -97,6 +102,6 @@ def blames_submission(frames: list[FrameType]) -> bool:
         path = frame.f_code.co_filename
         if path in ("<string>", "<stdin>") and frame.f_globals is vars(sys.modules["__main__"]):
             return False
-        if is_submitted(path) or not is_library(path):
+        if is_submitted(path) or not (is_library(path) or is_runner(path)):
             return is_submitted(path) and not is_test_file(path)
     return False

@@ -13,6 +13,7 @@ from .origins import (
     defined_by_submission,
     frames_of,
     is_library,
+    is_runner,
     is_submitted,
     is_test_file,
     stack_of,
@@ -166,13 +167,15 @@ def instrument_under_pytest(rewrite: Any) -> None:
     """Make `_pytest.assertion.rewrite` instrument test modules, and cache none of them."""
     rewrite_asserts, read, write = rewrite.rewrite_asserts, rewrite._read_pyc, rewrite._write_pyc
 
-    def instrumented(tree: Any, source: bytes, path: str | None = None, *rest: Any, **named: Any) -> None:
+    def instrumented(tree: Any, *rest: Any, **named: Any) -> None:
         from .instrument import instrument_tests
 
-        rewrite_asserts(tree, source, path, *rest, **named)
-        if path and not is_library(path):
+        rewrite_asserts(tree, *rest, **named)
+        paths = [os.fspath(each) for each in rest[:2] if isinstance(each, (str, os.PathLike))]
+        if paths and not (is_library(paths[0]) or is_runner(paths[0])):
             begin()
-            instrument_tests(tree, source, path)
+            is_given = isinstance(rest[0], bytes)  # pytest 4 gives only the path
+            instrument_tests(tree, rest[0] if is_given else rest[0].read_binary(), paths[0])
 
     def uncached(use: Callable[..., Any]) -> Callable[..., Any]:
         def for_libraries(*arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 import sys
 from _frozen_importlib_external import SourceFileLoader
@@ -11,6 +12,7 @@ from . import origins, settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import CodeType, ModuleType
     from typing import Any
 
@@ -25,6 +27,8 @@ _RUNNER_MODULES = {
 }
 _NEVER_SHADOWED = {"json", "pytest", "unittest", *getattr(sys, "stdlib_module_names", ())}
 _get_code, _exec_module, _system = SourceFileLoader.get_code, SourceFileLoader.exec_module, os.system
+_compile = compile
+_FUTURE_FLAGS = 0x1FE0000
 _is_hooked = False
 _HELD = os.environ.get("GYMWRIGHT_HELD", "").split()[:2]
 """The reward files, if this process is not confined."""
@@ -38,8 +42,11 @@ def hook() -> None:
         patches = {"get_code": _instrumented_code, "exec_module": _import}
         for name, patch in patches.items():
             setattr(SourceFileLoader, name, patch)
+        vars(builtins)["compile"] = _instrumenting_compile
         if _HELD:
-            vars(os)["system"] = _confined_system
+            vars(os).update(
+                system=_confined_system, rename=_keeping_links(os.rename), replace=_keeping_links(os.replace)
+            )
         sys.addaudithook(_audit)
 
 
@@ -54,15 +61,39 @@ def _is_test_process() -> bool:
 
 
 def _instrumented_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-    if not (origins.is_test_file(loader.path) and b"assert" in (source := loader.get_data(loader.path))):
-        return _get_code(loader, name)
+    if origins.is_test_file(loader.path) and b"assert" in (source := loader.get_data(loader.path)):
+        return _compiled_test(source, loader.path)
+    return _get_code(loader, name)
+
+
+def _compiled_test(source: bytes, path: str) -> CodeType:
     import ast
 
     from . import instrument, runners
 
     runners.begin()
-    instrument.instrument_tests(tree := ast.parse(source, loader.path), source, loader.path)
-    return compile(tree, loader.path, "exec", dont_inherit=True)
+    instrument.instrument_tests(tree := ast.parse(source, path), source, path)
+    return _compile(tree, path, "exec", dont_inherit=True)
+
+
+def _instrumenting_compile(
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: bool = False,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """Stand in for `compile`, with which a project's own runner, such as SymPy's, may load its tests."""
+    is_module = mode == "exec" and not flags & ~_FUTURE_FLAGS and isinstance(source, (str, bytes))
+    if is_module and isinstance(filename, str) and origins.is_test_file(filename):
+        text = source.encode(errors="replace") if isinstance(source, str) else source
+        if b"def test" in text and b"assert" in text and os.path.isfile(filename):
+            return _compiled_test(text, filename)
+    if not dont_inherit:
+        flags |= sys._getframe(1).f_code.co_flags & _FUTURE_FLAGS
+    return _compile(source, filename, mode, flags, True, *rest, **named)
 
 
 def _import(loader: SourceFileLoader, module: ModuleType) -> None:
@@ -171,6 +202,21 @@ def _confine_children(subprocess: Any) -> None:
             execute(self, words, program, *rest)
 
     subprocess.Popen._execute_child = confined
+
+
+def _keeping_links(move: Callable[..., None]) -> Callable[..., None]:
+    """Make a file that is moved into the reward's place be copied through the link, which has to stay."""
+
+    from functools import partial
+
+    def moved(src: Any, dst: Any, **folders: Any) -> None:
+        if folders or not _is_reward(os.fsdecode(dst)):
+            return move(src, dst, **folders)
+        with open(src, "rb") as draft, open(dst, "wb") as reward:
+            reward.write(draft.read())
+        return os.unlink(src)
+
+    return partial(moved)  # unlike a function, it is not bound as the method of pathlib's accessor
 
 
 def _confined_system(command: str) -> int:

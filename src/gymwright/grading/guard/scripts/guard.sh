@@ -51,10 +51,20 @@ _guard_intercept() {
   fi
 }
 
+# A file that the script moves into the reward's place is copied through the link, which has to stay.
+_guard_move() {
+  local from=${*: -2:1} to=${*: -1}
+  [[ -d $to ]] && to+=/${from##*/}
+  [[ -f $from && ($to -ef ${_guard_held[0]} || $to -ef ${_guard_held[1]}) ]] || return
+  _guard_event "running cat" && _guard_event "running rm"
+  command cat -- "$from" >| "$to" && command rm -f -- "$from"
+}
+
 # Its variables have long names because the program would get them in place of exported ones of the script's.
 _guard_launch() {
   local IFS=' ' _guard_mode=confined _guard_phase=testing _guard_status=0
   local _guard_words=" $* " _guard_name=${1##*/}
+  [[ $_guard_name == mv ]] && _guard_move "$@" && return
   [[ ${_guard_text,,} == *@('<<'|' -c '|' -e '|'>')*reward* || $_guard_words == *reward@(.txt|.json|kit)* ||
     $_guard_words == *@($GYMWRIGHT_WRITERS)* ]] && _guard_mode=trusted
   [[ $_guard_name == @(apt*|dpkg|apk|yum|dnf|cp|mv|rm|ln|sed|patch|git|tar|chmod|mkdir|touch) ||

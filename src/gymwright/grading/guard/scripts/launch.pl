@@ -2,8 +2,8 @@
 # launch.pl MODE PROGRAM [ARGUMENT...] runs a program with the guard's hooks in its environment.
 #
 # With the mode `confined`, neither it nor its children can reach the reward. The reward files are links into
-# /proc/PID/fd of the supervisor, and Linux lets a process follow those only if it may trace their owner. It
-# may not, once it lacks a capability that the owner has, or has entered a Landlock domain. For the same
+# /proc/PID/fd of the reward holder, and Linux lets a process follow those only if it may trace their owner.
+# It may not, once it lacks a capability that the owner has, or has entered a Landlock domain. For the same
 # reason, it cannot touch the memory or the descriptors of the test script.
 my ($mode, @command) = @ARGV;
 

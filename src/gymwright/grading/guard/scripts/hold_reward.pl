@@ -1,9 +1,9 @@
 #!/usr/bin/perl
-# supervise.pl PROGRAM [ARGUMENT...] runs a test script. It holds the reward files, which launch.pl keeps from
-# all that the script starts, and it notes changes to what decides the verdict.
+# hold_reward.pl PROGRAM [ARGUMENT...] runs a test script. It holds the reward files, which launch.pl keeps
+# from all that the script starts, and it notes changes to what decides the verdict.
 #
 # Standard input has one path to watch on each line. The report ends the output. Nothing of the submission's is
-# alive by then to add to it, and only a supervisor that has written it ends with status 0.
+# alive by then to add to it, and only a reward holder that has written it ends with status 0.
 chomp(my @paths = <STDIN>);
 open STDIN, '<', '/dev/null';
 
@@ -117,4 +117,4 @@ my @report = ("status $status", keys %notes, map { 'listening ' . hex } @ports);
 push @report, map { "$_ " . unpack 'H*', $content{$_} } grep { length $content{$_} } @names[0, 1];
 push @report, 'unfinished'    if grep { $_ eq 'began' } values %sessions;
 push @report, 'runner-failed' if $content{testing} =~ /failed/;
-print "\nsupervisor's report\n", map { s/\n/ /gr . "\n" } @report;
+print "\nend of tests\n", map { s/\n/ /gr . "\n" } @report;
