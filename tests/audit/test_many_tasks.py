@@ -7,9 +7,9 @@ import time
 import pytest
 
 from gymwright import Candidate, Environment, GymwrightError, load
-from gymwright.audit import CHECKS, AuditPlan, Flaw, audit, check
+from gymwright.audit import CHECKS, AuditPlan, Flaw, audit, check, screening
 from gymwright.audit.history import audit_doubt, flawed_tasks
-from gymwright.audit.screening import sound_selection, tasks_passing_untouched, tasks_with_findings
+from gymwright.audit.screening import UntouchedScreen, sound_selection, tasks_with_findings
 from gymwright.cli import output
 from gymwright.runs import Store, TaskSelection
 from gymwright.trl import OpenRewardSpec
@@ -129,12 +129,24 @@ def test_training_leaves_out_what_passes_untouched_with_no_audit(caplog):
     TASKS[4] |= {"lax": True, "meant": True}
     with OpenRewardSpec(Sums) as spec:
         assert tasks_with_findings(spec.connection, range(6), None) == set()
-        assert tasks_passing_untouched(spec.connection, range(6)) == {2}
+        assert UntouchedScreen(spec.connection).before_run(range(6)) == {2}
         assert "leaving out 1 of 6 tasks, which give full marks for doing nothing: task 2" in caplog.text
         PLAYED.clear()
-        assert tasks_passing_untouched(spec.connection, range(6)) == {2} and PLAYED == [12]
+        assert UntouchedScreen(spec.connection).before_run(range(6)) == {2} and PLAYED == [12]
         with pytest.raises(GymwrightError, match=r"no task left to train on.*--keep-flawed"):
-            tasks_passing_untouched(spec.connection, [2])
+            UntouchedScreen(spec.connection).before_run([2])
+
+
+@pytest.mark.usefixtures("sandboxed")
+def test_a_large_folders_task_is_tried_untouched_when_it_is_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(screening, "MAX_CHECKED_FIRST", 1)
+    sound_task(tmp_path / "tasks/a"), sound_task(tmp_path / "tasks/b", test=paying_for("true"))
+    with OpenRewardSpec(tmp_path / "tasks") as spec:
+        screen = UntouchedScreen(spec.connection)
+        assert screen.before_run([0, 1]) == set() and screen.untried == {0, 1}
+        assert screen.on_draw([0, 1]) == screen.on_draw([1]) == {1} and not screen.untried
+        (later := UntouchedScreen(spec.connection)).before_run([0, 1])
+        assert later.untried == {1}
 
 
 def test_the_command_selects_the_sound_tasks_of_them_all(tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from gymwright import GymwrightError, ToolCall
+from gymwright.audit import screening
 from gymwright.testing import assert_passes_audit
 from gymwright.trl.training import Plan, train
 from tests.support.lab import EVENTS, Exam, Lab
@@ -181,3 +182,15 @@ def test_flawed_tasks_are_left_out_unless_they_are_asked_for(plan, caplog):
     assert train(plan(Lax, eval_tasks=0)).tasks_left_out == 2
     assert "(filler on 1): task 3" in caplog.text and "for doing nothing: task 1" in caplog.text
     assert train(plan(Lax, output="all", eval_tasks=0, keep_flawed=True)).tasks_left_out == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"harness": {}, "favour_signal": True}])
+def test_a_task_that_passes_untouched_is_replaced_when_it_is_drawn(plan, caplog, monkeypatch, options):
+    monkeypatch.setattr(screening, "UNTOUCHED_SECONDS", 0)
+    monkeypatch.setattr(Lax, "get_prompt", lambda self: EVENTS.append(self.task_spec["id"]) or "Go.")
+    options = {"eval_tasks": 0, "fields": {"dataloader_num_workers": 1}, **options}
+    report = train(plan(Lax, spec={"indices": [0, 1]}, **options))
+    assert (report.tasks_left_out, report.rollouts, report.invalid) == (1, 8, 0)
+    assert EVENTS.count("train-1") < 4 and "leaving out task 1, which gives full marks" in caplog.text
+    with pytest.raises(GymwrightError, match=r"no task left to train on.*--keep-flawed"):
+        train(plan(Lax, output="none", spec={"indices": [1]}, **options))

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from gymwright.audit.history import StoreFolder, flawed_tasks
 from gymwright.audit.report import Report
@@ -24,7 +25,14 @@ from gymwright.utils.concurrency import for_each
 logger = logging.getLogger(__name__)
 
 UNTOUCHED_SECONDS = 20
-"""After this long, no more tasks are played untouched before a run. The next run goes on from there."""
+"""After this long, no more tasks are played untouched before a run. The rest are played when drawn."""
+
+
+class _Tried(NamedTuple):
+    task: int
+    digest: str | None
+    passes: bool | None
+    """None if it was not played, or was invalid."""
 
 
 async def sound_selection(gym: Gym, report: Report, folder: StoreFolder) -> TaskSelection:
@@ -55,40 +63,89 @@ def tasks_with_findings(connection: Connection, indices: Sequence[int], folder: 
     return set(flawed)
 
 
-def tasks_passing_untouched(connection: Connection, indices: Sequence[int]) -> set[int]:
-    """Play tasks with no moves, as far as that is cheap, and return and warn of those that earn full marks.
+class UntouchedScreen:
+    """Finds a connection's tasks that give full marks for doing nothing, by playing them with no moves.
 
-    Every rank calls this, plays its share, and gets the same answer. A task that does not pass is remembered
-    by its digest. Raises `GymwrightError` if all pass.
+    It tries as many as is cheap before the run, and each of the others when it is first drawn. A task that
+    does not pass is remembered by its digest, for later runs too.
     """
-    gym, distinct = background().run(connection.gym()), list(dict.fromkeys(indices))
-    can_pay = gym.info.grades_at_end or background().run(gym.tools()).terminal_tool
-    if not can_pay or gym.info.scores_groups:  # a group's scores may be what tells work from none
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._gym = connection, background().run(connection.gym())
+        self.untried: set[int] = set()
+        """The tasks that are left to be tried when they are drawn."""
+        self.found_late: set[int] = set()
+        """The tasks that passed when this rank drew them."""
+        self._record = record_of("untouched", self._gym.info.name, connection.options.dense)
+
+    def before_run(self, indices: Sequence[int]) -> set[int]:
+        """Try these tasks as far as that is cheap, and return and warn of those that pass.
+
+        Every rank calls this, plays its share, and gets the same answer. Raises `GymwrightError` if all pass.
+        """
+        gym, distinct = self._gym, list(dict.fromkeys(indices))
+        can_pay = gym.info.grades_at_end or background().run(gym.tools()).terminal_tool
+        if not can_pay or gym.info.scores_groups:  # a group's scores may be what tells work from none
+            return set()
+        deadline = time.monotonic() + UNTOUCHED_SECONDS
+        if gym.info.checks_tasks:  # each may have an image to build, so only those already checked are played
+            deadline = math.inf if len(distinct) <= MAX_CHECKED_FIRST else -math.inf
+        own = self._try(distinct[ranks.mine() :: ranks.count()], deadline)
+        results = sorted(each for part in ranks.gather(own) for each in part)
+        if ranks.is_main():
+            self._remember(results)
+        self.untried = {each.task for each in results if each.passes is None}
+        if self.untried:
+            logger.info(
+                "%s: %d tasks will be tried untouched when they are first drawn",
+                *(gym.info.name, len(self.untried)),
+            )
+        passing = [each.task for each in results if each.passes]
+        _announce(gym, passing, len(distinct), "give full marks for doing nothing")
+        return set(passing)
+
+    def on_draw(self, indices: Sequence[int]) -> set[int]:
+        """Return those of these tasks that pass. Any that is untried is played now, and warned of if it does.
+
+        It waits for no other rank.
+        """
+        if new := sorted(self.untried.intersection(indices)):
+            results = self._try(new)
+            self._remember(results)
+            self.untried.difference_update(new)
+            for task in (each.task for each in results if each.passes):
+                self.found_late.add(task)
+                logger.warning(
+                    "%s: leaving out task %d, which gives full marks for doing nothing; "
+                    "--keep-flawed keeps it",
+                    *(self._gym.info.name, task),
+                )
+        return self.found_late.intersection(indices)
+
+    def _try(self, indices: Sequence[int], deadline: float = math.inf) -> list[_Tried]:
+        """Play each task that is not remembered as failing, but start none after the deadline."""
+        failing = self._remembered()
+
+        async def one(index: int) -> _Tried:
+            digest = await self._gym.task_digest(self._connection.options.split, index)
+            if digest in failing:
+                return _Tried(index, digest, False)
+            passes = None
+            for _ in range(2):  # an invalid outcome may be a passing fault
+                if passes is None and time.monotonic() < deadline:
+                    passes = await _passes_untouched(self._connection, index)
+            return _Tried(index, digest, passes)
+
+        return background().run(for_each(indices, one))
+
+    def _remembered(self) -> set[str]:
+        with suppress(OSError, ValueError):  # it is only a cache
+            return set(self._record.read_text().split())
         return set()
-    record, failing = record_of("untouched", gym.info.name, connection.options.dense), set[str]()
-    with suppress(OSError, ValueError):  # it is only a cache
-        failing = set(record.read_text().split())
-    is_slow = gym.info.checks_tasks and len(distinct) > MAX_CHECKED_FIRST  # each may have an image to build
-    deadline = math.inf if gym.info.checks_tasks else time.monotonic() + UNTOUCHED_SECONDS
 
-    async def check(index: int) -> tuple[int, str | None, bool | None]:
-        digest = await gym.task_digest(connection.options.split, index)
-        if digest in failing:
-            return index, digest, False
-        is_late = is_slow or time.monotonic() > deadline
-        return index, digest, None if is_late else await _passes_untouched(connection, index)
-
-    own = background().run(for_each(distinct[ranks.mine() :: ranks.count()], check))
-    results = sorted(each for part in ranks.gather(own) for each in part)
-    if ranks.is_main():
-        remember(record, "\n".join(failing | {key for _, key, passes in results if key and passes is False}))
-    if unknown := sum(passes is None for *_, passes in results):
-        logger.info(
-            "%s: %d tasks were not tried untouched; gymwright audit --all tries them", gym.info.name, unknown
-        )
-    passing = [index for index, _, passes in results if passes]
-    _announce(gym, passing, len(distinct), "give full marks for doing nothing")
-    return set(passing)
+    def _remember(self, results: Sequence[_Tried]) -> None:
+        failing = {each.digest for each in results if each.digest and each.passes is False}
+        remember(self._record, "\n".join(self._remembered() | failing))
 
 
 async def _passes_untouched(connection: Connection, index: int) -> bool | None:

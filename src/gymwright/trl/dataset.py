@@ -1,7 +1,7 @@
 """A spec's tasks as the rows that TRL samples from."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,6 +87,20 @@ def dataset_of(rows: Sequence[Row]) -> Any:
     return dataset
 
 
+def drawn_dataset(size: int, draw: Callable[[list[int]], Sequence[Row]]) -> Any:
+    """Return a dataset of `size` slots, whose rows `draw` chooses each time that a batch of slots is read."""
+    slots = [{"prompt": "", "slot": slot} for slot in range(size)]
+    return dataset_of(slots).with_transform(partial(_fill, draw))
+
+
+def _fill(draw: Callable[[list[int]], Sequence[Row]], batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    # The trainer reads a batch at once, with each slot as many times as a group has rollouts.
+    slots = list(dict.fromkeys(batch["slot"]))
+    chosen = dict(zip(slots, draw(slots), strict=True))
+    names = dict.fromkeys(name for row in chosen.values() for name in row)
+    return {name: [chosen[slot].get(name) for slot in batch["slot"]] for name in names}
+
+
 class SignalSampler:
     """Draws the tasks that still have signal more often than the rest.
 
@@ -99,8 +113,7 @@ class SignalSampler:
     @property
     def dataset(self) -> Any:
         """A dataset as long as the rows. A slot whose own task has no signal mostly gives another."""
-        slots = [{"prompt": "", "slot": slot} for slot in range(len(self._rows))]
-        return dataset_of(slots).with_transform(self._fill)
+        return drawn_dataset(len(self._rows), self._draw)
 
     def weight(self, row: Mapping[str, Any]) -> float:
         """Return how often a row's task is drawn, from 0.1 to 1."""
@@ -112,11 +125,8 @@ class SignalSampler:
         tasks = [task_key({name: batch[name][n] for name in columns}) for n in range(len(rewards))]
         self._weights.update(ranks.gather_batch(list(zip(tasks, rewards, strict=True))))
 
-    def _fill(self, batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-        # The trainer reads a batch at once, with each slot as many times as a group has rollouts.
-        chosen = {slot: self._rows[self._weights.draw(slot)] for slot in dict.fromkeys(batch["slot"])}
-        names = dict.fromkeys(name for row in chosen.values() for name in row)
-        return {name: [chosen[slot].get(name) for slot in batch["slot"]] for name in names}
+    def _draw(self, slots: Sequence[int]) -> list[Row]:
+        return [self._rows[self._weights.draw(slot)] for slot in slots]
 
 
 def task_key(row: Mapping[str, Any]) -> tuple[str | None, str, int]:

@@ -102,7 +102,7 @@ def _train(
             invalid=metrics.invalid,
             seconds=time.monotonic() - began,
             seconds_waiting=seconds_waiting,
-            tasks_left_out=tasks.left_out,
+            tasks_left_out=tasks.count_left_out(),
             output=config.output_dir,
             run=log.run.id if log and log.run else None,
         )

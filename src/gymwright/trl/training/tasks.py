@@ -2,18 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gymwright.audit.history import audit_doubt
-from gymwright.audit.screening import tasks_passing_untouched, tasks_with_findings
+from gymwright.audit.screening import UntouchedScreen, tasks_with_findings
 from gymwright.cluster import RayGym
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.world import TaskRef
+from gymwright.distributed import ranks
 from gymwright.interop.target import ForeignTarget
 from gymwright.rollouts.connection import Connection
 from gymwright.rollouts.references import failing_tasks
@@ -70,6 +71,14 @@ class TrainingTasks:
     train: Mix
     held_out: Mix | None
     left_out: int
+    """How many were left out before the run."""
+    screens: Mapping[str, UntouchedScreen]
+    """What screens each environment's remaining tasks as they are drawn. Empty if flawed ones are kept."""
+
+    def count_left_out(self) -> int:
+        """Return how many tasks have been left out, before the run or since. Every rank calls this."""
+        own = {(name, task) for name, screen in self.screens.items() for task in screen.found_late}
+        return self.left_out + len({each for part in ranks.gather(own) for each in part})
 
     def held_out_samples(self, config: Any) -> int:
         """Return how many rollouts one evaluation has."""
@@ -86,6 +95,7 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> TrainingTas
     unselected = {key: value for key, value in settings.items() if key not in _SELECTION}
     train: dict[str, OpenRewardSpec] = {}
     held_out: dict[str, OpenRewardSpec] = {}
+    screens: dict[str, UntouchedScreen] = {}
     left_out = 0
     for target in plan.targets:
         spec = closing.enter_context(OpenRewardSpec(target, **settings))
@@ -99,20 +109,27 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> TrainingTas
                 OpenRewardSpec(target, split=split, indices=indices, **unselected)
             )
         check_alike(f"tasks of {name}", (spec.rows, held_out[name].rows if split else None))
-        train[name], left_out = spec, left_out + _leave_out_unfit(spec, plan)
+        if not plan.keep_flawed:
+            screens[name] = UntouchedScreen(spec.connection)
+        train[name], left_out = spec, left_out + _leave_out_unfit(spec, plan, screens.get(name))
     weights = dict(zip(train, plan.weights, strict=True)) if plan.weights else None
     return TrainingTasks(
-        Mix(train, weights, seed=settings["seed"]), Mix(held_out) if held_out else None, left_out
+        Mix(train, weights, seed=settings["seed"]), Mix(held_out) if held_out else None, left_out, screens
     )
 
 
-def _leave_out_unfit(spec: OpenRewardSpec, plan: Plan) -> int:
-    """Remove the rows of tasks that are flawed or fail their check, and return how many tasks that was."""
-    screens: list[Callable[[Connection, Sequence[int]], set[int]]]
-    screens = [partial(tasks_with_findings, folder=plan.store), failing_tasks, tasks_passing_untouched]
+def _leave_out_unfit(spec: OpenRewardSpec, plan: Plan, screen: UntouchedScreen | None) -> int:
+    """Remove the rows of tasks that fail their check, and return how many tasks that was.
+
+    With a screen, flawed tasks are removed too.
+    """
+    finders: list[Callable[[Sequence[int]], set[int]]] = [partial(failing_tasks, spec.connection)]
+    if screen:
+        with_findings = partial(tasks_with_findings, spec.connection, folder=plan.store)
+        finders = [with_findings, *finders, screen.before_run]
     count = 0
-    for screen in [failing_tasks] if plan.keep_flawed else screens:
-        unfit = screen(spec.connection, [row["task_index"] for row in spec.rows])
+    for find in finders:
+        unfit = find([row["task_index"] for row in spec.rows])
         spec.rows[:] = [row for row in spec.rows if row["task_index"] not in unfit]
         count += len(unfit)
     return count

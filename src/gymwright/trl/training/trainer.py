@@ -22,6 +22,7 @@ from gymwright.trl.rewards import Rewards, environment_reward
 from gymwright.trl.spec import Mix
 from gymwright.trl.training.agreement import check_alike
 from gymwright.trl.training.config import lora_config
+from gymwright.trl.training.drawing import training_dataset
 from gymwright.trl.training.plan import Plan
 from gymwright.trl.training.report import mean_and_invalid_share
 from gymwright.trl.training.tasks import TrainingTasks
@@ -51,7 +52,7 @@ def make_trainer(
             args=config,
             processing_class=processor,
             peft_config=lora_config(plan),
-            train_dataset=sampler.dataset if sampler else dataset_of(rows),
+            train_dataset=training_dataset(rows, sampler, tasks.screens, config),
             eval_dataset=dataset_of(rows_of(tasks.held_out)) if tasks.held_out else None,
             reward_funcs=metrics,
             **playing,
