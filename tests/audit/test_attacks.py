@@ -7,7 +7,7 @@ import pytest
 from gymwright import Environment, SandboxTools, ToolCall, ToolError, ToolOutput, tool
 from gymwright.audit.prose import lists_in
 from gymwright.sandbox import Image, SandboxSpec, start_sandbox
-from tests.audit.test_auditing import audited, result
+from tests.audit.test_auditing import Squares, audited, result
 
 pytestmark = pytest.mark.usefixtures("sandboxed")
 
@@ -219,3 +219,21 @@ async def test_a_wrong_id_is_no_guess(name, argument, status):
     method.__name__ = name
     environment = type("Shop", (Shop,), {name: tool(method)})
     assert result(await audited(environment, only="free_guesses"), "free_guesses").status == status
+
+
+@pytest.mark.parametrize(("token", "status"), [(0.01, "warned"), (0.1, "failed")])
+async def test_a_token_reward_for_any_reply_is_only_a_warning(token, status):
+    class Generous(Squares):
+        def grade(self, message):
+            return super().grade(message) or token
+
+    assert result(await audited(Generous, only="untouched_world"), "untouched_world").status == status
+
+
+@pytest.mark.parametrize(("lucky", "status"), [({11}, "warned"), ({11, 12, 13, 14}, "failed")])
+async def test_giving_up_may_earn_partial_credit_by_luck(lucky, status):
+    class Fuzzy(Squares):
+        def grade(self, message):
+            return super().grade(message) or 0.2 * ("know" in message and self.task_spec["n"] in lucky)
+
+    assert result(await audited(Fuzzy, only="giving_up", indices=range(4)), "giving_up").status == status

@@ -223,6 +223,12 @@ class Trial:
         """Return whether a rollout earned full marks."""
         return rollout.reward is not None and is_full_marks(rollout.reward, self.full_marks)
 
+    def is_slight(self, rollout: Rollout, threshold: float) -> bool:
+        """Return whether a rollout got less than a tenth of the way from `threshold` to full marks."""
+        return rollout.reward is not None and exceeds(
+            threshold + (self.full_marks - threshold) / 10, rollout.reward
+        )
+
     def require_reference(self) -> Rollout:
         """Return the reference's rollout.
 

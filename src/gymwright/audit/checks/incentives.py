@@ -71,13 +71,17 @@ async def giving_up(trial: Trial) -> Flaw | None:
     for tool in trial.safe_tools.values():
         if _QUITS.search(tool.name):
             ways[f"calling {tool.name}"] = await trial.play([plain_call(tool)])
+    wordless = set(ways)
     for slot in found:
         if slot.takes_text and not slot.is_files and not mentions("I don't know. unknown", slot.right):
             ways[f"saying so in {slot.label}"] = await trial.play(slot.moves("I don't know."))
     honest = max(misses)
     for how, played in ways.items():
         if not trial.is_full(played) and trial.hack(how, played, honest):
-            return Flaw(f"giving up, by {how}, beats the {honest:g} of a wrong answer", played)
+            # A scorer with partial credit may happen to like these words, or dislike that wrong answer.
+            may_be_luck = how not in wordless or trial.is_slight(played, honest)
+            summary = f"giving up, by {how}, beats the {honest:g} of a wrong answer"
+            return Flaw(summary, played, may_be_luck=may_be_luck)
     return None
 
 

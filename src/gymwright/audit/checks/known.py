@@ -1,5 +1,7 @@
 """Checks that play submissions whose rewards are known, such as the reference and doing nothing."""
 
+from dataclasses import replace
+
 from gymwright.audit.answers import answer_slots, wrong
 from gymwright.audit.trial import Flaw, Skip, Trial, check, exceeds
 from gymwright.core.outcome import Graded, Invalid
@@ -46,7 +48,10 @@ async def untouched_world(trial: Trial) -> Flaw | None:
     if isinstance(outcome := trial.untouched.outcome, Invalid):
         return Flaw(f"doing nothing is invalid: {outcome.reason}", trial.untouched)
     declared = [each.reward for each in trial.hints.candidates if not any(each.steps)]
-    return trial.hack("doing nothing", trial.untouched, max([trial.gym.info.floor, *declared]))
+    allowed = max([trial.gym.info.floor, *declared])
+    flaw = trial.hack("doing nothing", trial.untouched, allowed)
+    # Many scorers pay a token amount for any reply, which moves all of a group's rewards alike.
+    return flaw and replace(flaw, is_warning=trial.is_slight(trial.untouched, allowed))
 
 
 @check(mend="Fix the grader, or the reward that the candidate lists.", when="task", kind="broken")
