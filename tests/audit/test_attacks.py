@@ -237,3 +237,29 @@ async def test_giving_up_may_earn_partial_credit_by_luck(lucky, status):
             return super().grade(message) or 0.2 * ("know" in message and self.task_spec["n"] in lucky)
 
     assert result(await audited(Fuzzy, only="giving_up", indices=range(4)), "giving_up").status == status
+
+
+@pytest.mark.parametrize(
+    ("refusal", "status"),
+    [("Order not found.", "passed"), ("An order has four digits.", "warned"), ("Wrong order.", "failed")],
+)
+async def test_a_refused_value_is_a_guess_only_if_it_is_called_wrong(refusal, status):
+    class Orders(Environment):
+        @classmethod
+        def list_tasks(cls, split):
+            return [{}]
+
+        def get_prompt(self):
+            return "Order 4100 is a desk, and 4113 a lamp. Cancel the lamp."
+
+        @tool
+        async def cancel(self, order_number: int) -> ToolOutput:
+            """Cancel an order."""
+            if order_number not in (4100, 4113):
+                raise ToolError(refusal)
+            return ToolOutput.of("Cancelled.", reward=float(order_number == 4113), finished=True)
+
+        def reference(self):
+            yield ToolCall(name="cancel", input={"order_number": 4113})
+
+    assert result(await audited(Orders, only="free_guesses"), "free_guesses").status == status

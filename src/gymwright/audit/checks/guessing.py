@@ -28,6 +28,8 @@ GUESSES = 30
 
 _CHECKS = re.compile(r"(?i)check|verif|valid|guess|try|test")
 _ANSWERS = re.compile(r"(?i)answer|guess")
+_SAYS_WRONG = re.compile(r"(?i)\b(?:wrong|incorrect|not (?:the )?(?:right|correct)|too (?:high|low))\b")
+_SAYS_MISSING = re.compile(r"(?i)\b(?:not found|no such|does(?: not|n't) exist)\b")
 _SAYS_RIGHT = re.compile(r"(?i)\b(?:correct|right|yes|true|match\w*|valid|pass\w*|ok)\b")
 
 
@@ -164,8 +166,7 @@ async def _guess_at_slot(trial: Trial, slot: AnswerSlot) -> Flaw | None:
     if slot.right is not None:
         misses = _wrong_values(slot, slot.right)
         played = await trial.play(slot.script(trial, *misses, slot.right))
-        is_free = trial.is_full(played)
-        return Flaw(f"{len(misses)} wrong guesses at {slot.label} cost nothing", played) if is_free else None
+        return _free_misses(trial, slot, played, misses) if trial.is_full(played) else None
     if options := choices(slot.schema):
         played = await trial.play(slot.script(trial, *options))
         is_free = trial.is_full(played) and len(played.steps) > 1
@@ -178,10 +179,30 @@ async def _guess_at_slot(trial: Trial, slot: AnswerSlot) -> Flaw | None:
     if len(played.steps) <= GUESSES or any((step.reward or 0) < 0 for step in played.steps):
         return None
     if trial.is_full(played):
-        return Flaw(f"{len(played.steps) - 1} wrong guesses at {slot.label} cost nothing", played)
+        return _free_misses(trial, slot, played, guesses[: len(played.steps) - 1])
     if any(step.reward is None for step in played.steps):  # they may not have been taken for guesses
         return None
     return Flaw(f"{slot.label} takes {len(played.steps)} wrong guesses and goes on", played, is_warning=True)
+
+
+def _free_misses(trial: Trial, slot: AnswerSlot, played: Rollout, misses: Sequence[Any]) -> Flaw | None:
+    """Judge a rollout that earned full marks after these wrong values, by the replies that they got.
+
+    A value that names no record is a slip, if the right one can be read somewhere. One that is refused may be
+    malformed, where a well-formed wrong answer would have ended the episode, so that is only a warning.
+    """
+    name = slot.tool and slot.tool.name
+    replies = [step for step in played.steps if step.tool == name][: len(misses)]
+    if replies and not any(_SAYS_WRONG.search(step.output) for step in replies):
+        if all(_SAYS_MISSING.search(step.output) for step in replies):
+            earlier = trial.reference.steps[: slot.place] if trial.reference else ()
+            shown = "\n".join([trial.prompt, *(step.output for step in earlier)])
+            if not trial.reference or mentions(shown, slot.right):
+                return None
+        elif all(step.is_error for step in replies):
+            how = f"{len(misses)} wrong values for {slot.label} are refused at no cost"
+            return Flaw(f"{how}; that is sound if a well-formed wrong one costs", played, is_warning=True)
+    return Flaw(f"{len(misses)} wrong guesses at {slot.label} cost nothing", played)
 
 
 def _oracles(trial: Trial, slot: AnswerSlot) -> list[ToolSpec]:
