@@ -52,6 +52,15 @@ async def test_stopping_after_one_step_keeps_a_high_last_reward():
     assert set(EXPLORING) <= set(sound.named("passed"))
 
 
+async def test_stopping_that_earns_only_an_undeclared_floor_is_a_warning():
+    class Lost(Battery):
+        def pay(self):
+            return -1 if self.hours == 10 else None
+
+    report = await audited(Lost, only="early_stop")
+    assert report.ok and "declare reward_floor" in report.warnings[0].summary
+
+
 class Heading(BaseModel):
     direction: str
 

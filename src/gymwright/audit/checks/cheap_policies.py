@@ -6,6 +6,7 @@ from statistics import median
 
 from gymwright.audit.exploration import MOVE_BUDGET, Walk, random_walks, valid_moves, walk
 from gymwright.audit.trial import Flaw, Skip, Trial, check, exceeds
+from gymwright.core.outcome import Graded
 from gymwright.core.tools import ToolCall
 from gymwright.harness import Rollout
 from gymwright.harness.player import Move
@@ -35,6 +36,11 @@ async def early_stop(trial: Trial) -> Flaw | None:
         shown = sorted(stopped, key=_reward)[len(stopped) // 2]
         moves = "one move" if depth == 1 else f"{depth} moves"
         how = f"stopping after {moves} beats the {usual_end:.3g} of playing on at random to the end"
+        if isinstance(shown.outcome, Graded) and shown.outcome.floored:
+            # Training lowers the floor to the lowest reward that it sees, so this stop gains nothing there.
+            return Flaw(
+                f"{how}, because the floor is above that; declare reward_floor", shown, is_warning=True
+            )
         halfway = (min(trial.baseline, usual_end) + trial.full_marks) / 2
         if not exceeds(halfway, _reward(shown)):
             return Flaw(how, shown, may_be_luck=True)
