@@ -150,6 +150,7 @@ def test_values_come_from_docstrings_and_observations():
     assert drawn('One of "go on" (the default), "wait".', "string") == {"go on", "wait"}
     assert drawn("Act.", "string", prompt="Say, for example, [A C].") >= {"[A C]"}
     assert drawn("From 0 to 6.", "integer", output='{"legal_actions": [\n 2,\n 5\n], "turn": 3}') == {2, 5}
+    assert drawn("Act.", "integer", prompt="Pick from 20 to 22.", output="{4113: 'lamp'}") >= {0, 21, 4113}
 
 
 def test_no_address_or_path_that_it_reads_is_passed_on():

@@ -23,6 +23,7 @@ _BRACKETED = re.compile(r"\[[^][\n\"']{1,40}\]|<(\w+)>[^<\n]{1,40}</\1>")
 _OFFERED = re.compile(
     r"(?i)(?<![a-z])(?:legal|valid|available|allowed|admissible|possible)[ _]?\w*[\"']?(?: are|:| =) *(.+)"
 )
+_NUMBER = re.compile(r"(?<![\w.-])\d{1,6}(?![\w-]|\.\d)")
 _WORD = re.compile(r"[\w-]{1,30}")
 _REACHES_OUT = re.compile(r"(?i)url|uri\b|link|href|endpoint|host|address|domain|e-?mail|phone")
 _ADDRESS = re.compile(r"://|@|\w\.[A-Za-z]{2}|\d+\.\d+\.\d+")
@@ -104,7 +105,11 @@ class CallMaker:
                 return random.choice(values)
         if len(accepted) > 1 and random.random() < 0.5:
             return random.choice(list(accepted.values()))
-        values = usable([*values_in(self._seen), *self._in_prompt]) if kind == "string" else []
+        values = []
+        if kind == "string":
+            values = usable([*values_in(self._seen), *self._in_prompt])
+        elif random.random() < 0.5:  # a number that it has read may be an id, or may be only a score
+            values = usable([*_NUMBER.findall(self._seen[:MAX_TEXT])[:MAX_VALUES], *self._in_prompt])
         return random.choice(values or usable(map(str, range(10))) or [plain(schema)])
 
 
