@@ -78,6 +78,16 @@ async def test_a_finding_stands_until_its_own_task_changes():
     assert await flawed() == {}
 
 
+async def test_looking_at_one_task_again_does_not_clear_a_flaw_that_it_still_shows():
+    @check(mend="")
+    async def mine(trial):
+        return Flaw("it is so", may_be_luck=True)
+
+    await audited(Sums, mine, only="mine")
+    assert (await audited(Sums, mine, only="mine", indices=[1])).warnings
+    assert list(await flawed()) == list(range(6))
+
+
 async def test_an_interrupted_audit_goes_on_where_it_stopped():
     def interrupt(done, total):
         if done > 6:

@@ -27,6 +27,7 @@ def standing_findings(reports: Iterable[Report]) -> list[tuple[Report, Finding]]
         tasks = set(report.tasks) - set(report.incomplete)
         digests = {digest for index, digest in report.task_digests.items() if index in tasks}
         results = {result.name: result for result in report.checks if result.status != "error"}
+        warned = {(warning.check, warning.task_digest) for warning in report.warnings}
         kept = []
         for earlier, finding in standing:
             is_same_split = (earlier.environment, earlier.split) == (report.environment, report.split)
@@ -35,7 +36,10 @@ def standing_findings(reports: Iterable[Report]) -> list[tuple[Report, Finding]]
             elif (result.status, result.note) == ("skipped", LEFT_OUT):
                 is_cleared = is_same_split
             elif finding.task_digest:
-                is_cleared = finding.task_digest in digests
+                # On fewer tasks, a flaw that shows again may be put down to luck, and become a warning.
+                is_smaller = len(report.tasks) < len(earlier.tasks)
+                shows_again = is_smaller and (finding.check, finding.task_digest) in warned
+                is_cleared = finding.task_digest in digests and not shows_again
             else:
                 was_run = finding.task in tasks or result.is_of_all_tasks
                 is_cleared = is_same_split and earlier.digest == report.digest and was_run
