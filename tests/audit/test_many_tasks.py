@@ -174,6 +174,11 @@ def test_the_command_selects_the_sound_tasks_of_them_all(tmp_path):
     assert (again.returncode, json.loads(again.stdout)["unchanged"]) == (1, 12)
 
 
+def test_a_selection_that_cannot_be_written_is_refused_before_the_audit(tmp_path):
+    refused = run("audit", "example:echo", "--select", tmp_path / "missing/sound.json")
+    assert "a folder that exists" in refused.stderr and not refused.stdout
+
+
 def test_progress_is_printed_to_a_file_even_while_nothing_ends(monkeypatch, capsys):
     monkeypatch.setattr(output, "LINE_SECONDS", 0.01)
     said, deadline = "", time.monotonic() + 30

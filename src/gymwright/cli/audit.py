@@ -88,6 +88,8 @@ def audit(
 
     if every_task and (num_tasks or task):
         raise GymwrightError("--all audits every task, so drop --num-tasks and --task")
+    if select and (select.is_dir() or not select.parent.is_dir()):  # before the audit, which may take hours
+        raise GymwrightError(f"cannot write {select}; --select takes a file in a folder that exists")
     options = loading.options() | served.options()
     plan = auditing.AuditPlan(
         split=split,
