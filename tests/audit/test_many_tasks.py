@@ -179,6 +179,15 @@ def test_a_selection_that_cannot_be_written_is_refused_before_the_audit(tmp_path
     assert "a folder that exists" in refused.stderr and not refused.stdout
 
 
+def test_an_interrupted_command_says_how_to_go_on(tmp_path):
+    (tmp_path / "stop.py").write_text(
+        "import signal\nfrom gymwright.audit import check\n\n"
+        "@check(mend='', when='once')\nasync def stop(trial):\n    signal.raise_signal(signal.SIGINT)\n"
+    )
+    stopped = run("audit", "example:echo", "--checks", tmp_path / "stop.py", "--only", "stop", "--fresh")
+    assert stopped.returncode == 130 and "run this again without --fresh" in stopped.stderr
+
+
 def test_progress_is_printed_to_a_file_even_while_nothing_ends(monkeypatch, capsys):
     monkeypatch.setattr(output, "LINE_SECONDS", 0.01)
     said, deadline = "", time.monotonic() + 30

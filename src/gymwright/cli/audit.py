@@ -130,7 +130,14 @@ def audit(
 
     output = keep_output_for_the_report()
     with Store(store, create=replay is None) as kept:
-        raise Exit(asyncio.run(run(kept)))
+        try:
+            status = asyncio.run(run(kept))
+        except KeyboardInterrupt:
+            if replay is None and not (task or plan.policy):
+                again = "run this again" + " without --fresh" * fresh
+                print(f"The tasks that were finished are kept; {again} to go on.", file=sys.stderr)
+            raise
+    raise Exit(status)
 
 
 def _with_advice(report: "Report") -> str:
