@@ -126,8 +126,12 @@ def load_unlocked(
     if python and not (foreign and foreign.runs_here):
         logger.warning("%s needs no other Python, so python is not used for it", target)
     is_hub = isinstance(target, str) and target.startswith("hf:")
-    if not (is_hub or (path and is_data_file(path))):
-        _warn_of_unused(for_data, target, "a data file")
+    if isinstance(target, str | os.PathLike) and (
+        is_hub or (path and is_data_file(path) and not path.is_dir())
+    ):
+        text, settings = _split(os.fspath(target))
+        return _named([_data_set(path or text, settings, for_data, task_options)], env_name, text)
+    _warn_of_unused(for_data, target, "a data file")
     if path and path.is_dir():
         from gymwright.tasks.gym import FolderGym
 
@@ -141,8 +145,10 @@ def load_unlocked(
     text, settings = _split(os.fspath(target))
     if text.startswith("example:"):
         return _in_module(_example(text.removeprefix("example:")), env_name, text, settings)
-    if text.startswith(("hf:", "reasoning-gym:")) or (path and is_data_file(path)):
-        return _named([_questions(path or text, settings, for_data)], env_name, text)
+    if text.startswith("reasoning-gym:"):
+        from gymwright.tasks.data.gym import GeneratedGym
+
+        return _named([GeneratedGym(text.partition(":")[2], settings)], env_name, text)
     if path and (file := _PYTHON_FILE.fullmatch(text)):
         return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
     if settings and os.path.isdir(text):  # noqa: PTH112
@@ -150,18 +156,28 @@ def load_unlocked(
     return [_remote(text, env_name, api_key, author_key)]
 
 
-def _questions(source: Path | str, settings: dict[str, str], options: dict[str, Any]) -> Gym:
-    """Return the Gym of a data file, of `hf:NAME` or of `reasoning-gym:NAME`."""
-    from gymwright.tasks.data.gym import DataGym, GeneratedGym
+def _data_set(
+    place: Path | str, settings: dict[str, str], options: dict[str, Any], tasks: TaskOptions
+) -> Gym:
+    """Return the Gym of a data file or of `hf:NAME`. Its columns tell repositories from questions."""
+    from gymwright.tasks.data.gym import DataGym
     from gymwright.tasks.data.hub_reader import HubData
+    from gymwright.tasks.repair.formats import are_instances
+    from gymwright.tasks.repair.rows import columns_of
 
-    if isinstance(source, Path):
+    source: Path | HubData = Path(place)
+    if isinstance(place, str):
+        parts = [settings.pop(key, None) for key in ("config", "split", "revision")]
+        source = HubData(place.removeprefix("hf:"), *parts)
+    if (options | settings).get("question") or not are_instances(columns_of(source)):
+        _warn_of_unused(vars(tasks), place, "a task folder")
         return DataGym(source, DataOptions.of(options | settings))
-    kind, _, name = source.partition(":")
-    if kind == "reasoning-gym":
-        return GeneratedGym(name, settings)
-    hub = HubData(name, *(settings.pop(key, None) for key in ("config", "split", "revision")))
-    return DataGym(hub, DataOptions.of(options | settings))
+
+    from gymwright.tasks.repair.gym import RowGym
+    from gymwright.tasks.repair.instances import RowOptions
+
+    _warn_of_unused(options, place, "a set of questions")
+    return RowGym(source, tasks, RowOptions.of(settings))
 
 
 def local_path(target: Target) -> Path | None:

@@ -46,10 +46,15 @@ class Image:
     """Names and values for the Dockerfile's ARG lines."""
     target: str | None = None
     """The stage to build. The last by default."""
+    python: str | None = None
+    """For `host`: a version such as `3.9`, in place of this Python."""
+    layers: Sequence[str] = ()
+    """Files of snapshots to apply in order, after `files`. Each one's name must identify its content."""
 
     def __post_init__(self) -> None:
         packages = [self.packages] if isinstance(self.packages, str) else self.packages
         object.__setattr__(self, "packages", tuple(packages))
+        object.__setattr__(self, "layers", tuple(self.layers))
         object.__setattr__(self, "build_args", tuple(dict(self.build_args).items()))
         for part in ("build", "files"):
             if (folder := getattr(self, part)) is not None:
@@ -64,11 +69,18 @@ class Image:
             check_user(self.user)
         if self.packages and not self.is_host:
             raise DeclarationError("packages are for the host image; install them in your own image")
+        if self.python and (self.packages or not self.is_host or not re.fullmatch(r"3\.\d\d?", self.python)):
+            raise DeclarationError("python is a version such as 3.12, for the host image with no packages")
 
     @property
     def is_host(self) -> bool:
         """Whether this is the `host` image."""
         return self.name == HOST and self.build is None
+
+    @property
+    def stand_in(self) -> str:
+        """The image that an engine uses for `host`. A project's own Python comes with git and a compiler."""
+        return f"python:{self.python}" if self.python else HOST_STAND_IN
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import GradingPlan, PreparedTask, Side, Visibility
 from gymwright.tasks.protection import Protection, is_core
 from gymwright.tasks.services import is_idle
-from gymwright.tasks.task import Task
+from gymwright.tasks.task import ExpectedResults, Task
 from gymwright.tasks.text import mentions
 from gymwright.tasks.toolchain import BASHRC
 from gymwright.tasks.trace import Trace
@@ -41,6 +41,7 @@ PLAYS_THAT_STOP = 3
 
 # Learning more of these cannot put more of the reference's work in conflict with the toolchain.
 _NOT_COMPARED = {"written", "programs"}
+_ROW_REMEDY = "Play it on its publisher's image, or leave that row out."
 
 
 class TaskCheck:
@@ -253,6 +254,9 @@ class TaskCheck:
             offline = await self._play(solving=True, recording=False)
             if why := self._shortfall(offline):
                 raise self._failure(f"with the stored downloads alone, {why}", offline)
+        # In another world than its publisher's, a row's bug may not show.
+        if _is_row(self._task) and not self._shortfall(await self._play(solving=False, recording=False)):
+            raise CheckFailed(self._task.name, "its tests pass without the fix", _ROW_REMEDY)
 
     async def _calibrate_guard(self, keeps_result: Callable[[CheckEpisode], bool]) -> bool:
         """Give the plan as much of the guard as keeps the control's result. Returns whether there is any."""
@@ -427,6 +431,8 @@ class TaskCheck:
             and not task.rubric
         ):
             yield "Say which numbers of reward.json count, with [gymwright] reward_key or reward_weights."
+        if _is_row(task):
+            yield _ROW_REMEDY
         if task.has_reference:
             yield "Fix its reference or its tests."
         yield "Fix its tests or its image; or add a reference, if the agent is to supply what is missing."
@@ -439,6 +445,10 @@ def _wants_host_network(task: Task, options: TaskOptions) -> bool:
         return Network.parse(options.network) == is_open
     agents, graders = [step.network for step in task.steps], [step.grading.network for step in task.steps]
     return is_open in graders and is_open not in agents
+
+
+def _is_row(task: Task) -> bool:
+    return isinstance(task.steps[0].grading.report, ExpectedResults)
 
 
 def _reward(played: CheckEpisode) -> float:

@@ -4,6 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterator
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -223,12 +224,22 @@ class CandidateTable(Table):
     message: str | None = None
 
 
+class ProjectTable(Table):
+    """The `[gymwright.project]` table, which has the fields of `PythonProject`."""
+
+    python: str
+    as_of: date
+    version: str = "0.1.dev0"
+    requirements: list[str] = Field(default_factory=list)
+
+
 class OwnTable(Table):
     """The `[gymwright]` table, in which an unknown key is an error."""
 
     split: Annotated[str, Field(min_length=1)] | None = None
     image: str | None = None
     packages: list[str] = Field(default_factory=list)
+    project: ProjectTable | None = None
     hand_over: Literal["all", "workdir", "tree", "stacked"] | None = None
     guard: bool = True
     restart: str | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from gymwright.core.errors import DeclarationError
+from gymwright.core.gym import AuditHints
 from gymwright.grading.guard.blinding import MAX_MODULE_BYTES
 from gymwright.sandbox import Snapshot
 from gymwright.sandbox.packing import Ignore, Packer, fingerprint, is_tool_cache, walk
@@ -91,6 +92,11 @@ def pins_of(task: Task) -> Pins:
 def pins_of_tests(task: Task) -> dict[str, str]:
     """Return the digest of each file of the tests, as it is on disk now."""
     return _digests(task, task.sources.tests)
+
+
+def hints_of(task: Task) -> AuditHints:
+    """Return what an audit may know of a task."""
+    return AuditHints(task.candidates, text_of_tests(task), text_in(task.sources.reference), is_local=True)
 
 
 def text_of_tests(task: Task, suffix: str = "") -> str:

@@ -20,10 +20,11 @@ from gymwright.tasks.contents import HOOK, pack_mounts
 from gymwright.tasks.guarding import GuardedTests, HiddenTests, tampered
 from gymwright.tasks.prepared import PreparedTask, Visibility, seeded
 from gymwright.tasks.protection import Protection, variables_of
+from gymwright.tasks.repair.verdicts import score_log
 from gymwright.tasks.rewards import REWARD_FILES, Score, parse_summary, read_score, rewards_in
 from gymwright.tasks.running import Connections, Running, following, kill_owners, listeners
 from gymwright.tasks.services import NotReady, Services, require, wait_until_healthy
-from gymwright.tasks.task import TaskStep
+from gymwright.tasks.task import ExpectedResults, TaskStep
 from gymwright.tasks.toolchain import BASHRC, typed_in
 from gymwright.tasks.trace import JUNIT_FILE, TRACE_FILE, Trace
 
@@ -228,7 +229,7 @@ class Grader:
             files = await sandbox.snapshot(_RESULTS)
             rewards = guard.rewards if guard.calibration.holds_reward else rewards_in(files)
             trace = Trace.read(result, files, has_reward=bool(rewards))
-            score = tests.judge(self._read(trace, rewards))
+            score = tests.judge(await self._read(trace, rewards))
             is_short = not (isinstance(score, Score) and (self.is_full(score) or score.tampering))
             if is_short:
                 trace = replace(trace, out_of_memory=await sandbox.ran_out_of_memory())
@@ -265,7 +266,7 @@ class Grader:
             files = {f"/{entry.name}" for entry in archive if entry.isreg()}
         return sorted(files.intersection(self._running.logs) - self._left_out)
 
-    def _read(self, trace: Trace, rewards: Mapping[str, bytes]) -> Score | NoVerdict:
+    async def _read(self, trace: Trace, rewards: Mapping[str, bytes]) -> Score | NoVerdict:
         """Return the score that the tests reported, or a `NoVerdict` if they were cut short or gave none."""
         task, grading, result = self.prepared.task, self.step.grading, trace.result
         text, half = result.text, EVIDENCE_BYTES // 2
@@ -276,7 +277,10 @@ class Grader:
                 raise NoVerdict(f"the tests took longer than {grading.seconds:g} s", timed_out=True)
             if result.exit_code == KILLED:  # any reward that it wrote was a default
                 raise NoVerdict("the tests were killed")
-            if grading.report == "pytest summary":
+            if isinstance(grading.report, ExpectedResults):
+                score = await score_log(grading.report, text, result.exit_code)
+                output += score.output
+            elif grading.report == "pytest summary":
                 score = parse_summary(text, task.scoring.weights)
             elif trace.stopped_early and (usual := self.prepared.plan.stops_after) is not None:
                 return self._stopped(trace, usual, output)

@@ -15,7 +15,7 @@ from gymwright.sandbox.spec import within
 from gymwright.tasks.contents import pack_tests, sources_in
 from gymwright.tasks.prepared import PreparedTask
 from gymwright.tasks.rewards import Score
-from gymwright.tasks.task import Task, TaskStep
+from gymwright.tasks.task import ExpectedResults, Task, TaskStep
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,9 @@ class HiddenTests:
     def guarded(self) -> "GuardedTests":
         """Return the tests with a fresh guard, for one run."""
         files = {} if self.calibration is UNGUARDED else sources_in(self.packed)
-        weights = " ".join(self.task.scoring.weights or ())
-        return GuardedTests(self, Guard(self.calibration, files, weights, self.failing))
+        report = self.step.grading.report
+        named = report.statuses if isinstance(report, ExpectedResults) else self.task.scoring.weights or ()
+        return GuardedTests(self, Guard(self.calibration, files, " ".join(named), self.failing))
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,12 @@ from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
 from gymwright.grading.check import Checks
 from gymwright.grading.rubric import warn_of_needs
 from gymwright.grading.world import RubricWorld
-from gymwright.sandbox import Image, Network, get_backend
+from gymwright.sandbox import Image, get_backend
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.protocol import PreparedImage
-from gymwright.sandbox.spec import is_variable
 from gymwright.tasks import harbor, terminal_bench
 from gymwright.tasks.check import TaskCheck
-from gymwright.tasks.contents import Pins, pins_of, text_in, text_of_tests
+from gymwright.tasks.contents import Pins, hints_of, pins_of
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.prepared import PreparedTask, prepare_images
 from gymwright.tasks.task import Task, UnsupportedTask
@@ -106,10 +105,7 @@ class FolderGym(Gym):
         return ListToolsOutput(tools=tools, message_block_types=SUPPORTED_MESSAGE_BLOCK_TYPES)
 
     async def audit_hints(self, split: str, index: int) -> AuditHints:
-        task = await self._find(TaskRef(split, index))
-        tests = await asyncio.to_thread(text_of_tests, task)
-        reference = await asyncio.to_thread(text_in, task.sources.reference)
-        return AuditHints(task.candidates, tests, reference, is_local=True)
+        return await asyncio.to_thread(hints_of, await self._find(TaskRef(split, index)))
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         found = await self._find(task)
@@ -189,7 +185,7 @@ def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
 
     Raises one error that lists all that cannot be played, unless the options say to leave those out.
     """
-    _check(options)
+    options.check()
     tasks, problems = [], []
     kind: type[DeclarationError] = UnsupportedTask
     for folder in _task_folders(root, _MAX_DEPTH):
@@ -215,19 +211,6 @@ def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
         logger.warning("left out %d of %d: %s", len(problems), len(problems) + len(tasks), _listed(problems))
     _warn(tasks)
     return _with_own_names(tasks)
-
-
-def _check(options: TaskOptions) -> None:
-    """Validate the options before any task is read, so that no task is blamed for a bad one."""
-    if options.image:
-        Image(options.image)
-    if options.network:
-        hosts = Network.parse(options.network).hosts
-        if len(hosts) == 1 and hosts[0].isalpha() and hosts[0] != "localhost":
-            logger.warning("--network %s allows only a host of that name; did you mean none or open?", *hosts)
-    for name in options.allow_env:
-        if not is_variable(name):
-            raise DeclarationError("--allow-env takes one variable's name, with no value; repeat it for more")
 
 
 def _task_folders(folder: Path, depth: int) -> Iterator[Path]:

@@ -42,6 +42,7 @@ from gymwright.tasks.task import (
     CollectHook,
     Grading,
     Healthcheck,
+    PythonProject,
     Scoring,
     Service,
     Solution,
@@ -103,6 +104,7 @@ class _Reader:
             steps=steps,
             sources=self._sources(steps),
             own_name=str(config.task.get("name") or "") or None,
+            project=PythonProject(**own.project.model_dump()) if own.project and spec.image.python else None,
             scoring=Scoring(
                 own.reward_floor, own.reward_maximum, own.reward_key, own.reward_weights, strategy
             ),
@@ -292,6 +294,9 @@ class _Reader:
             workdir = None if table.workdir is None else absolute(table.workdir)
         if not name and compose and (composed := compose.main_image()):
             return replace(composed, workdir=workdir, user=user, build_timeout=table.build_timeout_sec)
+        is_host = name == HOST or not (name or dockerfile)
+        if is_host and own.project and not files:
+            raise DeclarationError("task.toml: [gymwright.project] needs the project in environment/")
         with _setting("the agent's image"):
             return Image(
                 name=name or HOST,
@@ -300,7 +305,8 @@ class _Reader:
                 files=files if name == HOST or not (dockerfile or compose) else None,
                 workdir=workdir,
                 user=user,
-                packages=own.packages if name == HOST or not (name or dockerfile) else (),
+                packages=own.packages if is_host else (),
+                python=own.project.python if own.project and is_host else None,
                 build_timeout=table.build_timeout_sec,
             )
 

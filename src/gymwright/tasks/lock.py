@@ -19,6 +19,7 @@ from gymwright.tasks.config import first_fault
 from gymwright.tasks.contents import Pins
 from gymwright.tasks.data.gym import DataGym
 from gymwright.tasks.gym import UNPINNED, FolderGym
+from gymwright.tasks.repair.gym import RowGym
 from gymwright.tasks.text import printable, read_text
 
 FORMAT = 1
@@ -73,7 +74,7 @@ class Lock(BaseModel):
 
 async def pins_of_gym(gym: Gym, file: Path) -> dict[str, Pins]:
     """Return what the lock at `file` records of a connected Gym."""
-    if isinstance(gym, FolderGym | DataGym):
+    if isinstance(gym, FolderGym | DataGym | RowGym):
         found = await gym.pins()
     else:
         assert isinstance(gym, EnvironmentGym)

@@ -17,6 +17,7 @@ from gymwright.sandbox.downloads import Downloads
 from gymwright.sandbox.protocol import PreparedImage
 from gymwright.sandbox.spec import absolute
 from gymwright.tasks.contents import REWARD_FOLDER, pins_of_tests
+from gymwright.tasks.repair.project import built
 from gymwright.tasks.task import WORKDIR, Task, TaskStep
 from gymwright.tasks.toolchain import Toolchain
 
@@ -148,7 +149,10 @@ class PreparedTask:
 
 async def prepare_images(task: Task, backend: Backend) -> dict[Image, PreparedImage]:
     """Build or pull each of the task's images, looking for changes even in those that are cached."""
-    return {image: await backend.prepare(image, again=True) for image in task.images}
+    images = {image: await backend.prepare(image, again=True) for image in task.images}
+    if task.project:
+        images[task.spec.image] = await backend.prepare(await built(backend, task.spec.image, task.project))
+    return images
 
 
 def seeded(spec: SandboxSpec, seed: int | None) -> SandboxSpec:

@@ -1,7 +1,8 @@
 """A task as plain data: all that is needed to play it, whichever format it was read from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
@@ -69,6 +70,18 @@ class CollectHook:
 
 
 @dataclass(frozen=True)
+class ExpectedResults:
+    """What the log of a task's tests must show for full marks."""
+
+    parser: tuple[str, str]
+    """Who publishes the log's parser, and its name: see `gymwright.grading.test_logs`."""
+    statuses: Mapping[str, Collection[str]]
+    """The statuses that each test may have."""
+    is_complete: bool = False
+    """Whether the log may show no other test."""
+
+
+@dataclass(frozen=True)
 class Grading:
     """How one step is graded: the grader's sandbox, its tests, and what it is handed."""
 
@@ -79,7 +92,7 @@ class Grading:
     tests: Sequence[Path]
     """Folders and files, laid over one another at /tests. There are none for an image that has its own."""
     command: str
-    report: Literal["reward file", "pytest summary"] = "reward file"
+    report: Literal["reward file", "pytest summary"] | ExpectedResults = "reward file"
     in_terminal: bool = False
     """The tests expect the variables that ~/.bashrc exports."""
     user: str | None = None
@@ -147,6 +160,19 @@ class Sources:
 
 
 @dataclass(frozen=True)
+class PythonProject:
+    """How to install the project whose files a `host` image has."""
+
+    python: str
+    as_of: date
+    """No package is newer than this."""
+    version: str
+    """The project's own, for an install step that would ask git."""
+    requirements: Sequence[str] = ()
+    """Every other distribution to install, each with its exact version."""
+
+
+@dataclass(frozen=True)
 class Task:
     """A task as it was read. Nothing has been built or run."""
 
@@ -159,6 +185,7 @@ class Task:
     sources: Sources
     own_name: str | None = None
     """What it calls itself, which may not be unique."""
+    project: PythonProject | None = None
     scoring: Scoring = Scoring()
     rubric: Rubric | None = None
     solution_env: Mapping[str, str] = field(default_factory=dict, repr=False)

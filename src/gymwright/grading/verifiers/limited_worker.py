@@ -64,12 +64,20 @@ def _generator(name: str, settings: str) -> Any:
     return create_dataset(name, **json.loads(settings))
 
 
+def test_logs(function: str, *arguments: Any) -> Any:
+    """Call a function of `test_logs`."""
+    from gymwright.grading import test_logs
+
+    return getattr(test_logs, function)(*arguments)
+
+
 # Each with harmless arguments. Running those first keeps imports off a text's time.
 JOBS: dict[str, tuple[Any, list[Any]]] = {
     "search": (search, ["", ""]),
     "misfit": (misfit, [{}, 0]),
     "equivalent": (equivalent, ["x + 1", [r"\frac{2x + 2}{2}"], [], False]),
     "reasoning_gym": (reasoning_gym, ["", "", "", ""]),
+    "test_logs": (test_logs, ["parse", "r2e-gym", "", ""]),
 }
 
 

@@ -76,7 +76,9 @@ def restore(paths: Iterable[str], files: Mapping[str, bytes], kept: Iterable[str
         Path(name).chmod(0o755 if content.startswith(b"#!") else 0o644)
 
 
-def run(targets: Sequence[str], own_modules: Sequence[str] = ()) -> dict[str, str]:
+def run(
+    targets: Sequence[str], own_modules: Sequence[str] = (), plugins: Sequence[object] = ()
+) -> dict[str, str]:
     """Run pytest, and return how each test that it collected ended."""
     import pytest  # before the project is on the path, where it could be replaced
 
@@ -97,7 +99,7 @@ def run(targets: Sequence[str], own_modules: Sequence[str] = ()) -> dict[str, st
     settings = [Path(name) for name in SETTINGS if Path(name).is_file()]
     if any(re.search(rb"import-mode\W+importlib", file.read_bytes()) for file in settings):
         flags.append("--import-mode=importlib")
-    pytest.main([*flags, *targets], plugins=[outcomes, ProjectOnPath()])
+    pytest.main([*flags, *targets], plugins=[outcomes, ProjectOnPath(), *plugins])
     return outcomes.statuses
 
 

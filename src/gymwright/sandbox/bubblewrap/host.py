@@ -1,15 +1,14 @@
-"""The `host` image: this system's programs and this Python, read-only, with no installed package in sight."""
+"""The `host` image: this system's programs and a Python, read-only, with no installed package in sight."""
 
 import os
 import re
-import sys
-import sysconfig
 from importlib import metadata
 from pathlib import Path
 
 from gymwright.sandbox.bubblewrap.connection import Mount
 from gymwright.sandbox.errors import ImageError
 from gymwright.sandbox.images import DEFAULT_PATH, ImageConfig, required_by
+from gymwright.sandbox.interpreters import interpreter
 from gymwright.sandbox.packing import Packer, digest_of, is_tool_cache, walk
 from gymwright.sandbox.spec import Image, is_root, within
 
@@ -35,11 +34,11 @@ class HostImage:
             )
         self._user = (image.user or "root").partition(":")[0]
         self._packages = required_by(image.packages)
-        self._python = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
-        self._prefix = Path(os.path.realpath(sys.base_prefix))
+        self._interpreter = interpreter(image.python)
+        self._python, self._prefix = self._interpreter.program, self._interpreter.prefix
         self._moved = self._prefix != Path("/usr")
         """Whether this Python is not the system's, so that a sandbox sees it under /opt."""
-        self._version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        self._version = f"python{self._interpreter.version}"
 
     @property
     def key(self) -> str:
@@ -62,8 +61,9 @@ class HostImage:
         """The system's folders to mount, and the folders of installed packages to cover with empty ones."""
         folders = [path for path in _TOP_FOLDERS if Path(path).is_dir() and not Path(path).is_symlink()]
         shown = {Path(path): path for path in ("/usr", *folders)}
-        if self._moved:  # its `lib` alone: the prefix may hold other environments
-            shown |= {self._prefix / name: f"{PYTHON}/{name}" for name in {"lib", sys.platlibdir}}
+        if self._moved:  # these alone: the prefix may hold other environments
+            parts = [self._prefix / name for name in sorted({"include", "lib", self._interpreter.platlibdir})]
+            shown |= {part: f"{PYTHON}/{part.name}" for part in parts if part.is_dir()}
         mounts: list[Mount] = [(str(source), target) for source, target in shown.items()]
         hidden = {path for path in _NOT_THE_SYSTEMS if Path(path).is_dir()}
         for prefix, place in {Path("/usr"): "/usr", self._prefix: PYTHON if self._moved else "/usr"}.items():
@@ -95,7 +95,7 @@ class HostImage:
     @property
     def _shared_library(self) -> Path | None:
         """The libpython of a moved Python, which would look in the old place and then take the system's."""
-        library = self._prefix / "lib" / str(sysconfig.get_config_var("INSTSONAME"))
+        library = self._prefix / "lib" / self._interpreter.library
         return library if self._moved and ".so" in library.name and library.exists() else None
 
     def _pack_settings(self, packer: Packer) -> None:

@@ -117,9 +117,9 @@ class ImageCache:
         account = accounts.find(user)
         task_layer = self._task_layer(base, image, workdir, (account.uid, account.gid))
         folders = [str(base), str(task_layer)]
-        copies = cached_json(
-            task_layer.with_suffix(".copies"), lambda: self._supervisor.ask("copies", folders, workdir)
-        )
+        folders += [str(part) for layer in image.layers for part in self._layer(base, Path(layer))]
+        record = self._folder / f"{digest_of(folders)[:32]}.copies"
+        copies = cached_json(record, lambda: self._supervisor.ask("copies", folders, workdir))
         root = RootFilesystem(folders, Copies(*copies), mounts, accounts)
         return replace(config, env={"HOME": "/root", **config.env}).prepared(image, digest, root, shell)
 
@@ -220,6 +220,16 @@ class ImageCache:
                         packer.copy_all(files, workdir)
                 self._extend(folder, base, packer)
         return folder
+
+    def _layer(self, base: Path, snapshot: Path) -> list[Path]:
+        """Return a snapshot as two layers, its removals and then its files, as one path can be in both."""
+        with locked(folder := self._folder / f"layer-{digest_of([base.name, snapshot.name])[:32]}"):
+            removals = folder.with_suffix(".removals")
+            for part, request in {removals: "hide", folder: "extend"}.items():
+                if not part.exists():
+                    with snapshot.open("rb") as file:
+                        self._supervisor.ask(request, str(part), str(base), descriptors=[file.fileno()])
+        return [removals, folder]
 
     def _extend(self, folder: Path, base: Path, packer: Packer) -> None:
         self._supervisor.ask("extend", str(folder), str(base), descriptors=[packer.snapshot.file.fileno()])

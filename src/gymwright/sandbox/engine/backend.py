@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tarfile
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,11 +27,13 @@ from gymwright.sandbox.images import (
 from gymwright.sandbox.packing import Packer, digest_of, folder_digest
 from gymwright.sandbox.protocol import AGENT_ROOT, GUEST_FOLDER, Backend, Diagnostic, PreparedImage, Sandbox
 from gymwright.sandbox.renaming import DATA_FOLDERS, STANDARD_TOPS, SYSTEM_FOLDERS, Copies, choose_copies
-from gymwright.sandbox.spec import HOST_STAND_IN, Image, SandboxSpec, is_root
+from gymwright.sandbox.snapshot import is_removal
+from gymwright.sandbox.spec import Image, SandboxSpec, is_root
 from gymwright.utils.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
+_REMOVALS_PER_LINE = 200  # a line of a Dockerfile may have 64 KiB
 _DOCKER_FEATURES = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
 _WITHOUT_CGROUP = {
     "memory": ("memory cgroup", "only for each process"),
@@ -89,8 +92,8 @@ class Engine(Backend):
     def prepare_image(self, image: Image) -> PreparedImage:
         self.check()
         if image.is_host:
-            logger.warning("%s has no host image; %s stands in for it", self.name, HOST_STAND_IN)
-        source = replace(image, name=HOST_STAND_IN, packages=()) if image.is_host else image
+            logger.warning("%s has no host image; %s stands in for it", self.name, image.stand_in)
+        source = replace(image, name=image.stand_in, packages=(), python=None) if image.is_host else image
         with DigestRecord(source) as record:
             name = f"{TAG_PREFIX}-build:{record.path.name}" if image.build else source.name
             digest = self._tool.digest_of(name) or self._obtain(source, record.path.name)
@@ -119,7 +122,9 @@ class Engine(Backend):
         """Build an image with the task's files in it, so that no start has to copy them. Returns its tag."""
         packages = [f"{package.name}=={package.version}" for package in required_by(image.packages)]
         files = Path(image.files) if image.files else None
-        key = digest_of([digest, workdir, user, packages, files and folder_digest(files)])
+        layers = list(map(Path, image.layers))
+        names = [layer.name for layer in layers]
+        key = digest_of([digest, workdir, user, packages, files and folder_digest(files), *names])
         tag = f"{TAG_PREFIX}-world:{key[:32]}"
         base = f"{TAG_PREFIX}-base:{digest.removeprefix('sha256:')[:32]}"
         with locked(lock):
@@ -136,6 +141,8 @@ class Engine(Backend):
                 if files:
                     _copy_files(files, Path(context, "files"))
                     steps.append(f"COPY --chown={owner} {json.dumps(['files', workdir])}")
+                for number, layer in enumerate(layers):
+                    steps += _layer_steps(layer, Path(context, f"{number}.tar"))
                 Path(context, "Dockerfile").write_text("\n".join(steps))
                 flags = [] if packages else ["--network", "none"]
                 self._tool.build(Path(context), tag, image.build_timeout, flags)
@@ -170,6 +177,17 @@ def _copy_files(source: Path, target: Path) -> None:
     with packer.snapshot.open() as archive:
         archive.extraction_filter = lambda entry, _: entry  # Debian 12's Python has no `filter` argument
         archive.extractall(target)
+
+
+def _layer_steps(snapshot: Path, copy: Path) -> list[str]:
+    """Return the lines of a Dockerfile that apply a snapshot, whose files are written to `copy`."""
+    with tarfile.open(snapshot) as archive, tarfile.open(copy, "w") as out:
+        removed = [f"/{entry.name}" for entry in archive if is_removal(entry)]
+        for entry in archive:
+            if not is_removal(entry):
+                out.addfile(entry, archive.extractfile(entry) if entry.isreg() else None)
+    batches = [removed[at : at + _REMOVALS_PER_LINE] for at in range(0, len(removed), _REMOVALS_PER_LINE)]
+    return [*(f"RUN {json.dumps(['rm', '-rf', '--', *paths])}" for paths in batches), f"ADD {copy.name} /"]
 
 
 def _enforced(info: dict[str, object]) -> set[str]:

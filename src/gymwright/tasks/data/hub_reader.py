@@ -1,7 +1,9 @@
 """A data set on the Hugging Face Hub, or in a folder with the same layout, through `datasets`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra, one_line
 from gymwright.tasks.data.columns import Columns
@@ -21,8 +23,12 @@ class HubData:
     def __str__(self) -> str:
         return f"hf:{self.name}"
 
-    def read(self, columns: Columns) -> Iterator[Record]:
-        """Yield the records of each split. Raises `GymwrightError` if `datasets` cannot load them."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HubData, (self.name, self.config, self.split, self.revision)
+
+    @cached_property
+    def splits(self) -> Mapping[str, Any]:
+        """Each split's `Dataset`. This downloads them, and raises `GymwrightError` if that fails."""
         with needs_extra("hf"):
             import datasets
 
@@ -31,7 +37,14 @@ class HubData:
         except Exception as error:  # its errors have no common base
             remedy = "; add '#config=NAME' to the target" if "Config name is missing" in str(error) else ""
             raise GymwrightError(f"cannot load {self}: {one_line(error)}{remedy}") from error
-        for split, rows in ({"train": loaded} if self.split else loaded).items():
+        return {"train": loaded} if self.split else dict(loaded)
+
+    def read(self, columns: Columns) -> Iterator[Record]:
+        """Yield the records of each split."""
+        with needs_extra("hf"):
+            import datasets
+
+        for split, rows in self.splits.items():
             labels = {
                 name: kind for name, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)
             }

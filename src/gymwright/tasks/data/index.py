@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +31,11 @@ MAX_FORMULAS_CHECKED = 200
 """A formula takes a hundred times as long to check. Later keys are checked when they are first played."""
 
 _READERS = {".csv": csv_reader, ".tsv": csv_reader, ".parquet": parquet_reader}
+
+
+def records_of(file: Path, columns: Columns) -> Generator[Record, None, None]:
+    """Yield the records of a file, in the format that its suffix names."""
+    yield from _READERS.get(file.suffix.lower(), json_reader).read(file, columns)
 
 
 class Tally:
@@ -89,9 +94,7 @@ class Index:
     def _records(self, columns: Columns) -> Iterator[Record]:
         if isinstance(self._source, HubData):
             return self._source.read(columns)
-        reader = _READERS.get(self._source.suffix.lower(), json_reader)
-        records: Iterator[Record] = reader.read(self._source, columns)
-        return records
+        return records_of(self._source, columns)
 
     def _read(self) -> Iterator[tuple[str, Problem]]:
         columns: Columns = Columns(self._options, partial(self._records, Columns(self._options)))

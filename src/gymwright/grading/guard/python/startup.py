@@ -145,8 +145,9 @@ def _look_at_open(path: str, is_write: int) -> None:
         # Tracebacks, warnings and imports read a test's source too.
         libraries = takewhile(lambda frame: origins.is_library(frame.f_code.co_filename), frames)
         readers = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in libraries}
-        is_direct = readers.isdisjoint(
-            ("linecache", "importlib", "_frozen_importlib", "_pytest", __package__)
+        is_quoted = "linecache" in readers and not readers <= {"linecache", "tokenize"}
+        is_direct = not is_quoted and readers.isdisjoint(
+            ("importlib", "_frozen_importlib", "_pytest", __package__)
         )
         if is_direct and origins.blames_submission(frames):
             _report("it read the hidden tests")

@@ -91,8 +91,15 @@ class Layer(ABC):
         names: set[str] = set()
         for lower in self._image:
             if os.path.realpath(original := (lower + path).rstrip("/")) == original:
-                with suppress(OSError):
-                    names.update(os.listdir(original))
+                try:
+                    with os.scandir(original) as listing:
+                        found = {entry.name: _is_hidden(entry) for entry in listing}
+                except NotADirectoryError:
+                    names.clear()
+                except OSError:
+                    continue
+                else:
+                    names = {name for name in {*names, *found} if not found.get(name)}
         return sorted(name for name in names if not mode_of(folder, name))
 
     @abstractmethod
@@ -157,7 +164,10 @@ class CopyLayer(Layer):
 
     def _fill(self) -> None:
         for folder in self._image:
-            output_of(["cp", "-a", "--remove-destination", f"{folder}/.", self.root_path])
+            if hidden := output_of(["find", ".", "-type", "c", "-print0"], folder).split(b"\0")[:-1]:
+                output_of(["rm", "-rf", "--", *map(os.fsdecode, hidden)], self.root_path)
+            else:
+                output_of(["cp", "-a", "--remove-destination", f"{folder}/.", self.root_path])
         self.root = self.written = self._keep_open(self.root_path)
         self._note_copies(self.root_path)
 
@@ -174,6 +184,11 @@ def has_overlay(mount_point: str, image: str) -> bool:
         os.setxattr(OverlayLayer(mount_point, [image], Copies(), 2**20, cleanup).written, "user.probe", b"y")
         return True
     return False
+
+
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    is_special = not (entry.is_symlink() or entry.is_file() or entry.is_dir())  # which needs no `stat`
+    return is_special and _is_whiteout(entry.stat())
 
 
 def _is_whiteout(status: os.stat_result) -> bool:

@@ -11,7 +11,7 @@ from typing import IO
 
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, mode_of, opened, split
 from gymwright.sandbox.renaming import DATA_FOLDERS, STANDARD_TOPS, SYSTEM_FOLDERS, Copies, choose_copies
-from gymwright.sandbox.snapshot import open_checked, reader_of
+from gymwright.sandbox.snapshot import is_removal, open_checked, reader_of
 from gymwright.sandbox.spec import within
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
@@ -52,12 +52,24 @@ class ImageStore:
             opened(base, FOLDER) as root,
         ):
             below, known = Tree(root, self._users), {"": ""}
-            for entry in archive:
+            for entry in (each for each in archive if not is_removal(each)):
                 parent, name = split(entry.name)
                 entry.name = f"{_repeat(below, tree, parent, known)}/{name}"
                 with suppress(OSError), below.folder(entry.name) as (_, real):
                     entry.name = real if entry.isdir() else entry.name
                 tree.add(entry, archive.extractfile(entry) if entry.isreg() else None)
+
+    def hide(self, folder: str, base: str, snapshot: int) -> None:
+        """Make a layer that hides what a snapshot removes, with an overlay's whiteouts."""
+        with open_checked(snapshot) as archive, self._making(folder) as tree, opened(base, FOLDER) as root:
+            below, known = Tree(root, self._users), {"": ""}
+            for parent, name in dict.fromkeys(split(each.name) for each in archive if is_removal(each)):
+                with (
+                    suppress(NotADirectoryError),  # a folder above it is hidden already
+                    tree.folder(_repeat(below, tree, parent, known), create=True) as (here, real),
+                ):
+                    tree.remove(f"{real}/{name}")
+                    os.mknod(name, stat.S_IFCHR, dir_fd=here)
 
     def inspect(self, base: str, paths: list[str]) -> list[str]:
         """Return the start of each of an image's files, or "" for one that is missing."""

@@ -16,7 +16,6 @@ def main() -> None:
     results = runner["run"](plan["run"], plan["own_modules"])
     # Cases are counted for each function, since their names may differ from run to run.
     passed = Counter(name.partition("[")[0] for name, status in results.items() if status == "passed")
-    Path("/tmp/passed.json").write_text(json.dumps(passed))
     if not Counter({**plan["must_turn_green"], **plan["must_stay_green"]}) - passed:
         Path("/tmp/all-passed").touch()
 
