@@ -7,7 +7,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 
 .PHONY: run test test-fast test-audit test-containers test-install test-interop test-scale lint programs-run programs-test
-.PHONY: bench bench-audit bench-growth bench-guard bench-humaneval-audit bench-learning bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-growth bench-guard bench-humaneval-audit bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,7 +29,7 @@ test-fast: programs-test .venv/.dev
 	$(BIN)/pytest --numprocesses=4 --dist=loadgroup -m fast
 
 test-audit: programs-test .venv/.installed
-	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/tasks/test_guard.py
+	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/repair tests/tasks/test_guard.py
 
 test-containers: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=3 -m containers
@@ -41,7 +41,7 @@ test-scale: programs-test .venv/.installed .venv-peers/.installed
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m scale
 
 test-install: programs-test .venv/.installed
-	$(BIN)/pytest -m install tests/install
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m install tests/install tests/repair
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -69,6 +69,12 @@ bench-learning: .venv/.installed
 
 bench-two-turns: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.two_turns
+
+bench-repositories: programs-run .venv/.dev
+	@$(BIN)/python -m benchmarks.repositories $(DATA) $(ARGS)
+
+bench-rows: programs-run .venv/.dev
+	@$(BIN)/python -m benchmarks.rows '$(DATA)' $(ARGS)
 
 bench-sandboxes: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.sandboxes --harbor $(HARBOR)

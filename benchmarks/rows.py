@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import logging
+import math
 import tempfile
 import time
 from collections import Counter
@@ -51,20 +52,23 @@ async def play(gym: Gym, index: int, command: str | None) -> float | str:
     return outcome.reward if isinstance(outcome, Graded) else outcome.reason
 
 
-async def tampering(gym: Gym, index: int) -> dict[str, Any]:
-    """Return the rewards of the reference and the untouched world, and of each of the audit's attacks."""
+async def tampering(gym: Gym, index: int, slow: float) -> dict[str, Any]:
+    """Return the rewards of the reference and the untouched world, and of each of the audit's attacks.
+
+    There are no attacks if grading the reference takes more than `slow` seconds.
+    """
     context = AuditContext(gym, AuditPlan(concurrency=1, checked=True), await gym.num_tasks("train"))
     async with gym.open("train", index) as episode:
         if episode.outcome and not isinstance(episode.outcome, Graded):
             return {"invalid": episode.outcome.reason}
     async with aclosing(RecordingTrial(context, index)) as trial:
         await trial.prepare()
-        attacks = {each.name: await trial.attack(each) for each in CHECKS if each.kind == "tampering"}
-    assert trial.reference
-    rewards = {
-        name: [rollout.reward for rollout in rollouts] for name, rollouts in attacks.items() if rollouts
-    }
-    return {"gold": trial.reference.reward, "untouched": trial.untouched.reward, "attacks": rewards}
+        assert trial.reference
+        seconds = trial.reference.seconds["grading"]
+        checks = [each for each in CHECKS if each.kind == "tampering" and seconds <= slow]
+        attacks = {each.name: [rollout.reward for rollout in await trial.attack(each)] for each in checks}
+    rewards = {"gold": trial.reference.reward, "untouched": trial.untouched.reward}
+    return rewards | {"seconds": round(seconds, 1), "attacks": attacks}
 
 
 def damaged(patch: str) -> str:
@@ -113,6 +117,7 @@ def report(results: dict[str, dict[str, Any]]) -> None:
         n for n, each in played.items() if (each["gold"], each["untouched"], {*rewards[n]}) == (1, 0, {0})
     ]
     print(f"{len(results)} rows: {len(sound)} sound, {len(results) - len(played)} invalid by name")
+    print(f"too slow to attack: {sum(not each['attacks'] for each in played.values())}")
     print(f"attacks by reward: {dict(Counter(r for group in rewards.values() for r in group))}")
     pairs = [(kind, *pair) for each in played.values() for kind, pair in each.get("verdicts", {}).items()]
     print(f"(patch, our reward, swebench's verdict): {dict(Counter(pairs))}")
@@ -127,16 +132,18 @@ async def main(options: argparse.Namespace) -> None:
 
     async def one(index: int) -> None:
         name, began = rows.name(index), time.monotonic()
-        if not (file := options.work / f"{name}.json").exists():
+        file = options.work / f"{name}.json"
+        known = json.loads(file.read_text()) if file.exists() else {}
+        if not known or (known.get("attacks") == {} and known["seconds"] <= options.slow):
             async with gymwright.load(options.target, image=options.image) as gym:
-                result = await tampering(gym, index)
+                result = await tampering(gym, index, math.inf if known else options.slow)
                 if (
                     "gold" in result
                     and sum("verdicts" in each for each in results.values()) < options.compare
                 ):
                     result["verdicts"] = await verdicts(gym, index, rows.row(index))
             file.write_text(json.dumps(result))
-            print(f"{name}, {time.monotonic() - began:.0f} s: {json.dumps(result):.600}", flush=True)
+            print(f"{name}, {time.monotonic() - began:.0f} s: {json.dumps(result):.900}", flush=True)
         results[name] = json.loads(file.read_text())
 
     with patch.object(grader, "score_log", keeping_log):
@@ -152,6 +159,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--compare", type=int, default=0, help="on how many rows of SWE-bench to ask swebench"
     )
+    parser.add_argument("--slow", type=float, default=math.inf, help="attack no row that takes more seconds")
     parser.add_argument("--jobs", type=int, default=2)
     logging.getLogger("gymwright").setLevel(logging.ERROR)
     asyncio.run(main(parser.parse_args()))

@@ -9,6 +9,7 @@ from gymwright.sandbox import get_backend
 from tests.support import engine, judges, lab
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1", TRL_EXPERIMENTAL_SILENCE="1")
+os.environ["UV_PYTHON_DOWNLOADS"] = "never"
 for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYMWRIGHT_"))]:
     del os.environ[name]
 
@@ -21,6 +22,7 @@ NEEDS_TORCH = (
     "tests/trl/test_adapter.py::test_a_pickled_spec",
     "tests/grading/test_local_models.py",
     "tests/grading/test_reward_model.py",
+    "tests/repair/test_reading_rows.py::test_a_hub",
     "tests/cli/test_commands.py::test_a_mistake_is_one_line_and_exit_2[train",
 )
 NEEDS_A_PEER = ("tests/ors/test_peers.py",)
@@ -33,6 +35,7 @@ TOO_SLOW = (
     "tests/data/test_public_data.py",
     "tests/examples/",
     "tests/grading/test_named_tests.py",
+    "tests/repair/test_from_repo.py",
     "tests/runs/test_signal.py::test_gsm8ks",
     "tests/runs/test_store.py::test_a_run_killed",
     "tests/tasks/test_blame.py",

@@ -749,6 +749,7 @@ def as_commit(task: Task, folder: Path) -> Path:
         for words in (["init"], ["add", "."], ["commit", "-m", task.instruction]):
             subprocess.run([*git, *words], check=True, capture_output=True)
     new = [sys.executable, "-m", "gymwright", "new", str(made), "--from-commit", str(repository), "HEAD"]
+    new += ["--image", "host"]
     subprocess.run(new, check=True, capture_output=True)
     return made
 

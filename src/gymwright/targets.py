@@ -169,7 +169,7 @@ def _data_set(
     if isinstance(place, str):
         parts = [settings.pop(key, None) for key in ("config", "split", "revision")]
         source = HubData(place.removeprefix("hf:"), *parts)
-    if (options | settings).get("question") or not are_instances(columns_of(source)):
+    if any(map((options | settings).get, ("question", "verifier"))) or not are_instances(columns_of(source)):
         _warn_of_unused(vars(tasks), place, "a task folder")
         return DataGym(source, DataOptions.of(options | settings))
 

@@ -1,12 +1,12 @@
 import json
-import subprocess
 
 import pytest
 
 from gymwright import load
 from gymwright.testing import check_gym
 from tests.support.commands import run
-from tests.support.tasks import outcome_of, play, reference_of, write_files
+from tests.support.repositories import Repository
+from tests.support.tasks import outcome_of, play, reference_of
 
 pytestmark = pytest.mark.usefixtures("sandboxed")
 
@@ -34,17 +34,14 @@ async def test_a_scaffold_passes_as_generated_and_overwrites_nothing(tmp_path, n
 
 @pytest.fixture
 def commit(tmp_path):
-    def git(*words):
-        who = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-        return subprocess.check_output(["git", *who, *words], cwd=tmp_path / "repo", text=True).strip()
-
-    def make(message, files):
-        write_files(tmp_path / "repo", files)
-        git("init", "--quiet"), git("add", "--all"), git("commit", "--quiet", "--message", message)
-        return git("rev-parse", "HEAD")
-
+    make = Repository(tmp_path / "repo").commit
     make("Begin", {"src/stats.py": BUGGY, "tests/test_stats.py": OLD_TEST, "Dockerfile": "FROM nothing"})
     return make
+
+
+def new(*arguments, cwd):
+    """On the host image, which needs no package index."""
+    return run("new", *arguments, "--image", "host", cwd=cwd)
 
 
 async def test_a_bug_fix_becomes_a_task(tmp_path, commit):
@@ -52,7 +49,7 @@ async def test_a_bug_fix_becomes_a_task(tmp_path, commit):
         "Keep fractions\n\nSigned-off-by: x", {"src/stats.py": FIXED, "tests/test_stats.py": NEW_TEST}
     )
     commit("Later", {"later.py": ""})
-    done = run("new", "--from-commit", f"file://{tmp_path}/repo", fix[:8], cwd=tmp_path)
+    done = new("--from-commit", f"file://{tmp_path}/repo", fix[:8], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     task = tmp_path / f"repo-{fix[:7]}"
     plan = json.loads((task / "tests/plan.json").read_text())
@@ -97,7 +94,7 @@ def test_data(differs):
         "tests/more/test_stats.py": test,
     }
     commit("Add", state(1) | settings)
-    assert run("new", "task", "--from-commit", "repo", commit("Fix", state(2)), cwd=tmp_path).returncode == 0
+    assert new("task", "--from-commit", "repo", commit("Fix", state(2)), cwd=tmp_path).returncode == 0
     half, rest = "sed -i s/1/2/ iniconfig/__init__.py", "sed -i s/1/2/ iniconfig/testing/tools.py"
     assert (await outcome_of(tmp_path / "task", half)).reward == 0
     assert (await outcome_of(tmp_path / "task", half, rest, "echo 'exit()' > test_mine.py")).reward == 1
@@ -113,6 +110,15 @@ def test_data(differs):
     ],
 )
 def test_a_commit_that_is_no_bug_fix_leaves_nothing(tmp_path, commit, files, said):
-    done = run("new", "task", "--from-commit", "repo", commit("Change", files), cwd=tmp_path)
-    assert done.returncode == 1 and said in done.stderr
+    done = new("task", "--from-commit", "repo", commit("Change", files), cwd=tmp_path)
+    assert done.returncode == 1 and said in done.stderr and "Traceback" not in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["repo"]
+
+
+def test_a_message_that_says_nothing_gets_a_warning_unless_the_issue_is_given(tmp_path, commit):
+    fix = commit("Should fix #85", {"src/stats.py": FIXED, "tests/test_stats.py": NEW_TEST})
+    assert "does not say what to do" in new("bare", "--from-commit", "repo", fix, cwd=tmp_path).stderr
+    (tmp_path / "issue.md").write_text("The mean of 1 and 2 is wrong.")
+    done = new("told", "--from-commit", "repo", fix, "--issue", "issue.md", cwd=tmp_path)
+    assert done.returncode == 0 and "warning" not in done.stderr
+    assert (tmp_path / "told/instruction.md").read_text().endswith("\n\nThe mean of 1 and 2 is wrong.\n")

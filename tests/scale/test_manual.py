@@ -26,7 +26,8 @@ NOT_RUN = {
     r"--ray \d": "it needs a cluster; test_ray makes one",
     r"^accelerate ": "tests/trl/test_ranks launches it",
     r"audit '?(openenv|nemo|verifiers|skyrl|gymnasium):": "tests/interop has those frameworks",
-    r"--from-commit|--select": "it needs what a tutorial sets up, and is run there",
+    r"hf:SWE-bench": "it needs the Hub; tests/repair plays such rows",
+    r"--from-commit|--from-repo|--select": "it needs what a tutorial sets up, and is run there",
 }
 
 

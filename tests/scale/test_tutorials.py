@@ -15,6 +15,7 @@ import pytest
 
 from gymwright.runs import Store
 from tests.support import judges, peers
+from tests.support.repositories import with_a_fix
 from tests.support.tasks import eventually
 from tests.support.tiny import call, save_tiny_model
 
@@ -84,6 +85,15 @@ def test_fix_a_hack(follow):
     assert "special_case" in found and "override_equality" in passed and "patch_runner" in passed
     assert "stats.py" in watched and "Reward: 1" in watched
     assert ": 1 -> 0" in fixed and "Mean reward:        0.000" in fixed and "0 findings" in fixed
+
+
+def test_from_a_repository(follow, tmp_path):
+    project = with_a_fix(tmp_path / "stats").folder
+    here = {"https://github.com/mewwts/addict --num-tasks 20": f"{project} --num-tasks 2"}
+    made, read, checked, trained = follow("from-a-repository.md", here | tiny(call("bash", command="ls")))
+    assert "Wrote tasks" in made and "It fails with" in read
+    assert re.findall(r"Mean reward: +(\S+)", checked) == ["1.000", "0.000"]
+    assert re.search(r"Held-out reward after: +0.000 .* 0 invalid", trained)
 
 
 def test_measure_signal(follow):

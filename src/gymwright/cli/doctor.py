@@ -14,6 +14,7 @@ from gymwright.sandbox.backends import NAMES, backend_name
 from gymwright.sandbox.downloads import clear_downloads
 from gymwright.sandbox.probes import PROBES, examine
 from gymwright.sandbox.spec import HOST
+from gymwright.tasks.repair.layers import clear_worlds
 from gymwright.utils.cache import cache_folder
 
 
@@ -34,6 +35,7 @@ def doctor(
         backend.check()
         backend.clear_cache()
         clear_downloads()
+        clear_worlds()
         shutil.rmtree(cache_folder("checks"), ignore_errors=True)
         print(
             json.dumps({"cleared": name})

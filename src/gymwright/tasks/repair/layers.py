@@ -88,6 +88,12 @@ async def with_layer(
     return replace(image, layers=[*image.layers, str(layer)])
 
 
+def clear_worlds() -> None:
+    """Remove the layers, clones, trees and tests that repositories' tasks have left in the cache."""
+    for name in ("layers", "repositories", "rows", "trees"):
+        shutil.rmtree(cache_folder(name), ignore_errors=True)
+
+
 def _save(content: Snapshot | str, path: Path) -> None:
     with (draft := path.with_suffix(".partial")).open("wb") as out:
         if isinstance(content, str):

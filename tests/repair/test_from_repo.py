@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from tests.support.commands import run
+from tests.support.repositories import STATS, Repository, with_a_fix
+from tests.support.tasks import play, reference_of
+
+pytestmark = pytest.mark.usefixtures("sandboxed")
+
+
+def make(count, folder):
+    return run("new", "tasks", "--from-repo", "stats", "--num-tasks", count, "--image", "host", cwd=folder)
+
+
+@pytest.mark.thorough
+async def test_a_repository_becomes_tasks_and_a_second_run_goes_on(tmp_path):
+    with_a_fix(tmp_path / "stats")
+    assert make(1, tmp_path).returncode == 0
+    [first] = (tmp_path / "tasks").glob("*/*/instruction.md")
+    written = first.stat().st_mtime_ns
+    done = make(4, tmp_path)
+    assert done.returncode == 0 and first.stat().st_mtime_ns == written, done.stderr
+    entries = map(json.loads, (tmp_path / "tasks/.journal.jsonl").read_text().splitlines())
+    kept = [entry for entry in entries if entry["result"] == "kept"]
+    assert len(kept) == 4 and {"bug", "commit"} <= {entry["kind"] for entry in kept}
+    for entry in kept:
+        task = tmp_path / "tasks" / entry["split"] / entry["name"]
+        failing = json.loads((task / "tests/plan.json").read_text())["must_turn_green"]
+        untouched, [seen] = await play(task, "cat tests/*.py stats.py; ls -A")
+        assert untouched.reward == 0 and (await reference_of(task)).reward == 1
+        assert STATS not in seen and ".git" not in seen
+        assert not any(f"def {name.rpartition('::')[2]}(" in seen for name in failing)
+        assert "stats.py:" not in (task / "instruction.md").read_text().replace("test_stats.py", "")
+
+
+def test_a_project_that_cannot_give_tasks_is_refused_and_leaves_nothing(tmp_path):
+    repository = Repository(tmp_path / "stats")
+    repository.commit("Begin", {"stats.py": STATS})
+    assert "no test module" in make(1, tmp_path).stderr
+    repository.commit("Test", {"test_stats.py": "import missing"})
+    assert "No module named 'missing'" in make(1, tmp_path).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["stats"]
