@@ -138,7 +138,7 @@ async def main(options: argparse.Namespace) -> None:
             async with gymwright.load(options.target, image=options.image) as gym:
                 result = await tampering(gym, index, math.inf if known else options.slow)
                 if (
-                    "gold" in result
+                    result.get("attacks")
                     and sum("verdicts" in each for each in results.values()) < options.compare
                 ):
                     result["verdicts"] = await verdicts(gym, index, rows.row(index))

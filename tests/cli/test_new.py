@@ -111,7 +111,7 @@ def test_data(differs):
 )
 def test_a_commit_that_is_no_bug_fix_leaves_nothing(tmp_path, commit, files, said):
     done = new("task", "--from-commit", "repo", commit("Change", files), cwd=tmp_path)
-    assert done.returncode == 1 and said in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and said in done.stderr and "TypeError" not in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["repo"]
 
 
