@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from gymwright import GymwrightError, load
+from gymwright.grading.control import NoVerdict
 from gymwright.tasks.repair.formats import read_instance
 from gymwright.tasks.repair.rows import open_rows
 from gymwright.tasks.repair.verdicts import score_log
@@ -134,3 +135,9 @@ async def test_each_publisher_has_its_own_rule(rows, statuses, exit_code, reward
     instances = [await instance_of(rows[name]) for name in ("SWE-bench", "SWE-rebench-V2", "R2E-Gym")]
     scores = [await score_log(each.expected, log_of(**statuses), exit_code) for each in instances]
     assert tuple(score.reward for score in scores) == rewards
+
+
+async def test_a_log_that_crashes_its_parser_is_left_to_the_control(rows):
+    instance = await instance_of(rows["SWE-Gym"] | {"log_parser": "parse_log_seaborn"})
+    with pytest.raises(NoVerdict, match="IndexError"):
+        await score_log(instance.expected, "FAILED\n", 1)

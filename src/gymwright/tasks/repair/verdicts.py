@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from gymwright.core.errors import EnvironmentFailure
 from gymwright.grading.control import NoVerdict
 from gymwright.grading.verifiers.limited import TooSlow, pool
 from gymwright.tasks.rewards import Score
@@ -24,11 +25,11 @@ async def ask_publisher(function: str, *arguments: Any) -> Any:
 async def score_log(expected: ExpectedResults, log: str, exit_code: int) -> Score:
     """Return 1 if the log shows what is expected, and otherwise 0, with the tests that differ as `output`.
 
-    Raises `NoVerdict` if the log cannot be parsed in time.
+    Raises `NoVerdict` if the log cannot be parsed, or not in time.
     """
     try:
         found: dict[str, str] = await ask_publisher("parse", *expected.parser, log)
-    except TooSlow as error:
+    except (TooSlow, EnvironmentFailure) as error:  # submitted code may have printed what breaks a parser
         raise NoVerdict(f"the tests' log cannot be read: {error}") from None
     if not expected.is_complete:
         found = {without_duration(name): status for name, status in found.items()}
