@@ -111,6 +111,14 @@ async def test_swebench_says_how_its_own_projects_are_tested(rows):
     assert (await instance_of(rows["SWE-bench"])).command == f"python -m pytest -rA {MODULE}"
 
 
+async def test_a_project_that_is_tested_as_an_installed_copy_is_installed_again(rows):
+    old, new = [
+        await instance_of(rows["SWE-Gym"] | {"repo": "django/django", "version": each})
+        for each in ("2.2", "4.0")
+    ]
+    assert "python setup.py install\n" in old.command and "install" not in new.command
+
+
 def log_of(**statuses):
     usual = dict.fromkeys(["test_half", "test_quarter", "test_whole", "test_spread"], "PASSED")
     lines = [f"{status} {MODULE}::{name}" for name, status in (usual | statuses).items() if status]

@@ -27,7 +27,7 @@ _PATCHED = re.compile(r"^diff --git a/(.+) b/(.+)$|^(?:--- a|\+\+\+ b)/([^\t\r\n
 _NEEDS_BUILDING = re.compile(r"\.(c|cc|cpp|h|hpp|pxd|pxi|pyx|rs|tp)$|\b(setup\.(py|cfg)|pyproject\.toml)$")
 _HEREDOC = re.compile(r"^git apply.*<< ?'?(\w+)'?\n(?s:.*?)^\1$", re.MULTILINE)
 _SET_UP_BY_US = re.compile(r"#!|set -|git |source /opt/miniconda|conda activate|cd /testbed$|: '|.*EXIT_CODE")
-_INSTALLS = re.compile(r"\bpip install|setup\.py (develop|install|build)")
+_INSTALLS = re.compile(r"\bpip install|setup\.py (develop|build(?!.*setup\.py install))")
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,10 @@ async def _swe_bench(name: str, row: _Row) -> Instance:
 
 
 def _tests_in(script: str, *, rebuilds: bool) -> str:
-    """Return the commands of a SWE-bench script that run the tests, and with `rebuilds` its install step."""
+    """Return the commands of a SWE-bench script that run the tests, and with `rebuilds` its install step.
+
+    `setup.py install` always stays, because the tests then import the copy that it makes.
+    """
     script = _HEREDOC.sub("", script).partition(">>>>> End Test Output")[0]
     lines = [line for line in script.split("\n") if line.strip() and not _SET_UP_BY_US.match(line)]
     return "\n".join([*(line for line in lines[:-1] if rebuilds or not _INSTALLS.search(line)), *lines[-1:]])
