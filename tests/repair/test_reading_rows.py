@@ -119,6 +119,11 @@ async def test_a_project_that_is_tested_as_an_installed_copy_is_installed_again(
     assert "python setup.py install\n" in old.command and "install" not in new.command
 
 
+async def test_r2e_gym_may_have_no_record_of_its_run(rows):
+    nulls = dict.fromkeys(["test_file_names", "test_file_codes", "new_commit_res_stdout"])
+    assert (await instance_of(rows["R2E-Gym"] | {"execution_result_content": nulls})).python is None
+
+
 def log_of(**statuses):
     usual = dict.fromkeys(["test_half", "test_quarter", "test_whole", "test_spread"], "PASSED")
     lines = [f"{status} {MODULE}::{name}" for name, status in (usual | statuses).items() if status]

@@ -236,10 +236,11 @@ def _r2e_gym(name: str, row: _Row) -> Instance:
     statuses = {re.sub(r"\x1b\[\d+m", "", test).partition(" - ")[0]: [status] for test, status in listed}
     if not statuses:
         raise DeclarationError("its expected_output_json is empty")
-    ran = row.json("execution_result_content", dict)
-    tests = dict(zip(ran.get("test_file_names", ()), ran.get("test_file_codes", ()), strict=False))
+    ran = _Row(row.json("execution_result_content", dict))
+    names, codes = (map(str, ran.json(key, list)) for key in ("test_file_names", "test_file_codes"))
+    tests = dict(zip(names, codes, strict=False))
     runner = next((f"{R2E_TESTS}/{file}" for file in tests if file.endswith("_runner.py")), None)
-    python = re.search(r"Python (3\.\d+)", ran.get("new_commit_res_stdout", ""))
+    python = re.search(r"Python (3\.\d+)", ran.text("new_commit_res_stdout", ""))
     statement, project = row.text("problem_statement"), row.text("repo_name")
     known = (each for each in _R2E_GYM if each.lower().endswith(f"/{project}"))
     return Instance(
