@@ -34,6 +34,8 @@ TEST_SECONDS = 1800
 # Where the publishers' images have the project's Python, which only their own harnesses activate.
 _PYTHON_FOLDERS = "/opt/miniconda3/envs/testbed/bin:/opt/conda/envs/testbed/bin:/testbed/.venv/bin"
 _APPLY = "git apply --whitespace=nowarn --ignore-space-change --recount"
+# If the agent has put something in their way, its own tests must not run in their place.
+_PUT_TESTS = "cp -R --remove-destination /tests/files/. . || exit"
 _MOVE_R2E_FILES = f"""[ ! -d /{R2E_TESTS} ] || {{ rm -rf {R2E_TESTS}; cp -R /{R2E_TESTS} .; }}
 [ ! -f /root/{R2E_SCRIPT} ] || cp /root/{R2E_SCRIPT} ."""
 
@@ -166,8 +168,10 @@ async def _tests_in(instance: Instance, backend: Backend, base: Image) -> dict[s
 def _files_of(instance: Instance, tests: dict[str, bytes]) -> dict[str, bytes]:
     """Return the files of a row's grader and reference. An image of R2E-Gym's has its own test command."""
     script = tests.pop(R2E_SCRIPT, b"") if instance.own_tests else b""
+    gone = [path for path in paths_in(instance.test_patch) if path not in tests]
     start = f"#!/bin/bash\ncd {shlex.quote(instance.workdir)} || exit\n"
-    test = f"{start}cp -R --remove-destination /tests/files/. .\n{script.decode() or instance.command}\n"
+    removal = f"rm -f -- {shlex.join(gone)}\n" * bool(gone)
+    test = f"{start}{removal}{_PUT_TESTS}\n{script.decode() or instance.command}\n"
     texts = {
         "tests/test.sh": test,
         "solution/solve.sh": f"{start}{_APPLY}{' -R' * instance.is_inverted} /solution/fix.patch\n",
