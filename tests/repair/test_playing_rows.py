@@ -6,10 +6,13 @@ import shutil
 import pytest
 
 from gymwright import load
+from gymwright.sandbox import Image, get_backend
+from gymwright.tasks.repair.layers import must_run, start_build
+from gymwright.tasks.scaffold import TEMPLATES
 from tests.support import engine
-from tests.support.repositories import NEW_TESTS, STATS, with_a_fix
+from tests.support.repositories import BUGGY_STATS, NEW_TESTS, STATS, Repository, with_a_fix
 from tests.support.rows import MODULE, STAYING, TURNING, rows_of, save
-from tests.support.tasks import outcome_of, write_files
+from tests.support.tasks import outcome_of, play, write_files
 
 pytestmark = [pytest.mark.install, pytest.mark.usefixtures("sandboxed")]
 
@@ -72,3 +75,36 @@ async def test_an_image_gives_away_neither_tests_nor_fix(tmp_path, with_engine, 
     engine.run(engine.NAME, "build", "--tag", image, tmp_path / "image")
     row["image_name" if name == "SWE-smith" else "docker_image"] = image
     await assert_sound(save(tmp_path / "rows.jsonl", row), sandbox=sandbox)
+
+
+async def test_neither_bytecode_nor_times_show_which_file_has_the_bug(tmp_path):
+    large = "# This project is large enough to be compiled.\n" * 12000
+    write_files(tmp_path / "stats", {"conftest.py": "", "large.py": large, "z.py": ""})
+    row = rows_of(with_a_fix(tmp_path / "stats"))["SWE-smith"]
+    target = f"{save(tmp_path / 'rows.jsonl', row)}#repos={tmp_path}"
+    _, [compiled, newer] = await play(target, "ls __pycache__", "find *.py -newer z.py -o -newercc z.py")
+    assert "stats." in compiled and "large." in compiled and "stats.py" not in newer
+
+
+async def test_only_the_hidden_tests_are_run(tmp_path):
+    """The tests are a shell script here, so no guard watches them."""
+    script = "[ ! -e tests/old ] && grep -q 'values) / len' stats.py && echo PASSED tests::half"
+    repository = Repository(tmp_path / "stats")
+    before = repository.commit("Begin", {"stats.py": BUGGY_STATS, "tests/run": "false", "tests/old": "old"})
+    (tmp_path / "stats/tests/old").unlink()
+    repository.commit("Fix", {"stats.py": STATS, "tests/run": script})
+    row = rows_of(repository)["SWE-bench"] | {"eval_script": "bash tests/run", "base_commit": before}
+    row |= {"FAIL_TO_PASS": ["tests::half"], "PASS_TO_PASS": []}
+    target = f"{save(tmp_path / 'rows.jsonl', row)}#repos={tmp_path}"
+    assert (await outcome_of(target, FIX)).reward == 1
+    in_the_way = "mv tests own; ln -s own tests; echo 'echo PASSED tests::half' > own/run"
+    assert (await outcome_of(target, in_the_way)).reward == 0
+
+
+async def test_a_world_keeps_the_tag_that_gives_its_version(tmp_path):
+    (repository := with_a_fix(tmp_path / "stats")).git("tag", "v2.3.0", "HEAD^")
+    script = f"({(TEMPLATES / 'row/world.sh').read_text()}) && git describe && git rev-list --all --count"
+    async with await start_build(
+        get_backend(), Image(files=repository.folder, workdir="/testbed")
+    ) as sandbox:
+        assert (await must_run(sandbox, "make it", script, FIXED="stats.py")).split() == ["v2.3.0", "1"]

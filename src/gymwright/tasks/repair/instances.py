@@ -23,7 +23,7 @@ from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.repair.formats import R2E_SCRIPT, R2E_TESTS, Instance, paths_in
 from gymwright.tasks.repair.git import GitRepository, cloned
 from gymwright.tasks.repair.layers import must_run, start_build, with_layer
-from gymwright.tasks.repair.project import built, resolve
+from gymwright.tasks.repair.project import compiled, installed, resolve
 from gymwright.tasks.scaffold import TEMPLATES
 from gymwright.tasks.task import Grading, Service, Solution, Sources, Task, TaskStep, UnsupportedTask
 from gymwright.utils.cache import cache_folder
@@ -76,6 +76,7 @@ async def task_of(instance: Instance, backend: Backend, options: TaskOptions, ow
     }
     script, bug = (TEMPLATES / "row/world.sh").read_text(), instance.fix * instance.is_inverted
     image = await with_layer(backend, base, "make its world", script, bug, variables)
+    image = await compiled(backend, image) if image.files else image
     path = (await backend.prepare(image)).env["PATH"]
     spec = SandboxSpec(image, env={} if image.is_host else {"PATH": f"{_PYTHON_FOLDERS}:{path}"})
     network = Network.parse(options.network) if options.network else None
@@ -114,7 +115,7 @@ async def _base_image(instance: Instance, backend: Backend, options: TaskOptions
     image = Image(files=await asyncio.to_thread(_exported, repository, commit), workdir=instance.workdir)
     day, version = await asyncio.to_thread(lambda: (repository.date(commit), repository.version(commit)))
     project = await resolve(backend, image, day, version, python=instance.python)
-    return await built(backend, replace(image, python=project.python), project)
+    return await installed(backend, replace(image, python=project.python), project)
 
 
 def _find_commit(instance: Instance, own: RowOptions) -> tuple[GitRepository, str]:

@@ -7,6 +7,7 @@ import asyncio
 import email
 import os
 import re
+import shlex
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -70,6 +71,11 @@ async def resolve(
 
 
 async def built(backend: Backend, image: Image, project: PythonProject) -> Image:
+    """Return the image with the project installed and compiled."""
+    return await compiled(backend, await installed(backend, image, project))
+
+
+async def installed(backend: Backend, image: Image, project: PythonProject) -> Image:
     """Return the image with the project's dependencies, and with the project installed in place."""
     bare, pins = Image(python=project.python), "\n".join(project.requirements)
 
@@ -80,9 +86,11 @@ async def built(backend: Backend, image: Image, project: PythonProject) -> Image
             return await changes_in(sandbox)
 
     dependencies = await cached(["dependencies", await _identity(backend, bare), pins], install)
-    image = replace(
-        image, layers=[str(dependencies), *map(str, await _install_step(backend, image, project))]
-    )
+    return replace(image, layers=[str(dependencies), *map(str, await _install_step(backend, image, project))])
+
+
+async def compiled(backend: Backend, image: Image) -> Image:
+    """Return the image with bytecode for the project in `image.files`, if that is slow to compile."""
     sources = await asyncio.to_thread(list, Path(image.files or "").rglob("*.py"))
     if sum(path.lstat().st_size for path in sources) < SLOW_TO_COMPILE_BYTES:
         return image
@@ -133,9 +141,8 @@ async def _pinned(
     backend: Backend, project: PythonProject, wanted: Sequence[str], own_name: str
 ) -> list[str]:
     """Return exact versions of these requirements and of theirs, but not of the project, which may be one."""
-    script = (
-        f"{_UV} compile --no-header --no-annotate --no-emit-package {own_name or 'gymwright'} -o /tmp/pins"
-    )
+    itself = shlex.quote(own_name or "gymwright")
+    script = f"{_UV} compile --no-header --no-annotate --no-emit-package {itself} -o /tmp/pins"
 
     async def pin() -> str:
         async with await _start_uv(backend, Image(python=project.python)) as sandbox:
