@@ -2,9 +2,13 @@ import json
 
 import pytest
 
+from gymwright.sandbox import get_backend
+from gymwright.synthesis.candidates import Planter
+from gymwright.tasks.repair.folder import Toolset
+from gymwright.tasks.repair.git import GitRepository
 from tests.support.commands import run
-from tests.support.repositories import STATS, Repository, with_a_fix
-from tests.support.tasks import play, reference_of
+from tests.support.repositories import NEW_TESTS, STATS, Repository, with_a_fix
+from tests.support.tasks import play, reference_of, write_files
 
 pytestmark = pytest.mark.usefixtures("sandboxed")
 
@@ -41,3 +45,18 @@ def test_a_project_that_cannot_give_tasks_is_refused_and_leaves_nothing(tmp_path
     repository.commit("Test", {"test_stats.py": "import missing"})
     assert "No module named 'missing'" in make(1, tmp_path).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["stats"]
+
+
+async def test_a_bug_is_not_written_through_a_link_or_shown_by_its_time(tmp_path):
+    repository = Repository(tmp_path / "stats")
+    write_files(repository.folder, {"tests/test_stats.py": NEW_TESTS})
+    (repository.folder / "tests/test_again.py").symlink_to("test_stats.py")
+    head = repository.commit("Begin", {"stats.py": STATS})
+    planter = await Planter.of(
+        GitRepository(str(repository.folder)), head, get_backend(), Toolset("host"), tmp_path / "tree"
+    )
+    assert "tests/test_again.py" not in planter.sources
+    edit = next(each for each in planter.mutations().values() if each.replacement.text == b"*")
+    await planter.single("key", edit).write(task := tmp_path / "task")
+    assert "def test_spread" in (task / "environment/tests/test_stats.py").read_text()
+    assert len({path.lstat().st_mtime_ns for path in (task / "environment").rglob("*")}) == 1

@@ -3,6 +3,8 @@
 import ast
 import asyncio
 import difflib
+import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -144,7 +146,9 @@ class Planter:
             for path, line in lines:
                 if path in files and path not in tests:
                     reach[path, line].append(module)
-        wanted = {name: files[name] for name in tests | {path for path, _ in reach} if name.endswith(".py")}
+        # Edits are written on this machine, where a link could lead to any file.
+        names = tests | {path for path, _ in reach}
+        wanted = {name: files[name] for name in names if name.endswith(".py") and not files[name].is_link}
         sources = {
             name: Source(text) for name, text in (await asyncio.to_thread(repository.read, wanted)).items()
         }
@@ -213,6 +217,9 @@ class Planter:
             write_world(self.repository, self.files, world := folder / "environment")
             for path, text in (texts | self._without(failures)).items():
                 (world / path).write_bytes(text)
+            now = time.time()
+            for each in world.rglob("*"):  # or the newest file would be the one with the bug
+                os.utime(each, (now, now), follow_symlinks=False)
             write_grader(self.repository, self.files, plan, folder)
             write_solution(self.repository, self.files, texts, folder)
             metadata = {"commit": self.head, "bugs": [f"{m.rule} in {m.path}: {m.function}" for m in edits]}

@@ -25,6 +25,11 @@ class Blob(NamedTuple):
     mode: str
     id: str
 
+    @property
+    def is_link(self) -> bool:
+        """Whether it is a symbolic link, whose content is its target."""
+        return self.mode == _LINK
+
 
 class GitRepository:
     """A repository on this machine. A git command that fails raises `GymwrightError`."""
@@ -104,11 +109,11 @@ class GitRepository:
         """Write files into a folder, with their modes. Nothing is written outside it."""
         folder.mkdir(parents=True, exist_ok=True)
         contents, top = self.read(files), folder.resolve()
-        for name in sorted(files, key=lambda name: files[name].mode == _LINK):  # so none goes through a link
+        for name in sorted(files, key=lambda name: files[name].is_link):  # so none goes through a link
             if not (path := folder / name).parent.resolve().is_relative_to(top):
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
-            if files[name].mode == _LINK:
+            if files[name].is_link:
                 path.symlink_to(os.fsdecode(contents[name]))
             else:
                 path.write_bytes(contents[name])
