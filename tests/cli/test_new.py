@@ -122,3 +122,8 @@ def test_a_message_that_says_nothing_gets_a_warning_unless_the_issue_is_given(tm
     done = new("told", "--from-commit", "repo", fix, "--issue", "issue.md", cwd=tmp_path)
     assert done.returncode == 0 and "warning" not in done.stderr
     assert (tmp_path / "told/instruction.md").read_text().endswith("\n\nThe mean of 1 and 2 is wrong.\n")
+
+
+def test_a_git_folder_gives_its_projects_name(tmp_path, commit):
+    fix = commit("Keep fractions", {"src/stats.py": FIXED, "tests/test_stats.py": NEW_TEST})
+    assert f"Wrote repo-{fix[:7]}" in new("--from-commit", "repo/.git", fix, cwd=tmp_path).stdout

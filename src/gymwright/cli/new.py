@@ -157,7 +157,8 @@ def _from_repo(
 
 
 def _name_of(place: str) -> str:
-    return Path(os.path.abspath(place)).name.removesuffix(".git")  # noqa: PTH100 (a link keeps its name)
+    path = Path(os.path.abspath(place))  # noqa: PTH100 (a link keeps its name)
+    return path.name.removesuffix(".git") or path.parent.name
 
 
 async def _check(path: Path) -> bool:
