@@ -57,6 +57,27 @@ async def test_a_commit_gets_its_install_step_and_the_dependencies_of_its_day(tm
         __import__("inflection")
 
 
+@pytest.mark.install
+async def test_a_back_end_that_cannot_install_in_place_leaves_no_copy(tmp_path, sandboxed):
+    pyproject = """[build-system]
+requires = ["flit_core >=2,<3"]
+build-backend = "flit_core.buildapi"
+
+[tool.flit.metadata]
+module = "stats"
+author = "test"
+"""
+    repository, top = Repository(tmp_path / "repo"), '"Statistics."\n__version__ = "1.0"\n'
+    files = {"pyproject.toml": pyproject, "stats.py": top + BUGGY_STATS, "test_stats.py": OLD_TESTS}
+    repository.commit("Begin", files)
+    fix = repository.commit("Keep the mean's fraction", {"stats.py": top + STATS, "test_stats.py": NEW_TESTS})
+    done = run("new", "task", "--from-commit", "repo", fix, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    look = "import importlib.metadata as m, stats; print(m.version('stats'), stats.__file__)"
+    _, seen = await play(tmp_path / "task", f'python -I -c "{look}"')
+    assert seen == ["1.0 /app/stats.py"]
+
+
 @pytest.mark.parametrize(
     "files",
     [

@@ -38,9 +38,20 @@ _VERSION_VARIABLES = """SETUPTOOLS_SCM_PRETEND_VERSION PDM_BUILD_SCM_VERSION PBR
 POETRY_DYNAMIC_VERSIONING_BYPASS UV_DYNAMIC_VERSIONING_BYPASS""".split()
 _CERTIFICATES = f"{OWN_FOLDER}/index.pem"
 # This machine's own uv may be for another system than an engine's containers.
+_PIP = "$uv --quiet --no-config --cache-dir /tmp/uv pip"
 _UV = f"""set -e; uv={OWN_FOLDER}/uv; export UV_PYTHON=$(command -v python)
 $uv --version &> /dev/null || {{ python -m pip install --quiet --target /tmp/own uv; uv=/tmp/own/bin/uv; }}
-$uv --quiet --no-config --cache-dir /tmp/uv pip """
+{_PIP} """
+# Older back ends of Poetry and Flit cannot install in place. Only the metadata and scripts of their wheel are
+# kept, since its modules would be a copy of the code.
+_INSTALL = f"""{_UV} install --no-deps --link-mode copy $DATED --editable . 2> /tmp/error && exit
+grep -q "has no attribute 'build_editable'" /tmp/error || {{ cat /tmp/error; exit 1; }}
+{_PIP} install --no-deps --link-mode copy $DATED --target /tmp/wheel .
+folder() {{ python -I -c "import sysconfig; print(sysconfig.get_path('$1'))"; }}
+cp -R /tmp/wheel/*.dist-info "$(folder purelib)"
+[ ! -d /tmp/wheel/bin ] || cp -R /tmp/wheel/bin/. "$(folder scripts)"
+printf '%s\\n' "$PWD/src" "$PWD" > "$(folder purelib)/project.pth"
+"""
 _COMPILE = (
     r"python -m compileall -qq -j 0 --invalidation-mode checked-hash -x '/(tests?|docs?)/|/test_' . || true"
 )
@@ -126,7 +137,7 @@ async def _install_step(backend: Backend, image: Image, project: PythonProject) 
 
     async def install() -> Snapshot:
         async with await _start_uv(backend, image) as sandbox:
-            script = f"{_UV} install --no-deps --link-mode copy {_tools_of(project)} --editable ."
+            script = f"DATED={shlex.quote(_tools_of(project))}\n{_INSTALL}"
             await must_run(
                 sandbox, "install the project", script, **dict.fromkeys(_VERSION_VARIABLES, project.version)
             )
