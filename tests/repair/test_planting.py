@@ -7,7 +7,7 @@ import pytest
 
 from gymwright.models import Scripted
 from gymwright.synthesis.instructions import reworded, symptom_of
-from gymwright.synthesis.journal import Entry, Journal
+from gymwright.synthesis.journal import NOT_BUILT, Entry, Journal
 from gymwright.synthesis.mutations import RULES, mutations_of
 from gymwright.synthesis.source import Source, edited_functions
 from gymwright.tasks.repair.commits import says_nothing
@@ -101,3 +101,9 @@ def test_splits_share_no_function_even_across_runs(tmp_path):
         with (tmp_path / ".journal.jsonl").open("a") as file:
             file.write('{"name": "cut sh')
     assert used["train"].isdisjoint(used["test"]) and 6 <= len(used["test"]) <= 18
+
+
+def test_a_candidate_that_an_outage_may_have_stopped_is_tried_again(tmp_path):
+    for name, result in {"uncaught": "no test catches it", "unbuilt": NOT_BUILT}.items():
+        Journal(tmp_path).add(Entry(name=name, kind="commit", head="h", result=result))
+    assert Journal(tmp_path).settled == ["uncaught"]

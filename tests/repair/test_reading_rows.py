@@ -13,7 +13,7 @@ from gymwright.grading.control import NoVerdict
 from gymwright.tasks.repair.formats import read_instance
 from gymwright.tasks.repair.rows import open_rows
 from gymwright.tasks.repair.verdicts import score_log
-from tests.support.repositories import with_a_fix
+from tests.support.repositories import STATS, with_a_fix
 from tests.support.rows import MODULE, rows_of, save
 from tests.support.tasks import outcome_of
 
@@ -122,6 +122,13 @@ async def test_a_project_that_is_tested_as_an_installed_copy_is_installed_again(
 async def test_r2e_gym_may_have_no_record_of_its_run(rows):
     nulls = dict.fromkeys(["test_file_names", "test_file_codes", "new_commit_res_stdout"])
     assert (await instance_of(rows["R2E-Gym"] | {"execution_result_content": nulls})).python is None
+
+
+async def test_r2e_gyms_fix_is_rebuilt_with_its_empty_files(tmp_path, rows):
+    (repository := with_a_fix(tmp_path)).git("checkout", "--quiet", "HEAD^")
+    (tmp_path / "fix.patch").write_text((await instance_of(rows["R2E-Gym"])).fix)
+    repository.git("apply", "--recount", "fix.patch")
+    assert (tmp_path / "py.typed").exists() and (tmp_path / "stats.py").read_text() == STATS
 
 
 def log_of(**statuses):

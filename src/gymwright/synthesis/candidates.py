@@ -14,12 +14,12 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple, Self
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, one_line
 from gymwright.sandbox import Backend
 from gymwright.sandbox.errors import ImageError
 from gymwright.sandbox.packing import digest_of
 from gymwright.synthesis.instructions import BUG_OPENING, BUGS_OPENING, symptom_of
-from gymwright.synthesis.journal import Entry, Kind
+from gymwright.synthesis.journal import NOT_BUILT, Entry, Kind
 from gymwright.synthesis.mutations import Mutation, mutations_of
 from gymwright.synthesis.source import Source, edited_functions
 from gymwright.tasks.repair.commits import Commit, is_test_module, own_modules, says_nothing, tests_among
@@ -39,12 +39,17 @@ from gymwright.tasks.repair.runs import Failure, SuiteRun, Workbench, function_o
 MAX_COMMITS = 2000
 MAX_FIX_LINES = 100
 MAX_FAILING_NOTED = 20
+MAX_DETAILS = 500
 TEST_BUDGET_SECONDS = 30
 """A planted bug is graded by the test modules that run its line, the quickest first, up to this long."""
 
 
 class Dropped(Exception):
-    """A candidate cannot be a task. The message says why, in the same words for each such candidate."""
+    """A candidate cannot be a task. `why` has the same words for each such candidate."""
+
+    def __init__(self, why: str, details: object = "") -> None:
+        super().__init__(why)
+        self.why, self.details = why, one_line(details)[-MAX_DETAILS:]
 
 
 class Draft(NamedTuple):
@@ -86,10 +91,10 @@ async def _write_commit(
     commit = await asyncio.to_thread(Commit.read, repository, name)
     try:
         plan, broken = await write_commit_task(commit, folder, backend, toolset)
-    except NotABugFix:
-        raise Dropped("no test turns green") from None
-    except ImageError:
-        raise Dropped("its world cannot be built") from None
+    except NotABugFix as error:
+        raise Dropped("no test turns green", error) from None
+    except ImageError as error:
+        raise Dropped(NOT_BUILT, error) from None
 
     def python_in(files: Mapping[str, Blob], names: Collection[str]) -> dict[str, bytes]:
         return repository.read(

@@ -11,6 +11,8 @@ from gymwright.core.errors import GymwrightError
 
 FILE = ".journal.jsonl"
 KEPT = "kept"
+NOT_BUILT, NOT_AUDITED = "its world cannot be built", "its audit could not run"
+"""A later run tries these again, since the cause may have passed."""
 TEST_SHARE = 0.2
 
 Kind = Literal["commit", "bug", "combined"]
@@ -25,6 +27,7 @@ class Entry(BaseModel):
     """The commit that the whole set is made from."""
     result: str = KEPT
     """Or why it was dropped."""
+    details: str = ""
     split: str | None = None
     functions: list[str] = []
     """The qualified names of the functions that it edits."""
@@ -53,6 +56,11 @@ class Journal:
     def head(self) -> str | None:
         """The commit that earlier runs worked from."""
         return next((entry.head for entry in self.entries.values()), None)
+
+    @property
+    def settled(self) -> list[str]:
+        """The names of the candidates that need not be tried again."""
+        return [name for name, entry in self.entries.items() if entry.result not in (NOT_BUILT, NOT_AUDITED)]
 
     def place_of(self, entry: Entry) -> Path:
         """Return where a kept task's folder is."""

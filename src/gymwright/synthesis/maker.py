@@ -15,7 +15,7 @@ from gymwright.runs import Store
 from gymwright.sandbox import get_backend
 from gymwright.synthesis.candidates import Candidate, Dropped, Planter, mined
 from gymwright.synthesis.instructions import reworded
-from gymwright.synthesis.journal import Entry, Journal, Kind
+from gymwright.synthesis.journal import NOT_AUDITED, Entry, Journal, Kind
 from gymwright.tasks.gym import FolderGym
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.repair.folder import Toolset
@@ -82,7 +82,7 @@ class _Maker:
             "bug": (planter.single(*each) for each in self._mutations.items()),
         }
         self._tried = Counter(entry.kind for entry in journal.entries.values())
-        self._seen = {name.rpartition("-")[2] for name in journal.entries}
+        self._seen = {name.rpartition("-")[2] for name in journal.settled}
         self._running = 0
 
     async def work(self, count: int, watch: Callable[[int, int], None]) -> None:
@@ -125,8 +125,8 @@ class _Maker:
             report = await reworded(draft.report, draft.diff, self._policy) if self._policy else draft.report
             (folder / "instruction.md").write_text(f"{draft.opening}\n\n{report}\n", "utf-8", "replace")
             await self._audit(folder)
-        except Dropped as why:
-            entry.result = str(why)
+        except Dropped as dropped:
+            entry.result, entry.details = dropped.why, dropped.details
             self._journal.add(entry)
             await asyncio.to_thread(shutil.rmtree, folder)
         else:
@@ -137,6 +137,8 @@ class _Maker:
         with Store(self._scratch / "audits") as store:
             async with FolderGym(folder, TaskOptions()) as gym:
                 report = await audit(gym, store, AuditPlan(concurrency=2))
-        if not report.ok:
-            check = report.findings[0].check if report.findings else report.named("error")[0]
-            raise Dropped(f"the audit's {check}")
+        for finding in report.findings:
+            raise Dropped(f"the audit's {finding.check}", finding.summary)
+        for check in report.checks:
+            if check.status == "error":
+                raise Dropped(NOT_AUDITED, f"{check.name}: {check.note}")

@@ -261,7 +261,7 @@ def _r2e_gym(name: str, row: _Row) -> Instance:
 
 def _patch_of(commit: Mapping[str, Any]) -> str:
     """Return the patch of an R2E-Gym commit, without its test modules and binary files."""
-    lines: list[str] = []
+    lines, empty = list[str](), list[str]()
     try:
         for diff in commit["file_diffs"]:
             path = diff["header"]["file"]["path"]
@@ -270,7 +270,9 @@ def _patch_of(commit: Mapping[str, Any]) -> str:
                 old, new = (re.findall(r".*\n|.+", text) for text in sides.values())
                 before, after = (name if text else "/dev/null" for name, text in sides.items())
                 lines += difflib.unified_diff(old, new, before, after)
+                if not (old or new) and str(diff["header"].get("misc_line")).startswith("new file"):
+                    empty += [f"diff --git a/{path} b/{path}\n", "new file mode 100644\n"]
     except (LookupError, TypeError):
         raise DeclarationError("its parsed_commit_content does not have the content of each file") from None
     unended = "\n\\ No newline at end of file\n"
-    return "".join(line if line.endswith("\n") else line + unended for line in lines)
+    return "".join(line if line.endswith("\n") else line + unended for line in (*lines, *empty))
