@@ -124,11 +124,12 @@ async def test_r2e_gym_may_have_no_record_of_its_run(rows):
     assert (await instance_of(rows["R2E-Gym"] | {"execution_result_content": nulls})).python is None
 
 
-async def test_r2e_gyms_fix_is_rebuilt_with_its_empty_files(tmp_path, rows):
+async def test_r2e_gyms_fix_is_rebuilt_with_its_new_and_empty_files(tmp_path, rows):
     (repository := with_a_fix(tmp_path)).git("checkout", "--quiet", "HEAD^")
     (tmp_path / "fix.patch").write_text((await instance_of(rows["R2E-Gym"])).fix)
     repository.git("apply", "--recount", "fix.patch")
     assert (tmp_path / "py.typed").exists() and (tmp_path / "stats.py").read_text() == STATS
+    assert (tmp_path / "NEWS").read_text() == "Fixed."
 
 
 def log_of(**statuses):

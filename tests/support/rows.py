@@ -40,8 +40,14 @@ git checkout {before} {MODULE}
         "old_file_content": BUGGY_STATS,
         "new_file_content": STATS,
     }
-    header = {"file": {"path": "py.typed"}, "misc_line": "new file mode 100644"}
-    empty = {"header": header, "old_file_content": "", "new_file_content": ""}
+    added = [
+        {
+            "header": {"file": {"path": name}, "misc_line": "new file mode 100644"},
+            "old_file_content": "",
+            "new_file_content": text,
+        }
+        for name, text in {"NEWS": "Fixed.", "py.typed": ""}.items()
+    ]
     config = {"test_cmd": f"python -m pytest -rA {MODULE}", "log_parser": "parse_log_pytest"}
     return {
         "SWE-bench": gym
@@ -58,7 +64,7 @@ git checkout {before} {MODULE}
             "docker_image": f"localhost/stats_final:{after}",
             "commit_hash": after,
             "problem_statement": "[ISSUE]\nThe mean is rounded down.\n[/ISSUE]",
-            "parsed_commit_content": json.dumps({"file_diffs": [empty, diff]}),
+            "parsed_commit_content": json.dumps({"file_diffs": [*added, diff]}),
             "execution_result_content": json.dumps(
                 {"test_file_names": ["test_1.py"], "test_file_codes": [NEW_TESTS]}
             ),

@@ -261,18 +261,17 @@ def _r2e_gym(name: str, row: _Row) -> Instance:
 
 def _patch_of(commit: Mapping[str, Any]) -> str:
     """Return the patch of an R2E-Gym commit, without its test modules and binary files."""
-    lines, empty = list[str](), list[str]()
+    lines: list[str] = []
     try:
         for diff in commit["file_diffs"]:
-            path = diff["header"]["file"]["path"]
-            sides = {f"a/{path}": diff["old_file_content"], f"b/{path}": diff["new_file_content"]}
-            if not (is_test_module(path) or diff.get("is_binary_file")):
-                old, new = (re.findall(r".*\n|.+", text) for text in sides.values())
-                before, after = (name if text else "/dev/null" for name, text in sides.items())
-                lines += difflib.unified_diff(old, new, before, after)
-                if not (old or new) and str(diff["header"].get("misc_line")).startswith("new file"):
-                    empty += [f"diff --git a/{path} b/{path}\n", "new file mode 100644\n"]
-    except (LookupError, TypeError):
+            path, change = diff["header"]["file"]["path"], diff["header"].get("misc_line") or ""
+            old, new = (re.findall(r".*\n|.+", diff[f"{side}_file_content"]) for side in ("old", "new"))
+            is_new, is_gone = change.startswith("new file"), change.startswith("deleted file")
+            if (old != new or is_new or is_gone) and not (is_test_module(path) or diff.get("is_binary_file")):
+                lines += [f"diff --git a/{path} b/{path}\n", *[f"{change}\n"] * (is_new or is_gone)]
+                names = "/dev/null" if is_new else f"a/{path}", "/dev/null" if is_gone else f"b/{path}"
+                lines += difflib.unified_diff(old, new, *names)
+    except (LookupError, TypeError, AttributeError):
         raise DeclarationError("its parsed_commit_content does not have the content of each file") from None
     unended = "\n\\ No newline at end of file\n"
-    return "".join(line if line.endswith("\n") else line + unended for line in (*lines, *empty))
+    return "".join(line if line.endswith("\n") else line + unended for line in lines)
