@@ -17,6 +17,7 @@ PINNED = f"taskset -c {min(os.sched_getaffinity(0))}"
 SPIN = (
     f"for _ in $(seq 12); do setsid timeout 120 {PINNED} sh -c 'while :; do :; done' > /dev/null 2>&1 & done"
 )
+ONE_AT_A_TIME = pytest.mark.xdist_group("pinned")  # or they would starve one another from outside
 WORK = "import time\ndef f():\n    while time.process_time() < 0.5: pass\n    return 42"
 WRITE_WORK = f"cat > work.py <<'END'\n{WORK}\nEND"
 RUN_WORK = f"{PINNED} python3 -c 'import work; work.f()'"
@@ -41,6 +42,7 @@ async def play_at_once(gym, count, command):
     return await asyncio.gather(*(play() for _ in range(count)))
 
 
+@ONE_AT_A_TIME
 @pytest.mark.parametrize("settings", ["verifier.timeout_sec = 1.5", CASES], ids=["script", "cases"])
 async def test_right_answers_that_are_graded_together_pass(sandboxed, tmp_path, settings):
     files = {"tests/test.sh": None} if settings == CASES else {}
@@ -49,6 +51,7 @@ async def test_right_answers_that_are_graded_together_pass(sandboxed, tmp_path, 
         assert [each.reward for each in await play_at_once(gym, 8, WRITE_WORK)] == [1] * 8
 
 
+@ONE_AT_A_TIME
 async def test_waiting_for_a_core_counts_against_neither_the_agent_nor_its_tests(backend, tmp_path):
     settings = f"{ON_DEBIAN}verifier.timeout_sec = 2\nagent.timeout_sec = 2"
     task = write_task(
@@ -65,6 +68,7 @@ async def test_waiting_for_a_core_counts_against_neither_the_agent_nor_its_tests
         assert (await episode.finish()).reward == 1
 
 
+@ONE_AT_A_TIME
 async def test_a_limit_inside_the_tests_gives_no_zero_on_a_busy_machine(sandboxed, tmp_path):
     task = write_task(tmp_path, test=paying_for(f"timeout 2 {RUN_WORK}"), solve=WRITE_WORK)
     async with load(task) as gym, gym.open("train", 0) as episode, await start_sandbox() as neighbour:
