@@ -3,7 +3,8 @@ import json
 import pytest
 
 from gymwright.sandbox import get_backend
-from gymwright.synthesis.candidates import Planter
+from gymwright.synthesis.candidates import Dropped, Planter
+from gymwright.synthesis.journal import Entry
 from gymwright.tasks.repair.folder import Toolset
 from gymwright.tasks.repair.git import GitRepository
 from tests.support.commands import run
@@ -60,3 +61,20 @@ async def test_a_bug_is_not_written_through_a_link_or_shown_by_its_time(tmp_path
     await planter.single("key", edit).write(task := tmp_path / "task")
     assert "def test_spread" in (task / "environment/tests/test_stats.py").read_text()
     assert len({path.lstat().st_mtime_ns for path in (task / "environment").rglob("*")}) == 1
+
+
+async def test_bugs_are_combined_only_if_each_still_shows(tmp_path):
+    repository = GitRepository(str(with_a_fix(tmp_path / "stats").folder))
+    planter = await Planter.of(repository, "HEAD", get_backend(), Toolset("host"), tmp_path / "tree")
+
+    async def planted(old, new):
+        edits = planter.mutations().items()
+        wanted, source = STATS.replace(old, new).encode(), planter.sources["stats.py"]
+        key, edit = next(each for each in edits if source.replaced([each[1].replacement]) == wanted)
+        draft = await planter.single(key, edit).write(tmp_path / key)
+        return {edit: Entry(name=key, kind="bug", head="", failing=draft.failing)}
+
+    first, second = await planted(") - min", ") + min"), await planted("return 0", "return 1")
+    with pytest.raises(Dropped, match="hides another"):
+        await planter.combined(first | second).write(tmp_path / "hidden")
+    assert "assert spread([]) == ..." in (await planter.combined(second).write(tmp_path / "alone")).report

@@ -6,6 +6,7 @@ from datetime import date
 
 import pytest
 
+from gymwright.sandbox.interpreters import uv_program
 from gymwright.tasks.repair.requirements import pythons_for, requirements_of
 from tests.support.commands import run
 from tests.support.repositories import BUGGY_STATS, NEW_TESTS, OLD_TESTS, STATS, Repository
@@ -99,3 +100,9 @@ def test_only_what_is_declared_and_used_is_installed(tmp_path, files):
 def test_the_python_is_the_usual_one_of_the_day_that_the_project_allows(tmp_path, allowed, year, first):
     write_files(tmp_path, {"setup.py": f"setup(python_requires='{allowed}')"})
     assert pythons_for(tmp_path, date(year, 6, 1))[0] == first
+
+
+@pytest.mark.install
+def test_uv_is_downloaded_into_the_cache_if_this_environment_lacks_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
+    assert uv_program() == str(tmp_path / "cache/gymwright/uv/bin/uv")

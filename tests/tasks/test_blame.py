@@ -79,6 +79,7 @@ async def test_a_limit_inside_the_tests_gives_no_zero_on_a_busy_machine(sandboxe
     assert "busy machine" in outcome.cause if isinstance(outcome, Invalid) else outcome.reward == 1
 
 
+@ONE_AT_A_TIME
 async def test_a_timeout_under_other_programs_load_is_no_zero(sandboxed, tmp_path):
     task = write_task(tmp_path, test=paying_for(f"[ -e work.py ] && timeout 0.8 {RUN_WORK}"), solve=None)
     async with load(task) as gym, gym.open("train", 0) as episode:
@@ -93,6 +94,7 @@ async def test_a_timeout_under_other_programs_load_is_no_zero(sandboxed, tmp_pat
     assert isinstance(outcome, Invalid) and "busy machine" in outcome.cause
 
 
+@ONE_AT_A_TIME
 async def test_a_loop_in_many_threads_still_times_out(sandboxed):
     async with await start_sandbox() as sandbox:
         assert (await sandbox.run(f"{SPIN}; sleep 60", timeout=0.3)).timed_out

@@ -2,16 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from uv import find_uv_bin
-
 from gymwright.core.errors import one_line
 from gymwright.sandbox.errors import ImageError
+from gymwright.sandbox.images import locked
 from gymwright.utils.cache import cache_folder
 
 DOWNLOAD_SECONDS = 600
@@ -44,6 +45,31 @@ def interpreter(version: str | None) -> Interpreter:
     return Interpreter(program, version or own, Path(os.path.realpath(prefix)), str(library), platlibdir)
 
 
+def uv_program() -> str:
+    """Return the path of uv. Blocks, and raises `ImageError` if it cannot be had.
+
+    It is as large as all of gymwright's dependencies, so pip puts it into the cache when it is first needed.
+    An environment with no pip was made by a uv on the PATH.
+    """
+    with locked(folder := cache_folder("uv")):
+        places = os.pathsep.join([sysconfig.get_path("scripts"), str(folder / "bin")])
+        if not shutil.which("uv", path=places):
+            command = [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "--upgrade",
+                "--target",
+                str(folder),
+                "uv>=0.8",
+            ]
+            subprocess.run(command, capture_output=True, timeout=DOWNLOAD_SECONDS)
+    if not (found := shutil.which("uv", path=places) or shutil.which("uv")):
+        raise ImageError("uv is needed to build a project's world, and pip cannot download it; install it")
+    return found
+
+
 def _find(version: str) -> str:
     # pyenv's shims run only the version that is selected, so its folders are searched in their place.
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -61,7 +87,7 @@ def _find(version: str) -> str:
 
 
 def _uv_python(*words: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    command = [find_uv_bin(), "python", *words, "--no-config"]
+    command = [uv_program(), "python", *words, "--no-config"]
     return subprocess.run(
         command, env=os.environ | variables, cwd="/", capture_output=True, text=True, timeout=DOWNLOAD_SECONDS
     )

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from pathlib import Path
 from random import Random
 from typing import NamedTuple, Self
@@ -200,7 +200,7 @@ class Planter:
             spent += self.seconds.get(module, 0)
 
     async def _write(self, edits: Mapping[Mutation, Collection[str] | None], folder: Path) -> Draft:
-        """Write the task of some edits. Each comes with the tests that catch it alone, if those are known."""
+        """Write the task of some edits. Each has the signs of its failures alone, if those are known."""
         texts = self._texts(edits)
         original = {path: self.sources[path].text for path in texts}
         for path, text in texts.items():
@@ -208,14 +208,10 @@ class Planter:
                 raise Dropped("it is no other program")
         plan, broken = await self._plan(sorted({m for each in edits for m in self._modules(each)}), texts)
         failures, symptoms = _failures_of(broken, plan.must_turn_green), []
-        for caught_by in edits.values():
-            own = {
-                test: each
-                for test, each in failures.items()
-                if not caught_by or function_of(test) in caught_by
-            }
-            if not (symptom := symptom_of(own, self.sources)):
-                raise Dropped("nothing says what to do")
+        for alone in edits.values():
+            own = {test: each for test, each in failures.items() if not alone or _sign(test, each) in alone}
+            if not (symptom := symptom_of(own, self.sources)) or symptom.text in symptoms:
+                raise Dropped("one bug hides another" if alone else "nothing says what to do")
             symptoms.append(symptom.text)
 
         def write() -> None:
@@ -232,7 +228,7 @@ class Planter:
 
         await asyncio.to_thread(write)
         opening = BUGS_OPENING if len(edits) > 1 else BUG_OPENING
-        report, failing = "\n\n".join(dict.fromkeys(symptoms)), list(plan.must_turn_green)[:MAX_FAILING_NOTED]
+        report, failing = "\n\n".join(symptoms), sorted(starmap(_sign, failures.items()))[:MAX_FAILING_NOTED]
         return Draft(opening, report, _diff(texts, original), {each.function for each in edits}, failing)
 
     async def _plan(self, modules: Sequence[str], texts: Mapping[str, bytes]) -> tuple[SuitePlan, SuiteRun]:
@@ -260,6 +256,11 @@ class Planter:
 
 def _failures_of(run: SuiteRun, functions: Collection[str]) -> dict[str, Failure]:
     return {test: failure for test, failure in run.failures.items() if function_of(test) in functions}
+
+
+def _sign(test: str, failure: Failure) -> str:
+    """Return what a test's failure has in common wherever the same bug causes it."""
+    return f"{function_of(test)}:{failure.line} {failure.error.partition(':')[0]:.80}"
 
 
 def _diff(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> str:

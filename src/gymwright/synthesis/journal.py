@@ -32,7 +32,7 @@ class Entry(BaseModel):
     functions: list[str] = []
     """The qualified names of the functions that it edits."""
     failing: list[str] = []
-    """Some of the test functions that catch it."""
+    """Some of the tests that catch it, each with the line and the kind of its error."""
 
 
 class Journal:

@@ -18,10 +18,10 @@ from tarfile import open as open_tar
 from urllib.parse import urlsplit
 
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from gymwright.sandbox import Backend, Image, Network, Sandbox, Snapshot
 from gymwright.sandbox.errors import ImageError
+from gymwright.sandbox.interpreters import uv_program
 from gymwright.sandbox.packing import Packer, fingerprint, walk
 from gymwright.sandbox.snapshot import OWN_FOLDER
 from gymwright.tasks.repair.layers import cached, changes_in, must_run, start_build, with_layer
@@ -187,7 +187,7 @@ async def _start_uv(backend: Backend, image: Image) -> Sandbox:
 
     def pack() -> Snapshot:
         with Packer() as packer:
-            packer.copy(Path(find_uv_bin()).resolve(), f"{OWN_FOLDER}/uv")
+            packer.copy(Path(uv_program()).resolve(), f"{OWN_FOLDER}/uv")
             packer.files({_CERTIFICATES: Path(certificates).read_bytes()} if certificates else {})
         return packer.snapshot
 
