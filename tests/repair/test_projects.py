@@ -6,7 +6,9 @@ from datetime import date
 
 import pytest
 
+from gymwright.sandbox import Image, get_backend
 from gymwright.sandbox.interpreters import uv_program
+from gymwright.tasks.repair.project import resolve
 from gymwright.tasks.repair.requirements import pythons_for, requirements_of
 from tests.support.commands import run
 from tests.support.repositories import BUGGY_STATS, NEW_TESTS, OLD_TESTS, STATS, Repository
@@ -106,3 +108,12 @@ def test_the_python_is_the_usual_one_of_the_day_that_the_project_allows(tmp_path
 def test_uv_is_downloaded_into_the_cache_if_this_environment_lacks_it(tmp_path, monkeypatch):
     monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
     assert uv_program() == str(tmp_path / "cache/gymwright/uv/bin/uv")
+
+
+@pytest.mark.install
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the older setuptools does not run there")
+async def test_a_project_that_the_tools_of_its_day_refuse_gets_older_ones(tmp_path, sandboxed):
+    setup = "import setuptools; setuptools.setup(name='stats', python_requires='>=3.7.*')"
+    image = Image(files=write_files(tmp_path / "tree", {"setup.py": setup, "stats.py": STATS}))
+    project = await resolve(get_backend(), image, date(2023, 6, 1), "1.0", python=PYTHON)
+    assert project.as_of == date(2023, 6, 1) and project.requirements

@@ -93,7 +93,7 @@ def test_from_a_repository(follow, tmp_path):
     made, read, checked, trained = follow("from-a-repository.md", here | tiny(call("bash", command="ls")))
     assert "Wrote tasks" in made and "It fails with" in read
     assert re.findall(r"Mean reward: +(\S+)", checked) == ["1.000", "0.000"]
-    assert re.search(r"Held-out reward after: +0.000 .* 0 invalid", trained)
+    assert re.search(r"Steps: +2\nInvalid[^:]*: +0\b", trained), trained
 
 
 def test_measure_signal(follow):

@@ -135,13 +135,22 @@ async def _install_step(backend: Backend, image: Image, project: PythonProject) 
         paths = {name: path for name, path in walk(tree) if name == "setup.py" or not name.endswith(".py")}
         return {name: fingerprint(path) for name, path in paths.items()}
 
-    async def install() -> Snapshot:
+    async def install_with(tools: str) -> Snapshot:
         async with await _start_uv(backend, image) as sandbox:
-            script = f"DATED={shlex.quote(_tools_of(project))}\n{_INSTALL}"
+            versions = dict.fromkeys(_VERSION_VARIABLES, project.version)
             await must_run(
-                sandbox, "install the project", script, **dict.fromkeys(_VERSION_VARIABLES, project.version)
+                sandbox, "install the project", f"DATED={shlex.quote(tools)}\n{_INSTALL}", **versions
             )
             return await changes_in(sandbox, "*/__pycache__", f"{sandbox.image.workdir}/build/lib*")
+
+    async def install() -> Snapshot:
+        try:
+            return await install_with(tools := _tools_of(project))
+        except ImageError:  # a project may not have caught up with the stricter tools of its day
+            if (older := _tools_of(replace(project, as_of=EDITABLE_SINCE))) != tools:
+                with suppress(ImageError):
+                    return await install_with(older)
+            raise
 
     below = await _identity(backend, Image(python=project.python))
     key = ["install", below, image.workdir, project.as_of, project.version, await asyncio.to_thread(inputs)]
