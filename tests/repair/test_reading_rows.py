@@ -34,6 +34,7 @@ def as_csv(path, rows):
 WRITERS = {
     "lines.jsonl": lambda path, rows: save(path, *rows),
     "marked.jsonl": lambda path, rows: path.write_text("\r\n\r\n".join(map(json.dumps, rows)), "utf-8-sig"),
+    "returns.jsonl": lambda path, rows: path.write_text("\r".join(map(json.dumps, rows))),
     "array.json": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
     "wrapped.json": lambda path, rows: path.write_text(json.dumps({"data": rows})),
     "lower.jsonl": lambda path, rows: save(path, *({key.lower(): row[key] for key in row} for row in rows)),

@@ -84,7 +84,7 @@ class _Lines:
         digest, offset = hashlib.sha256(), 0
         for line in self._file:
             if text := line.strip():
-                if not (text.startswith(b'{"') and text.endswith(b"}")):
+                if not (text.startswith(b'{"') and text.endswith(b"}")) or b"\r" in text:
                     return False
                 digest.update(text)
                 self._starts.append(offset)
