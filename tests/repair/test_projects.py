@@ -2,14 +2,15 @@
 
 import sys
 import tomllib
+from dataclasses import replace
 from datetime import date
 
 import pytest
 
 from gymwright.sandbox import Image, get_backend
 from gymwright.sandbox.interpreters import uv_program
-from gymwright.tasks.repair.project import resolve
-from gymwright.tasks.repair.requirements import pythons_for, requirements_of
+from gymwright.tasks.repair.project import installed, resolve
+from gymwright.tasks.repair.requirements import first_day_of, pythons_for, requirements_of
 from tests.support.commands import run
 from tests.support.repositories import BUGGY_STATS, NEW_TESTS, OLD_TESTS, STATS, Repository
 from tests.support.tasks import play, write_files
@@ -117,3 +118,13 @@ async def test_a_project_that_the_tools_of_its_day_refuse_gets_older_ones(tmp_pa
     image = Image(files=write_files(tmp_path / "tree", {"setup.py": setup, "stats.py": STATS}))
     project = await resolve(get_backend(), image, date(2023, 6, 1), "1.0", python=PYTHON)
     assert project.as_of == date(2023, 6, 1) and project.requirements
+
+
+@pytest.mark.install
+async def test_only_a_package_whose_old_releases_are_gone_is_newer_than_the_commit(tmp_path, sandboxed):
+    image = Image(files=write_files(tmp_path / "tree", {"stats.py": STATS}))
+    day = first_day_of(PYTHON)
+    project = await resolve(get_backend(), image, day, "1.0", ["annotated-doc"], PYTHON)  # first out in 2025
+    await installed(get_backend(), replace(image, python=PYTHON), project)
+    pins = dict(each.split("==") for each in project.requirements)
+    assert "annotated-doc" in pins and int(pins["pytest"].partition(".")[0]) < pytest.version_tuple[0]

@@ -30,12 +30,17 @@ from gymwright.tasks.task import PythonProject
 
 EDITABLE_SINCE = date(2023, 1, 1)
 """Older build tools cannot install a project in place."""
+MAX_WITHDRAWN = 4
+"""This many packages, whose releases of the day are gone, may be newer before all may be."""
 SLOW_TO_COMPILE_BYTES = 2**19
 
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 _PYPI = ("pypi.org", "files.pythonhosted.org")
 _VERSION_VARIABLES = """SETUPTOOLS_SCM_PRETEND_VERSION PDM_BUILD_SCM_VERSION PBR_VERSION
 POETRY_DYNAMIC_VERSIONING_BYPASS UV_DYNAMIC_VERSIONING_BYPASS""".split()
+_TOO_NEW = re.compile(
+    r"`([\w.-]+)` was filtered by `exclude-newer`.*? published at (\d{4}-\d\d-\d\d)", re.DOTALL
+)
 _CERTIFICATES = f"{OWN_FOLDER}/index.pem"
 # This machine's own uv may be for another system than an engine's containers.
 _PIP = "$uv --quiet --no-config --cache-dir /tmp/uv pip"
@@ -92,8 +97,10 @@ async def installed(backend: Backend, image: Image, project: PythonProject) -> I
 
     async def install() -> Snapshot:
         async with await _start_uv(backend, bare) as sandbox:
-            flags = f"--no-deps --compile-bytecode --link-mode copy {_tools_of(project)} -r -"
-            await must_run(sandbox, "install the project's dependencies", f"{_UV} install {flags}", pins)
+            # The date is for the tools that build source packages. A pin may be newer than it.
+            words = "install --no-deps --compile-bytecode --link-mode copy -r /tmp/pins"
+            script = f"cat > /tmp/pins; {_UV} {words} {_tools_of(project)} 2> /dev/null || {_PIP} {words}"
+            await must_run(sandbox, "install the project's dependencies", script, pins)
             return await changes_in(sandbox)
 
     dependencies = await cached(["dependencies", await _identity(backend, bare), pins], install)
@@ -167,13 +174,17 @@ async def _pinned(
     async def pin() -> str:
         async with await _start_uv(backend, Image(python=project.python)) as sandbox:
             what, listed = "resolve the project's dependencies", "\n".join(wanted)
-            with suppress(ImageError):  # a release may have been withdrawn, and a mirror may give no dates
-                return await must_run(
-                    sandbox, what, f"{script} --exclude-newer {project.as_of} -; cat /tmp/pins", listed
-                )
+            dated = f"--exclude-newer {project.as_of}"
+            for _ in range(MAX_WITHDRAWN):
+                try:
+                    return await must_run(sandbox, what, f"{script} {dated} -; cat /tmp/pins", listed)
+                except ImageError as error:
+                    if not (withdrawn := _TOO_NEW.search(str(error))):
+                        break
+                    dated += f" --exclude-newer-package {withdrawn[1]}={withdrawn[2]}"
             return await must_run(sandbox, what, f"{script} -; cat /tmp/pins", listed)
 
-    pins = await cached(["pins", project.python, project.as_of, wanted, own_name], pin)
+    pins = await cached(["pins", script, project.python, project.as_of, wanted, own_name], pin)
     return re.findall(r"^[\w.-]+==\S+$", pins.read_text(), re.MULTILINE)
 
 
