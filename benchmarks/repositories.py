@@ -18,7 +18,7 @@ from random import Random
 
 from gymwright.sandbox import get_backend
 from gymwright.synthesis.candidates import Planter, mined
-from gymwright.tasks.repair.folder import Toolset
+from gymwright.tasks.repair.folder import Runtime
 from gymwright.tasks.repair.git import GitRepository, open_repository
 from gymwright.utils.concurrency import for_each
 
@@ -42,7 +42,7 @@ def make(place: str, folder: Path, count: int) -> None:
 
 def try_commits(repository: GitRepository, place: str, count: int, seed: int) -> None:
     """Run `new --from-commit` on random commits that say they fix something, and change code and a test."""
-    names = [each.key for each in mined(repository, "HEAD", get_backend(), Toolset())]
+    names = [each.key for each in mined(repository, "HEAD", get_backend(), Runtime())]
     fixes = [name for name in names if FIX.search(repository.message(name).partition("\n")[0])]
     for name in Random(seed).sample(fixes, count):
         with tempfile.TemporaryDirectory() as scratch:
@@ -73,7 +73,7 @@ async def compare(repository: GitRepository) -> None:
     """Count the bugs that break some tests and not all, which is swesmith's rule, for its edits and ours."""
     with tempfile.TemporaryDirectory() as scratch:
         head, tree = repository.commit("HEAD") or "", Path(scratch, "tree")
-        planter = await Planter.of(repository, head, get_backend(), Toolset(), tree)
+        planter = await Planter.of(repository, head, get_backend(), Runtime(), tree)
         ours = [
             {each.path: planter.sources[each.path].replaced([each.replacement])}
             for each in planter.mutations().values()

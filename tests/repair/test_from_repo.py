@@ -5,7 +5,7 @@ import pytest
 from gymwright.sandbox import get_backend
 from gymwright.synthesis.candidates import Dropped, Planter
 from gymwright.synthesis.journal import Entry
-from gymwright.tasks.repair.folder import Toolset
+from gymwright.tasks.repair.folder import Runtime
 from gymwright.tasks.repair.git import GitRepository
 from tests.support.commands import run
 from tests.support.repositories import NEW_TESTS, STATS, Repository, with_a_fix
@@ -54,7 +54,7 @@ async def test_a_bug_is_not_written_through_a_link_or_shown_by_its_time(tmp_path
     (repository.folder / "tests/test_again.py").symlink_to("test_stats.py")
     head = repository.commit("Begin", {"stats.py": STATS})
     planter = await Planter.of(
-        GitRepository(str(repository.folder)), head, get_backend(), Toolset("host"), tmp_path / "tree"
+        GitRepository(str(repository.folder)), head, get_backend(), Runtime("host"), tmp_path / "tree"
     )
     assert "tests/test_again.py" not in planter.sources
     edit = next(each for each in planter.mutations().values() if each.replacement.text == b"*")
@@ -65,7 +65,7 @@ async def test_a_bug_is_not_written_through_a_link_or_shown_by_its_time(tmp_path
 
 async def test_bugs_are_combined_only_if_each_still_shows(tmp_path):
     repository = GitRepository(str(with_a_fix(tmp_path / "stats").folder))
-    planter = await Planter.of(repository, "HEAD", get_backend(), Toolset("host"), tmp_path / "tree")
+    planter = await Planter.of(repository, "HEAD", get_backend(), Runtime("host"), tmp_path / "tree")
 
     async def planted(old, new):
         edits = planter.mutations().items()

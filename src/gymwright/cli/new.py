@@ -97,7 +97,7 @@ def _from_commit(
     path: Path | None, place: str, name: str, issue: Path | None, packages: list[str], image: str | None
 ) -> Path:
     from gymwright.tasks.repair.commits import Commit, says_nothing
-    from gymwright.tasks.repair.folder import CHANGE_OPENING, NotABugFix, Toolset, write_commit_task
+    from gymwright.tasks.repair.folder import CHANGE_OPENING, NotABugFix, Runtime, write_commit_task
     from gymwright.tasks.repair.git import open_repository
 
     with naming_file(issue):
@@ -109,7 +109,7 @@ def _from_commit(
             print("Building its world, and running its tests after the commit and before it", file=sys.stderr)
             with drafting(path) as draft:
                 plan, _ = asyncio.run(
-                    write_commit_task(commit, draft, get_backend(), Toolset(image, packages))
+                    write_commit_task(commit, draft, get_backend(), Runtime(image, packages))
                 )
                 (draft / "instruction.md").write_text(f"{CHANGE_OPENING}\n\n{text}\n", encoding="utf-8")
         except NotABugFix as error:
@@ -134,16 +134,16 @@ def _from_repo(
     model: policies.ModelFlags,
 ) -> None:
     from gymwright.synthesis.maker import make_tasks
-    from gymwright.tasks.repair.folder import Toolset
+    from gymwright.tasks.repair.folder import Runtime
     from gymwright.tasks.repair.git import open_repository
 
     path, policy = path or Path(f"{_name_of(place)}-tasks"), model.make() if model.are_given else None
     logging.getLogger("gymwright").setLevel(logging.ERROR)  # the audit's attacks break things on purpose
     try:
         with open_repository(place) as repository, counting("tasks") as watch:
-            toolset = Toolset(image, packages)
+            runtime = Runtime(image, packages)
             journal = asyncio.run(
-                make_tasks(repository, _name_of(place), path, count, toolset, policy, watch)
+                make_tasks(repository, _name_of(place), path, count, runtime, policy, watch)
             )
     except KeyboardInterrupt:
         print(f"Stopped. The finished tasks are in {path}; run the same command to go on.", file=sys.stderr)

@@ -26,8 +26,8 @@ from gymwright.tasks.repair.commits import Commit, is_test_module, own_modules, 
 from gymwright.tasks.repair.folder import (
     CHANGE_OPENING,
     NotABugFix,
+    Runtime,
     SuitePlan,
-    Toolset,
     write_commit_task,
     write_grader,
     write_solution,
@@ -71,7 +71,7 @@ class Candidate(NamedTuple):
     write: Callable[[Path], Awaitable[Draft]]
 
 
-def mined(repository: GitRepository, head: str, backend: Backend, toolset: Toolset) -> list[Candidate]:
+def mined(repository: GitRepository, head: str, backend: Backend, runtime: Runtime) -> list[Candidate]:
     """Return the small commits that change both a test module and other Python, the latest first. Blocks."""
 
     def is_promising(changed: Mapping[str, int]) -> bool:
@@ -79,18 +79,18 @@ def mined(repository: GitRepository, head: str, backend: Backend, toolset: Tools
         return 0 < sum(code) <= MAX_FIX_LINES and any(map(is_test_module, changed))
 
     return [
-        Candidate(commit[:8], "commit", partial(_write_commit, repository, commit, backend, toolset))
+        Candidate(commit[:8], "commit", partial(_write_commit, repository, commit, backend, runtime))
         for commit, changed in repository.history(head, MAX_COMMITS).items()
         if is_promising(changed) and repository.commit(f"{commit}^")
     ]
 
 
 async def _write_commit(
-    repository: GitRepository, name: str, backend: Backend, toolset: Toolset, folder: Path
+    repository: GitRepository, name: str, backend: Backend, runtime: Runtime, folder: Path
 ) -> Draft:
     commit = await asyncio.to_thread(Commit.read, repository, name)
     try:
-        plan, broken = await write_commit_task(commit, folder, backend, toolset)
+        plan, broken = await write_commit_task(commit, folder, backend, runtime)
     except NotABugFix as error:
         raise Dropped("no test turns green", error) from None
     except ImageError as error:
@@ -121,7 +121,7 @@ class Planter:
     files: Mapping[str, Blob]
     sources: Mapping[str, Source]
     """The test files, and the other files that the tests run."""
-    toolset: Toolset
+    runtime: Runtime
     bench: Workbench
     passing: Counter[str]
     seconds: Mapping[str, float]
@@ -131,15 +131,15 @@ class Planter:
 
     @classmethod
     async def of(
-        cls, repository: GitRepository, head: str, backend: Backend, toolset: Toolset, tree: Path
+        cls, repository: GitRepository, head: str, backend: Backend, runtime: Runtime, tree: Path
     ) -> Self:
         """Build a commit in the folder `tree`, and run its tests. Raises `GymwrightError` if none passes."""
         files = await asyncio.to_thread(repository.files, head)
         if not (modules := sorted(filter(is_test_module, files))):
             raise GymwrightError("the project has no test module, such as test_x.py or x_test.py")
         await asyncio.to_thread(write_world, repository, files, tree)
-        toolset, tests = await toolset.resolved(backend, tree, repository, head), tests_among(files)
-        bench = Workbench(backend, await toolset.image_of(backend, tree), own_modules(files.keys() - tests))
+        runtime, tests = await runtime.resolved(backend, tree, repository, head), tests_among(files)
+        bench = Workbench(backend, await runtime.image_of(backend, tree), own_modules(files.keys() - tests))
         plain, traced = await asyncio.gather(bench.run(modules, {}), bench.run(modules, {}, traces=True))
         if not (passing := plain.passed & traced.passed):
             advice = "give what they import with --package, or use --image"
@@ -157,7 +157,7 @@ class Planter:
         sources = {
             name: Source(text) for name, text in (await asyncio.to_thread(repository.read, wanted)).items()
         }
-        return cls(repository, head, files, sources, toolset, bench, passing, plain.seconds, dict(reach))
+        return cls(repository, head, files, sources, runtime, bench, passing, plain.seconds, dict(reach))
 
     def mutations(self) -> dict[str, Mutation]:
         """Return every edit by its key, in a fixed order that gives each function its turn."""
@@ -224,7 +224,7 @@ class Planter:
             write_grader(self.repository, self.files, plan, folder)
             write_solution(self.repository, self.files, texts, folder)
             metadata = {"commit": self.head, "bugs": [f"{m.rule} in {m.path}: {m.function}" for m in edits]}
-            (folder / "task.toml").write_text(self.toolset.settings(metadata, time_limit(broken.elapsed)))
+            (folder / "task.toml").write_text(self.runtime.settings(metadata, time_limit(broken.elapsed)))
 
         await asyncio.to_thread(write)
         opening = BUGS_OPENING if len(edits) > 1 else BUG_OPENING

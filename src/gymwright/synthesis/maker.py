@@ -18,7 +18,7 @@ from gymwright.synthesis.instructions import reworded
 from gymwright.synthesis.journal import NOT_AUDITED, Entry, Journal, Kind
 from gymwright.tasks.gym import FolderGym
 from gymwright.tasks.options import TaskOptions
-from gymwright.tasks.repair.folder import Toolset
+from gymwright.tasks.repair.folder import Runtime
 from gymwright.tasks.repair.git import GitRepository
 from gymwright.tasks.text import gym_name
 from gymwright.utils import machine
@@ -35,7 +35,7 @@ async def make_tasks(
     name: str,
     folder: Path,
     count: int,
-    toolset: Toolset,
+    runtime: Runtime,
     policy: Policy | None = None,
     watch: Callable[[int, int], None] = lambda *_: None,
 ) -> Journal:
@@ -55,8 +55,8 @@ async def make_tasks(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".gymwright-") as scratch:
-            planter = await Planter.of(repository, head, backend, toolset, Path(scratch, "latest"))
-            commits = await asyncio.to_thread(mined, repository, head, backend, toolset)
+            planter = await Planter.of(repository, head, backend, runtime, Path(scratch, "latest"))
+            commits = await asyncio.to_thread(mined, repository, head, backend, runtime)
             maker = _Maker(gym_name(name) or "task", journal, planter, commits, Path(scratch), policy)
             await gather_or_cancel(maker.work(count, watch) for _ in range(machine.cores()))
     except OSError as error:

@@ -113,7 +113,7 @@ class SignalSampler:
     @property
     def dataset(self) -> Any:
         """A dataset as long as the rows. A slot whose own task has no signal mostly gives another."""
-        return drawn_dataset(len(self._rows), self._draw)
+        return drawn_dataset(len(self._rows), self.draw)
 
     def weight(self, row: Mapping[str, Any]) -> float:
         """Return how often a row's task is drawn, from 0.1 to 1."""
@@ -125,7 +125,8 @@ class SignalSampler:
         tasks = [task_key({name: batch[name][n] for name in columns}) for n in range(len(rewards))]
         self._weights.update(ranks.gather_batch(list(zip(tasks, rewards, strict=True))))
 
-    def _draw(self, slots: Sequence[int]) -> list[Row]:
+    def draw(self, slots: Sequence[int]) -> list[Row]:
+        """Return a row for each slot: its own, or by chance another if its task has no signal."""
         return [self._rows[self._weights.draw(slot)] for slot in slots]
 
 

@@ -52,7 +52,7 @@ class SuitePlan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Toolset:
+class Runtime:
     """What a project runs on: an image of the user's, or else a world that uv builds."""
 
     image: str | None = None
@@ -62,7 +62,7 @@ class Toolset:
     """How uv builds it, once that has been resolved."""
 
     async def resolved(self, backend: Backend, tree: Path, repository: GitRepository, commit: str) -> Self:
-        """Return the toolset with its `project`, for a commit whose files are in `tree`."""
+        """Return the runtime with its `project`, for a commit whose files are in `tree`."""
         if self.image:
             return self
         day, version = await asyncio.to_thread(lambda: (repository.date(commit), repository.version(commit)))
@@ -126,7 +126,7 @@ def write_solution(repository: GitRepository, files: Files, fixed: Collection[st
 
 
 async def write_commit_task(
-    commit: Commit, folder: Path, backend: Backend, toolset: Toolset
+    commit: Commit, folder: Path, backend: Backend, runtime: Runtime
 ) -> tuple[SuitePlan, SuiteRun]:
     """Write all of a commit's task except its instruction. Returns its plan, and a run without the fix.
 
@@ -138,10 +138,10 @@ async def write_commit_task(
         raise NotABugFix(f"commit {commit.id[:10]} changes {'no test' if fixed else 'only tests'}")
     # The fix may need a new dependency, which the agent could not download.
     await asyncio.to_thread(write_world, repository, commit.after, world := folder / "environment")
-    toolset = await toolset.resolved(backend, world, repository, commit.id)
+    runtime = await runtime.resolved(backend, world, repository, commit.id)
     await asyncio.to_thread(shutil.rmtree, world)
     await asyncio.to_thread(write_world, repository, commit.before, world)
-    bench = Workbench(backend, await toolset.image_of(backend, world), own_modules(fixed))
+    bench = Workbench(backend, await runtime.image_of(backend, world), own_modules(fixed))
 
     blobs = {name: commit.after[name] for name in commit.changed if name in commit.after}
     changed, removed = await asyncio.to_thread(repository.read, blobs), {*commit.changed} - {*blobs}
@@ -163,5 +163,5 @@ async def write_commit_task(
 
     await asyncio.to_thread(write_grader, repository, commit.after, plan, folder)
     await asyncio.to_thread(write_solution, repository, commit.after, fixed, folder)
-    (folder / "task.toml").write_text(toolset.settings({"commit": commit.id}, seconds))
+    (folder / "task.toml").write_text(runtime.settings({"commit": commit.id}, seconds))
     return plan, before[0]

@@ -31,7 +31,7 @@ from gymwright.tasks.task import PythonProject
 EDITABLE_SINCE = date(2023, 1, 1)
 """Older build tools cannot install a project in place."""
 MAX_WITHDRAWN = 4
-"""This many packages, whose releases of the day are gone, may be newer before all may be."""
+"""How many times to resolve as of the date, each time exempting a package whose old releases are gone."""
 SLOW_TO_COMPILE_BYTES = 2**19
 
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
@@ -42,8 +42,8 @@ _TOO_NEW = re.compile(
     r"`([\w.-]+)` was filtered by `exclude-newer`.*? published at (\d{4}-\d\d-\d\d)", re.DOTALL
 )
 _CERTIFICATES = f"{OWN_FOLDER}/index.pem"
-# This machine's own uv may be for another system than an engine's containers.
 _PIP = "$uv --quiet --no-config --cache-dir /tmp/uv pip"
+# The start of a script, up to its first `uv pip`. This machine's uv may not run in an engine's containers.
 _UV = f"""set -e; uv={OWN_FOLDER}/uv; export UV_PYTHON=$(command -v python)
 $uv --version &> /dev/null || {{ python -m pip install --quiet --target /tmp/own uv; uv=/tmp/own/bin/uv; }}
 {_PIP} """

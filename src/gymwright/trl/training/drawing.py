@@ -40,7 +40,7 @@ class _ScreenedDraw:
         self._rows, self._sampler, self._screens, self._seed = rows, sampler, screens, seed
 
     def __call__(self, slots: Sequence[int]) -> list[Row]:
-        chosen = self._sampler._draw(slots) if self._sampler else [self._rows[slot] for slot in slots]
+        chosen = self._sampler.draw(slots) if self._sampler else [self._rows[slot] for slot in slots]
         spares = [self._spares(slot, row["environment"]) for slot, row in zip(slots, chosen, strict=True)]
         while flawed := self._flawed(chosen):
             for place in flawed:
