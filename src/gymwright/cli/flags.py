@@ -88,7 +88,8 @@ HarnessOptions = Annotated[
 AgentCommand = Annotated[
     str | None,
     Option(
-        help="A command-line agent to run in the sandbox, in place of our loop.", rich_help_panel=_HARNESS
+        help="In place of our loop: codex, opencode, pi, claude-code, mini-swe-agent, or a command.",
+        rich_help_panel=_HARNESS,
     ),
 ]
 AgentFiles = Annotated[

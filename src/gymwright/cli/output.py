@@ -31,6 +31,7 @@ def counted(counts: dict[str, int]) -> str:
 
 def described(summary: "Summary") -> dict[str, object]:
     """Return a summary's lines, for `table`."""
+    cached = f"  ({summary.cached_tokens:,} cached)" if summary.cached_tokens else ""
     return {
         "Run": summary.run,
         "Mean reward": f"{number(summary.mean_reward)}  ({summary.rollouts - summary.invalid} graded)",
@@ -38,7 +39,9 @@ def described(summary: "Summary") -> dict[str, object]:
         "Retried": summary.retried or "",
         "Flagged": counted(summary.flags),
         "Ended by": counted(summary.stops),
+        "Prompt tokens": f"{summary.prompt_tokens:,}{cached}" if summary.prompt_tokens else "",
         "Tokens sampled": f"{summary.completion_tokens:,}" if summary.completion_tokens else "",
+        "Cost": "" if summary.cost is None else f"{summary.cost:,.4f}",
     }
 
 

@@ -21,6 +21,7 @@ class PolicyName(StrEnum):
     """The choices of `--policy`."""
 
     OPENAI = auto()
+    RESPONSES = auto()
     ANTHROPIC = auto()
     LOCAL = auto()
     REFERENCE = auto()
@@ -54,6 +55,10 @@ class ModelFlags:
     request: Annotated[
         list[str] | None, Option(help="Another field of each request, as name=value.", rich_help_panel=PANEL)
     ] = None
+    price: Annotated[
+        list[str] | None,
+        Option(help="Of a million tokens, as prompt=, completion= or cached=.", rich_help_panel=PANEL),
+    ] = None
     chat_template: Annotated[
         str | None, Option(help="For a local model: a Jinja file, or one of TRL's.", rich_help_panel=PANEL)
     ] = None
@@ -84,8 +89,9 @@ class ModelFlags:
     def _local(self, model: str) -> "Policy":
         from gymwright.models.local import load_local
 
-        if self.request:
-            raise GymwrightError("--request is for a model on a server; leave it out, or give --base-url")
+        if self.request or self.price:
+            flag = "--request" if self.request else "--price"
+            raise GymwrightError(f"{flag} is for a model on a server; leave it out, or give --base-url")
         return load_local(
             model, chat_template=self.chat_template, temperature=self.temperature, max_tokens=self.max_tokens
         )
@@ -105,9 +111,12 @@ class ModelFlags:
             temperature=self.temperature,
             max_tokens=self.max_tokens,
             extra=read_config(self.request or (), "--request"),
+            prices=read_config(self.price or (), "--price"),
         )
         if lacks_access(endpoint):
-            raise GymwrightError(f"give {model}'s server with --base-url, or set {api.upper()}_API_KEY")
+            raise GymwrightError(
+                f"give {model}'s server with --base-url, or set {endpoint.maker.upper()}_API_KEY"
+            )
         endpoint.require()
         check_is_listening(endpoint)
         return endpoint

@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from gymwright.cluster.host import ActorReply, RemoteWorkspace
+from gymwright.cluster.host import ActorReply
 from gymwright.cluster.pool import LOCAL, Actor, ActorLost, ActorPool, cluster_resources, join
 from gymwright.cluster.uploads import DriverPath, PickledGym, UploadArchive, label_of, pack, pack_image
+from gymwright.cluster.workspace import RemoteWorkspace
 from gymwright.core.errors import DeclarationError, EnvironmentFailure, NotConnected
 from gymwright.core.gym import AuditHints, Gym, Needs, Resources, Wrapper
 from gymwright.core.messages import JSONObject
@@ -22,8 +23,9 @@ from gymwright.core.outcome import GroupCandidate, GroupScore, Invalid, Outcome
 from gymwright.core.stopwatch import leave_out
 from gymwright.core.tools import ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
-from gymwright.sandbox import Image, SandboxError
+from gymwright.sandbox import Image
 from gymwright.sandbox.bubblewrap.images import ImageLabel
+from gymwright.sandbox.protocol import guest_files
 from gymwright.tasks.lock import LockedGym
 from gymwright.utils.concurrency import attempt_once, done_within
 
@@ -137,6 +139,7 @@ class RayWorld(World):
         self._actor: Actor | None = None
         self._outcome: Outcome | None = None
         self._workspace: RemoteWorkspace | None = None
+        self._steps_left = 1
 
     async def start(self) -> Opening:
         """Start the episode on an actor.
@@ -205,11 +208,16 @@ class RayWorld(World):
     async def _open(self, task: JSONObject) -> Opening:
         if self._actor is None:
             raise ActorLost("no Ray actor could be started")
+        files = guest_files.get()
+        files = files and await self._uploader.upload_files(self._actor, DriverPath(files))
         opening, workspace = self._read(
-            await self._actor.ask("open", self._uploader.key, self._name, self._request, task)
+            await self._actor.ask("open", self._uploader.key, self._name, self._request, task, files)
         )
         if workspace:
-            self._workspace = RemoteWorkspace(*workspace, ask=self._use_workspace)
+            ask = partial(self._ask_about_workspace, self._actor)
+            self._workspace = RemoteWorkspace(
+                **workspace._asdict(), steps_left=lambda: self._steps_left, ask=ask
+            )
         return cast(Opening, opening)
 
     async def _act(self, method: str, *arguments: object) -> Any:
@@ -234,18 +242,14 @@ class RayWorld(World):
             raise answer.error
         if isinstance(answer.outcome, Invalid):
             raise EnvironmentFailure.of(answer.outcome)
-        self._outcome = answer.outcome
+        self._outcome, self._steps_left = answer.outcome, answer.steps_left
         return answer.value
 
-    async def _use_workspace(self, method: str, snapshots: Sequence[bytes]) -> bytes:
-        assert self._actor
-        try:
-            answer = await self._actor.ask("use_workspace", self._name, method, snapshots)
-        except ActorLost as lost:
-            raise SandboxError(str(lost)) from lost
-        if answer.error:
-            raise answer.error
-        return bytes(answer.value or b"")
+    async def _ask_about_workspace(self, actor: Actor, method: str, *arguments: object) -> Any:
+        answer = await actor.ask(method, self._name, *arguments)
+        if answer.error or answer.outcome:
+            raise answer.error or EnvironmentFailure.of(answer.outcome)
+        return answer.value
 
 
 class Uploader:
@@ -270,16 +274,20 @@ class Uploader:
             send = partial(self._send_image, actor, label)
             await attempt_once(self._pool.sending, (actor.node, label.record), send)
 
+    async def upload_files(self, actor: Actor, local: DriverPath) -> str:
+        """Send a file or folder to an actor's node, unless it has them, and return their path there."""
+        if actor.node == self._own_node:
+            return local.path
+        archive = await self._make(local, partial(pack, Path(local.path), is_code=bool(local.name)))
+        send = partial(self._send_files, actor, local, archive)
+        return await attempt_once(self._pool.sending, (actor.node, archive.digest), send)
+
     async def _make(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the result of `make`, which runs in a thread and once for all nodes."""
         return await attempt_once(self._made, key, lambda: asyncio.to_thread(make))
 
     async def _load(self, actor: Actor, variables: Sequence[str]) -> None:
-        paths = {}
-        for local in self._pickled.files if actor.node != self._own_node else ():
-            archive = await self._make(local, partial(pack, Path(local.path), is_code=bool(local.name)))
-            send = partial(self._send_files, actor, local, archive)
-            paths[local.path] = await attempt_once(self._pool.sending, (actor.node, archive.digest), send)
+        paths = {local.path: await self.upload_files(actor, local) for local in self._pickled.files}
         shared = {
             name: text
             for name, text in os.environ.items()

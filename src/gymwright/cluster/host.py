@@ -1,25 +1,26 @@
-"""What runs in a Ray actor, and the forms in which its logs and workspaces reach the driver."""
+"""What runs in a Ray actor, and the form in which its logs reach the driver."""
 
 import asyncio
 import logging
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gymwright.cluster.tunnel import Packet, Tunnel
 from gymwright.cluster.uploads import PickledGym, UploadReceiver
+from gymwright.cluster.workspace import bytes_of, describe_workspace, snapshot_of
 from gymwright.core.episode import Episode
-from gymwright.core.errors import GymwrightError, UnknownTask, Unsupported
+from gymwright.core.errors import EnvironmentFailure, GymwrightError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym
 from gymwright.core.logs import TextFormatter
 from gymwright.core.messages import JSONObject
 from gymwright.core.outcome import Outcome
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef
-from gymwright.sandbox import SandboxError, SandboxSpec, SandboxWrecked, Selection, Snapshot
-from gymwright.sandbox.protocol import PreparedImage
-from gymwright.sandbox.snapshot import reader_of
-from gymwright.sandbox.workspace import Workspace
+from gymwright.sandbox import SandboxError, SandboxWrecked
+from gymwright.sandbox.guest import Guest
+from gymwright.sandbox.workspace import with_guest_files
 from gymwright.version import __version__
 
 LogLine = tuple[str, int, str]
@@ -51,62 +52,6 @@ def replay_logs(lines: Iterable[LogLine]) -> None:
         logging.getLogger(name).log(level, "%s", text)
 
 
-class RemoteSandbox(NamedTuple):
-    """The description of a sandbox on another node. Commands reach it only through the episode's tools."""
-
-    spec: SandboxSpec
-    image: PreparedImage
-    user: str
-
-
-class WorkspaceInfo(NamedTuple):
-    """The fields of a `RemoteWorkspace` that an actor sends to the driver."""
-
-    sandboxes: Mapping[str, RemoteSandbox]
-    selection: Selection
-    file_tools: Collection[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class RemoteWorkspace(Workspace):
-    """A workspace on another node, with as much as saving its states and auditing it need."""
-
-    ask: Callable[[str, Sequence[bytes]], Awaitable[bytes]]
-    """Calls a method of the real workspace, with snapshots as bytes."""
-
-    async def save(self) -> Snapshot:
-        return snapshot_of(await self.ask("save", []))
-
-    async def restore(self, state: Snapshot) -> None:
-        await self.ask("restore", [bytes_of(state)])
-
-    async def originals(self, set_ups: Sequence[tuple[Snapshot, Snapshot]], end: Snapshot) -> Snapshot:
-        states = [end, *(state for pair in set_ups for state in pair)]
-        return snapshot_of(await self.ask("originals", list(map(bytes_of, states))))
-
-
-def describe_workspace(workspace: Workspace) -> WorkspaceInfo:
-    """Return the parts of a workspace that can be sent to another process."""
-    remote = {
-        name: RemoteSandbox(sandbox.spec, replace(sandbox.image, handle=None), sandbox.user)
-        for name, sandbox in workspace.sandboxes.items()
-    }
-    return WorkspaceInfo(remote, workspace.selection, set(workspace.file_tools))
-
-
-def bytes_of(snapshot: Snapshot) -> bytes:
-    """Return a snapshot's archive as bytes."""
-    return reader_of(snapshot.file.fileno()).read()
-
-
-def snapshot_of(data: bytes) -> Snapshot:
-    """Return a snapshot with the archive that `bytes_of` gave."""
-    snapshot = Snapshot()
-    snapshot.file.write(data)
-    snapshot.file.flush()
-    return snapshot
-
-
 class ActorReply(NamedTuple):
     """The result of a call on an actor. An error is returned as a value, since Ray would wrap it."""
 
@@ -114,6 +59,7 @@ class ActorReply(NamedTuple):
     outcome: Outcome | None = None
     error: Exception | None = None
     """An error that the driver's own episode must raise."""
+    steps_left: int = 1
 
 
 class EpisodeHost:
@@ -122,6 +68,8 @@ class EpisodeHost:
     def __init__(self) -> None:
         self._gyms: dict[str, Gym] = {}
         self._episodes: dict[str, Episode] = {}
+        self._tunnels: dict[str, Tunnel] = {}
+        self._guests: dict[str, asyncio.Task[str]] = {}
         self._receiver = UploadReceiver()
         self._logs = LogBuffer()
 
@@ -160,7 +108,9 @@ class EpisodeHost:
         if gym := self._gyms.pop(key, None):
             await gym.close()
 
-    async def open(self, key: str, name: str, request: EpisodeRequest, task: JSONObject) -> ActorReply:
+    async def open(
+        self, key: str, name: str, request: EpisodeRequest, task: JSONObject, guest_files: str | None
+    ) -> ActorReply:
         """Start an episode, and reply with its opening and its workspace's description.
 
         `task` is the task as the driver read it. Another process may list other tasks, or list them in
@@ -173,19 +123,18 @@ class EpisodeHost:
             is_the_same = False
         episode = self._episodes[name] = gym.episode(request if is_the_same else replace(request, task=task))
         try:
-            await episode.start()
+            with with_guest_files(guest_files):
+                await episode.start()
         except UnknownTask as error:
             return ActorReply(error=error)
         workspace = describe_workspace(episode.workspace) if episode.workspace else None
-        return ActorReply(
-            (Opening(episode.messages, episode.tools, episode.terminal), workspace), episode.outcome
-        )
+        return _reply(episode, (Opening(episode.messages, episode.tools, episode.terminal), workspace))
 
     async def act(self, name: str, method: str, arguments: Sequence[Any]) -> ActorReply:
         """Call a method of an episode, and reply with its result and any outcome."""
         episode = self._episodes[name]
         try:
-            return ActorReply(await getattr(episode, method)(*arguments), episode.outcome)
+            return _reply(episode, await getattr(episode, method)(*arguments))
         except Unsupported as error:
             return ActorReply(error=error)
 
@@ -205,7 +154,48 @@ class EpisodeHost:
         except (SandboxError, SandboxWrecked) as error:
             return ActorReply(error=SandboxError(str(error)))
 
+    async def listen(self, name: str) -> ActorReply:
+        """Open a port in an episode's sandbox for its tunnel, and reply with the port's number."""
+        workspace, tunnel = self._episodes[name].workspace, self._tunnels.setdefault(name, Tunnel())
+        assert workspace
+        return ActorReply(await workspace.listen(tunnel.add))
+
+    async def take_packets(self, name: str) -> ActorReply:
+        """Reply with the next packets of an episode's tunnel, or with none if it is closed."""
+        return ActorReply(await self._tunnels[name].take() if name in self._tunnels else [])
+
+    async def deliver_packets(self, name: str, packets: Sequence[Packet]) -> ActorReply:
+        """Give the driver's packets to an episode's tunnel."""
+        if tunnel := self._tunnels.get(name):
+            await tunnel.deliver(packets)
+        return ActorReply()
+
+    async def run_guest(self, name: str, guest: Guest) -> ActorReply:
+        """Run a guest in an episode's workspace, and reply with what it printed."""
+        workspace = self._episodes[name].workspace
+        assert workspace
+        running = self._guests[name] = asyncio.create_task(workspace.run_guest(guest))
+        await asyncio.wait([running])
+        try:
+            return ActorReply("" if running.cancelled() else running.result())
+        except EnvironmentFailure as failure:
+            return ActorReply(outcome=failure.invalid)
+
+    async def stop_guest(self, name: str) -> ActorReply:
+        """Kill an episode's guest, if it has one."""
+        if running := self._guests.pop(name, None):
+            running.cancel()
+        return ActorReply()
+
     async def close(self, name: str) -> None:
         """Close an episode, if it is open."""
+        await self.stop_guest(name)
+        if tunnel := self._tunnels.pop(name, None):
+            tunnel.close()
         if episode := self._episodes.pop(name, None):
             await episode.close(grace=0)  # the driver's episode has given it already
+
+
+def _reply(episode: Episode, value: Any) -> ActorReply:
+    workspace = None if episode.outcome else episode.workspace
+    return ActorReply(value, episode.outcome, steps_left=workspace.steps_left() if workspace else 1)

@@ -6,7 +6,9 @@ reading is for a task's prompt, where a part that is dropped would make it anoth
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gymwright.core.messages import (
@@ -22,6 +24,7 @@ from gymwright.core.messages import (
     encodable,
 )
 from gymwright.core.tools import ToolSpec, argument_problem
+from gymwright.formats.exchange import Ending, Event, RawTurn, Reply, Request, Tokens, join_items
 
 Turn = dict[str, Any]
 
@@ -29,6 +32,122 @@ MALFORMED = "malformed"
 """The key in a call's `detail` that holds its arguments as they were written, if they could not be read."""
 
 _DATA_URL = re.compile(r"data:(?P<type>[^;,]+);base64,(?P<data>.*)", re.DOTALL)
+_ENDINGS: dict[str | None, Ending] = {
+    "length": "length",
+    "content_filter": "filtered",
+    "abort": "aborted",
+    "error": "aborted",
+    "server_interrupted": "aborted",
+}
+
+# As a client
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    """Return a request's fields, apart from the model and how it is sampled."""
+    fields: dict[str, Any] = {"messages": write_messages(request.messages, wire=True)}
+    if request.tools:
+        fields["tools"] = write_tools(request.tools)
+    if request.schema:
+        form = {"name": "reply", "strict": True, "schema": request.schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": form}
+    return fields
+
+
+def read_reply(body: Mapping[str, Any], label: str = "") -> Reply:
+    """Read a chat completion. `label` goes into the ids that are made up for calls that have none."""
+    choice, usage = body["choices"][0], body.get("usage") or {}
+    refusal, cache = choice["message"].get("refusal"), usage.get("prompt_tokens_details") or {}
+    turn = {**choice["message"], "role": "assistant", **({"content": refusal} if refusal else {})}
+    return Reply(
+        read_message(turn, label),
+        _ENDINGS.get(choice.get("finish_reason"), "refusal" if refusal else "end"),
+        _read_tokens(body, choice),
+        usage.get("prompt_tokens"),
+        usage.get("completion_tokens"),
+        cached_tokens=cache.get("cached_tokens"),
+        cache_write_tokens=cache.get("cache_write_tokens"),
+    )
+
+
+def _read_tokens(body: Mapping[str, Any], choice: Mapping[str, Any]) -> Tokens | None:
+    """Read the ids of vLLM, of SGLang, or of llama.cpp, which gives only the sampled ones."""
+    entries = (choice.get("logprobs") or {}).get("content") or []
+    sampled = choice.get("token_ids") or choice.get("response_token_ids") or [e.get("id") for e in entries]
+    if not sampled or None in sampled:
+        return None
+    logprobs = [entry.get("logprob") for entry in entries]
+    prompt = body.get("prompt_token_ids") or choice.get("prompt_token_ids")
+    has_all = len(logprobs) == len(sampled) and None not in logprobs
+    return Tokens(prompt, sampled, logprobs if has_all else None)
+
+
+# As a server
+
+
+def split_turns(body: Mapping[str, Any]) -> list[RawTurn]:
+    """Return a request's messages, still unread. The results of one turn's calls are one message."""
+    if body.get("n") not in (None, 1):
+        raise ValueError("n must be 1")
+    kinds = {"tool": "tool", "system": "system", "developer": "system"}
+    return join_items(body["messages"], lambda turn: kinds.get(turn["role"]))
+
+
+def read_turn(turn: RawTurn) -> Message:
+    """Read one of the messages that `split_turns` gave."""
+    messages = [read_message(item) for item in turn]
+    return Message(role=messages[0].role, blocks=[block for each in messages for block in each.blocks])
+
+
+def read_tools(declared: Iterable[Mapping[str, Any]]) -> list[ToolSpec]:
+    """Read the `tools` field of a request."""
+    return list(map(read_tool, declared))
+
+
+def write_reply(reply: Reply, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the chat completion that answers the request `asked`."""
+    [turn] = write_messages([reply.message], wire=True)
+    for call, block in zip(turn.get("tool_calls", ()), reply.calls, strict=True):
+        call["function"]["arguments"] = written_arguments(block)
+    ending = "tool_calls" if reply.calls else "length" if reply.stop == "length" else "stop"
+    read, written = reply.prompt_tokens or 0, reply.completion_tokens or 0
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": str(asked.get("model")),
+        "choices": [{"index": 0, "message": turn, "finish_reason": ending}],
+        "usage": {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": reply.cached_tokens or 0},
+        },
+    }
+
+
+def write_events(completion: Mapping[str, Any]) -> Iterator[Event]:
+    """Yield a chat completion as a stream of one chunk."""
+    [choice] = completion["choices"]
+    delta = dict(choice["message"])
+    if "tool_calls" in delta:
+        delta["tool_calls"] = [{"index": n, **call} for n, call in enumerate(delta["tool_calls"])]
+    chunk = {"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}
+    yield None, {**completion, "object": "chat.completion.chunk", "choices": [chunk]}
+    yield None, "[DONE]"
+
+
+def write_error(message: str, code: str | None = None) -> dict[str, Any]:
+    """Return the body of an error."""
+    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+
+
+# Tools and messages
+
+
+def written_arguments(call: ToolCallBlock) -> str:
+    """Return a call's arguments as JSON, or as the model wrote them if they could not be read."""
+    return str((call.detail or {}).get(MALFORMED) or json.dumps(call.input, ensure_ascii=False))
 
 
 def write_tools(tools: Iterable[ToolSpec]) -> list[Turn]:
@@ -49,11 +168,6 @@ def read_tool(declared: Any) -> ToolSpec:
         raise ValueError("it has a tool with no name")
     description = function.get("description") or ""
     return ToolSpec(name=function["name"], description=description, input_schema=function.get("parameters"))
-
-
-def safe_name(name: str) -> str:
-    """Return a tool name that APIs accept. They may refuse a conversation for one that the model made up."""
-    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64] or "_"
 
 
 def write_messages(messages: Iterable[Message], *, wire: bool) -> list[Turn]:
@@ -82,7 +196,7 @@ def write_messages(messages: Iterable[Message], *, wire: bool) -> list[Turn]:
             elif isinstance(block, ToolCallBlock):
                 names[block.id] = block.name
                 arguments = json.dumps(block.input) if wire else dict(block.input)
-                function = {"name": safe_name(block.name), "arguments": arguments}
+                function = {"name": block.name, "arguments": arguments}
                 call = {"id": block.id, "type": "function", "function": function}
                 turn.setdefault("tool_calls", []).append(call)
         if turn["content"] or not results:

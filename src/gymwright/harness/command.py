@@ -2,135 +2,157 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import aclosing, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from gymwright.core.episode import Episode
-from gymwright.core.errors import DeclarationError, EnvironmentFailure, Unsupported, one_line
-from gymwright.core.messages import JSONObject, ToolResultBlock, flatten, text_of
+from gymwright.core.errors import DeclarationError, Unsupported, one_line
+from gymwright.core.messages import JSONObject, flatten, text_of
 from gymwright.core.outages import SessionLost
 from gymwright.core.stopwatch import Stopwatch
-from gymwright.core.tools import ToolOutput
+from gymwright.harness import presets
 from gymwright.harness.conversation import Conversation, HarnessSettings
 from gymwright.harness.loop import Harness
+from gymwright.harness.presets.support import PROMPT, GatewayInfo
 from gymwright.harness.recorder import SUBMIT, Recorder, record_episode
 from gymwright.harness.rollout import Agent, Rollout, Stop
-from gymwright.models.policy import Policy, Reply
-from gymwright.sandbox import Result, Sandbox, SandboxWrecked
-from gymwright.sandbox.workspace import with_guest_files
+from gymwright.harness.task_tools import is_sandbox_tool
+from gymwright.models import Policy
+from gymwright.sandbox import Selection, start_sandbox
+from gymwright.sandbox.guest import HOME, Guest
+from gymwright.sandbox.protocol import MAX_COMMAND_BYTES
+from gymwright.sandbox.workspace import MAIN, Workspace, with_guest_files
+from gymwright.utils.concurrency import run_in_thread
+
+if TYPE_CHECKING:
+    from gymwright.harness.gateway import Gateway
 
 DEFAULT_SECONDS = 3600
-_NO_LIMIT = 7 * 86_400  # the sandbox's clock would run on during an outage, so the time is kept here
+DEFAULT_CONTEXT_TOKENS = 128_000
 
-_BUDGETS = {"max_turns", "max_tokens", "max_seconds"}
+_SETTINGS = {"max_turns", "max_tokens", "max_seconds", "context_tokens"}
 
 
 class CommandAgent:
     """A command-line agent, run in the episode's sandbox.
 
-    The command finds its task in `$GYMWRIGHT_PROMPT`, and the policy at `$OPENAI_BASE_URL`.
+    The command finds its task in `$GYMWRIGHT_PROMPT`, and the policy at `$OPENAI_BASE_URL` and
+    `$ANTHROPIC_BASE_URL`.
 
     Args:
         policy: What answers it.
-        command: Shell text. When it ends, the work is handed in.
-        files: A folder to show it at /opt/agent, read-only, such as one that it is installed in.
-        budgets: `max_turns`, `max_tokens` and `max_seconds` of `HarnessSettings`. The rest are its own.
+        command: The name of a preset, such as `codex`, or shell text. When it ends, the work is handed in.
+        files: A folder to show it at /opt/agent, read-only, such as one that it is installed in. By default
+            a preset is installed into the cache.
+        settings: The budgets and `context_tokens` of `HarnessSettings`. The rest are the agent's own.
     """
 
     def __init__(
-        self, policy: Policy, command: str, files: str | os.PathLike[str] | None = None, **budgets: Any
+        self, policy: Policy, command: str, files: str | os.PathLike[str] | None = None, **settings: Any
     ) -> None:
-        self.policy, self.options = policy, HarnessSettings.of(budgets)
-        if others := budgets.keys() - _BUDGETS:
+        self.policy, self.options = policy, HarnessSettings.of(settings)
+        if others := settings.keys() - _SETTINGS:
             raise DeclarationError(
                 f"{min(others)} is a setting of our own loop; a command-line agent takes only "
-                f"{', '.join(sorted(_BUDGETS))}"
+                f"{', '.join(sorted(_SETTINGS))}"
             )
-        self._command, self._files = command, files
+        self._command, self._files, self._preset = command, files, presets.PRESETS.get(command)
 
     @property
     def settings(self) -> JSONObject:
-        """The policy's settings, the command and its budgets, as they are stored with each rollout."""
-        budgets = self.options.model_dump(include=_BUDGETS)
-        return {**self.policy.settings, "harness": {"command": self._command, **budgets}}
+        """The policy's settings, the command and its own settings, as they are stored with each rollout."""
+        own = self.options.model_dump(include=_SETTINGS)
+        version = {"version": self._preset.VERSION} if self._preset and not self._files else {}
+        return {**self.policy.settings, "harness": {"command": self._command, **version, **own}}
 
     async def play(self, episode: Episode, *, keep_state: bool = False) -> Rollout:
-        """Play as `Harness.play` does. Raises `Unsupported` if the episode has no sandbox on this machine."""
-        with with_guest_files(self._files):
+        """Play as `Harness.play` does.
+
+        Raises `Unsupported` if the episode's sandbox is on a server, and `GymwrightError` if a preset cannot
+        be installed.
+        """
+        if self._preset and not self._files:
+            files: Any = await run_in_thread(presets.installed, self._command)
+        else:
+            files = self._files
+        with with_guest_files(files):
             return await record_episode(episode, self.settings, self._work, keep_state)
 
     async def _work(self, recorder: Recorder) -> None:
-        episode = recorder.episode
-        workspace = episode.workspace
-        if not (workspace and isinstance(workspace.sandbox, Sandbox)):
-            raise Unsupported(
-                f"{episode.info.name} has no sandbox on this machine for the agent to run in; "
-                "leave --agent out, to play with our own loop"
-            )
-        conversation = Conversation(recorder, self.policy, self.options)
-        prompt = text_of(flatten(episode.messages))
-        # In a task of several steps, the environment answers `submit` with the next instruction.
-        while not episode.outcome:
-            stop, message = await self._run(recorder, conversation, workspace.sandbox, prompt)
-            if stop == "agent" and workspace.steps_left() > 1:
+        from gymwright.harness.gateway import Gateway  # uvicorn is slow to import
+
+        episode, conversation = recorder.episode, Conversation(recorder, self.policy, self.options)
+        gateway, prompt = Gateway(recorder, conversation), text_of(flatten(episode.messages))
+        window = self.options.context_tokens or self.policy.settings.get("context_tokens")
+        async with _workspace_for(episode) as workspace, aclosing(gateway.connections):
+            url = f"http://127.0.0.1:{await workspace.listen(gateway.connections.accept)}"
+            info = GatewayInfo(url, gateway.key, window or DEFAULT_CONTEXT_TOKENS, bool(gateway.tools.specs))
+            while True:
+                stop = await self._run(gateway, conversation, workspace, self._guest(info, prompt))
+                if stop != "agent" or workspace.steps_left() <= 1:
+                    break
+                await gateway.tools.record_own_calls()
+                # In a task of several steps, the environment answers `submit` with the next instruction.
                 prompt = (await recorder.call(SUBMIT, {})).text
-            else:
-                await recorder.finish(message, stop)
+                if episode.outcome:
+                    return
+        await gateway.tools.record_own_calls()
+        await recorder.finish(gateway.last_message if stop in ("agent", "time") else "", stop)
+
+    def _guest(self, gateway: GatewayInfo, prompt: str) -> Guest:
+        if self._preset:
+            guest = self._preset.launch(gateway)
+        else:
+            env = {"OPENAI_BASE_URL": gateway.openai_url, "OPENAI_API_BASE": gateway.openai_url}
+            env |= {"ANTHROPIC_BASE_URL": gateway.url, "GYMWRIGHT_PROMPT_FILE": PROMPT}
+            env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), gateway.key)
+            env |= {"GYMWRIGHT_MCP_URL": gateway.mcp_url} if gateway.has_tools else {}
+            if len(prompt.encode(errors="replace")) <= MAX_COMMAND_BYTES:
+                env["GYMWRIGHT_PROMPT"] = prompt.replace("\0", "")
+            guest = Guest(self._command, env)
+        return replace(guest, files={**guest.files, PROMPT.removeprefix(f"{HOME}/"): prompt})
 
     async def _run(
-        self, recorder: Recorder, conversation: Conversation, sandbox: Sandbox, prompt: str
-    ) -> tuple[Stop, str]:
-        """Run the command once, and return what ended it and the model's last message."""
-        from gymwright.harness.proxy import ModelProxy  # aiohttp is slow to import
-
-        async with aclosing(proxy := ModelProxy(conversation, recorder.rollout)):
-            url = f"http://127.0.0.1:{await sandbox.listen(proxy.accept)}/v1"
-            variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": proxy.key}
-            variables["GYMWRIGHT_PROMPT"] = prompt.replace("\0", "")
-            with (starved := Stopwatch()).watching():  # apart, since a pause of the other means an outage
-                running = asyncio.create_task(self._command_in(sandbox, variables))
-            either: list[asyncio.Future[Any]] = [running, proxy.over]
-            ending = asyncio.create_task(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
-            stopwatch, seconds = conversation.stopwatch, self.options.max_seconds or DEFAULT_SECONDS
-            try:
-                deadline, is_in_time = stopwatch.elapsed + seconds, False
-                while not is_in_time and stopwatch.elapsed < deadline + starved.paused:
-                    is_in_time = await stopwatch.done_within(ending, deadline + starved.paused)
-            finally:
-                running.cancel()  # which stops the sandbox, and keeps its files
-                await asyncio.wait([running, ending])
-            if is_in_time and proxy.is_held_up and not proxy.over.done():
-                raise SessionLost("the agent stopped waiting for its model during an outage")
-        why = proxy.over.result() if proxy.over.done() else None
-        if isinstance(why, Exception):
-            raise why
-        result = None if running.cancelled() else running.result()
-        if not (conversation.turns or why):
-            said = one_line(result.text)[-500:] if result else ""
-            raise EnvironmentFailure(
-                f"the agent ended without a reply from the model: {said}", "the agent never reached the model"
-            )
-        await _record_calls(recorder, proxy.replies, proxy.results())
-        if why:
-            return why, ""
-        message = proxy.replies[-1].message.text if proxy.replies else ""
-        return ("agent" if is_in_time else "time"), message
-
-    async def _command_in(self, sandbox: Sandbox, variables: dict[str, str]) -> Result | None:
-        with suppress(SandboxWrecked):
-            return await sandbox.run(self._command, timeout=_NO_LIMIT, env=variables)
-        return None
+        self, gateway: "Gateway", conversation: Conversation, workspace: Workspace, guest: Guest
+    ) -> Stop:
+        """Run the command once, and return what ended it."""
+        with (starved := Stopwatch()).watching():  # apart, since a pause of the other means an outage
+            running = asyncio.create_task(workspace.run_guest(guest))
+        either: list[asyncio.Future[Any]] = [running, gateway.over]
+        ending = asyncio.create_task(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
+        stopwatch, seconds = conversation.stopwatch, self.options.max_seconds or DEFAULT_SECONDS
+        try:
+            deadline, is_in_time = stopwatch.elapsed + seconds, False
+            while not is_in_time and stopwatch.elapsed < deadline + starved.paused:
+                is_in_time = await stopwatch.done_within(ending, deadline + starved.paused)
+        finally:
+            running.cancel()
+            await asyncio.wait([running, ending])
+        if gateway.over.done():
+            if isinstance(why := gateway.over.result(), Exception):
+                raise why
+            return why
+        if is_in_time and gateway.is_held_up:
+            raise SessionLost("the agent stopped waiting for its model during an outage")
+        gateway.check_has_begun("" if running.cancelled() else one_line(running.result())[-500:])
+        return "agent" if is_in_time else "time"
 
 
-async def _record_calls(
-    recorder: Recorder, replies: Sequence[Reply], results: Mapping[str, ToolResultBlock]
-) -> None:
-    """Tell the episode of the model's calls, so that a rubric's checks on actions see them."""
-    for reply in replies:
-        for call in reply.calls:
-            output = ToolOutput(blocks=results[call.id].blocks if call.id in results else [])
-            await recorder.call(call.name, call.input, outside=output)
+@asynccontextmanager
+async def _workspace_for(episode: Episode) -> AsyncIterator[Workspace]:
+    """Yield the episode's workspace, or else an empty sandbox from which the agent calls the task's tools."""
+    if episode.workspace:
+        yield episode.workspace
+        return
+    if any(tool.name == "bash" and is_sandbox_tool(tool) for tool in episode.tools):
+        raise Unsupported(
+            f"{episode.info.name}'s sandbox is on its server, where no agent can be started; load its tasks "
+            "here, perhaps with --ray, or leave --agent out to play with our own loop"
+        )
+    async with await start_sandbox() as sandbox:
+        yield Workspace({MAIN: sandbox}, Selection([]), ())
 
 
 def agent_for(

@@ -1,18 +1,20 @@
-"""A rollout's conversation with its model: the context, the tokens and the budgets."""
+"""A rollout's conversation with its model: the contexts, the tokens and the budgets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from gymwright.core.errors import DeclarationError
-from gymwright.core.messages import Message, TextBlock, strip_reasoning, user_turn
+from gymwright.core.messages import Message, ReasoningBlock, TextBlock, strip_reasoning, user_turn
 from gymwright.core.stopwatch import Stopwatch
 from gymwright.core.tools import ToolSpec
+from gymwright.formats.exchange import Prefix
 from gymwright.harness.recorder import Recorder
 from gymwright.harness.rollout import Segment, Stop
-from gymwright.models.policy import ContextFull, Policy, Prefix, Reply, Request, Tokens
+from gymwright.models import ContextFull, Policy, Reply, Request, Tokens
 
+CUT_OFF = "It was cut off."
 ASK_FOR_SUMMARY = "Your context is full. Sum up what you have done and found, and what is left. Call no tool."
 SUMMARY = "You have already worked on this. Your summary:\n{}"
 TRIMMED = "(Earlier turns were removed to make room.)"
@@ -53,8 +55,24 @@ class HarnessSettings(BaseModel, extra="forbid", frozen=True):
             raise DeclarationError(f"the harness setting {name}: {first['msg']}") from None
 
 
+class _Origin(NamedTuple):
+    """Where a reply was sampled. Contexts and segments only grow, so their starts stay as they were."""
+
+    context: list[int]
+    messages: int
+    """The length of the context, with the reply."""
+    tools: Sequence[ToolSpec]
+    segment: Segment | None
+    ids: int
+    """The length of the segment, with the reply."""
+
+
 class Conversation:
-    """Asks a policy for turns, for our loop or for the proxy, and records them with their tokens."""
+    """Asks a policy for turns, for our loop or for the gateway, and records them with their tokens.
+
+    Any number of contexts stay open. A request goes on from the sampled ids of the last reply that is still
+    in the context in which it was drawn, and each reply's tokens are trained on in exactly one segment.
+    """
 
     def __init__(self, recorder: Recorder, policy: Policy, settings: HarnessSettings) -> None:
         self.turns = 0
@@ -62,19 +80,13 @@ class Conversation:
         """Tokens in the context when the model last spoke, as far as it says."""
         self.stopwatch = Stopwatch()
         """The agent's own time, which outages are no part of."""
+        self.context: list[int] = []
+        """The present context, which is one of the rollout's."""
         self._recorder, self._rollout = recorder, recorder.rollout
         self._policy, self._settings = policy, settings
-        self._prefix: Prefix | None = None
-
-    @property
-    def context(self) -> list[int]:
-        """The present context, as indices into the rollout's messages."""
-        return self._recorder.context
-
-    @property
-    def messages(self) -> list[Message]:
-        """The messages of the present context."""
-        return [self._rollout.messages[index] for index in self.context]
+        self._origins: dict[int, _Origin] = {}
+        self._signed: set[int] = set()
+        """The replies whose reasoning a service has signed."""
 
     @property
     def spent_budget(self) -> Stop | None:
@@ -89,13 +101,28 @@ class Conversation:
         return None
 
     def add(self, *messages: Message) -> None:
-        """Add messages to the present context."""
-        self._recorder.add_messages(*messages)
+        """Add messages to the transcript, and to the present context."""
+        for message in messages:
+            self.context.append(len(self._rollout.messages))
+            self._rollout.messages.append(message)
 
     def restart(self, kept: Sequence[int]) -> None:
         """Begin a new context that holds these of the rollout's messages."""
-        self._rollout.contexts.append(list(kept))
-        self._prefix, self.size = None, 0
+        self.context, self.size = list(kept), 0
+        self._rollout.contexts.append(self.context)
+
+    def switch_to(self, places: list[int], tools: list[ToolSpec]) -> None:
+        """Make these messages the present context. They extend an open context if they begin with one."""
+        rollout = self._rollout
+        for number, context in reversed(list(enumerate(rollout.contexts))):
+            if places[: len(context)] == context and tools == rollout.tools_of(number):
+                self.context = context
+                context += places[len(context) :]
+                return
+        rollout.tools = rollout.tools or tools
+        if not tools or tools != rollout.tools:
+            rollout.context_tools[len(rollout.contexts)] = tools
+        self.restart(places)
 
     def trim(self, prompt_length: int) -> bool:
         """Drop the older half of the model's turns with their results, and return whether there were any.
@@ -132,42 +159,80 @@ class Conversation:
         return False
 
     async def ask(self, tools: Sequence[ToolSpec], max_tokens: int | None = None) -> Reply:
-        """Get the next turn from the policy, and add it to the context. Raises `ChatError`."""
+        """Get the next turn from the policy, and add it to the context. Raises `ChatError`.
+
+        A reply that was cut off comes without its calls, since any of them may be half of what was meant.
+        """
         rollout, budget = self._rollout, self._settings.max_tokens
         limits = filter(None, [max_tokens, budget and budget - rollout.completion_tokens])
         request = Request(
-            self.messages,
+            [self._as_sent(place, tools) for place in self.context],
             tools,
             max_tokens=min(limits, default=None),
-            prefix=self._prefix,
+            prefix=self._prefix(tools),
             wants_tokens=True,
             turn=self.turns,
             episode=self._recorder.episode,
         )
         with self._recorder.timing("model"), self.stopwatch.watching():
             reply = await self._policy.reply(request)
-        self.turns += 1
-        self.size = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
-        rollout.prompt_tokens += reply.prompt_tokens or 0
-        rollout.completion_tokens += reply.completion_tokens or 0
-        self.add(self._keep_tokens(reply))
+        if reply.stop == "length":
+            reply = reply.without_calls(CUT_OFF)
+        self._count(reply)
+        self._record(reply, tools)
         return reply
 
     def _model_turns(self, prompt_length: int) -> list[int]:
-        messages = self.messages
-        return [n for n in range(prompt_length, len(messages)) if messages[n].role == "assistant"]
+        return [n for n in range(prompt_length, len(self.context)) if self.context[n] in self._origins]
 
-    def _keep_tokens(self, reply: Reply) -> Message:
-        """Add the reply's tokens to a segment. Returns its message, with any ids that fit in no segment."""
-        tokens, self._prefix = reply.tokens, None
+    def _is_in_place(self, origin: _Origin, tools: Sequence[ToolSpec]) -> bool:
+        """Return whether all that came before a reply is still as it was when the reply was sampled."""
+        length = origin.messages
+        is_same = origin.context is self.context or origin.context[:length] == self.context[:length]
+        return is_same and origin.tools == tools
+
+    def _as_sent(self, place: int, tools: Sequence[ToolSpec]) -> Message:
+        """Return a message, without any signed reasoning that has moved. Anthropic's API refuses that."""
+        message = self._rollout.message_at(place)
+        if place not in self._signed or self._is_in_place(self._origins[place], tools):
+            return message
+        return Message(role=message.role, blocks=[block for block in message.blocks if not _is_signed(block)])
+
+    def _prefix(self, tools: Sequence[ToolSpec]) -> Prefix | None:
+        for place in reversed(self.context):
+            if (origin := self._origins.get(place)) and origin.segment and self._is_in_place(origin, tools):
+                return Prefix(origin.segment.ids[: origin.ids], origin.messages)
+        return None
+
+    def _count(self, reply: Reply) -> None:
+        rollout = self._rollout
+        self.turns += 1
+        self.size = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
+        rollout.prompt_tokens += reply.prompt_tokens or 0
+        rollout.cached_tokens += reply.cached_tokens or 0
+        rollout.completion_tokens += reply.completion_tokens or 0
+        if reply.cost is not None:
+            rollout.cost = (rollout.cost or 0) + reply.cost
+
+    def _record(self, reply: Reply, tools: Sequence[ToolSpec]) -> None:
+        """Add a reply to the context, and its tokens to a segment, or to its `detail` if they fit in none."""
+        message, tokens, segment = reply.message, reply.tokens, None
         if tokens and tokens.prompt is not None:
-            self._prefix = Prefix(_extend(self._rollout.segments, tokens).ids, len(self.context) + 1)
-            return reply.message
-        self._rollout.no_tokens = f"the sampler gave no {'prompt' if tokens else 'token'} ids"
-        if not tokens:
-            return reply.message
-        detail = {"sampled_ids": tokens.sampled, "logprobs": tokens.logprobs}
-        return reply.message.model_copy(update={"detail": detail})
+            segment = _extend(self._rollout.segments, tokens)
+        else:
+            self._rollout.no_tokens = f"the sampler gave no {'prompt' if tokens else 'token'} ids"
+        if tokens and not segment:
+            detail = {**(message.detail or {}), "sampled_ids": tokens.sampled, "logprobs": tokens.logprobs}
+            message = message.model_copy(update={"detail": detail})
+        self.add(message)
+        place, ids = self.context[-1], len(segment.ids) if segment else 0
+        self._origins[place] = _Origin(self.context, len(self.context), tools, segment, ids)
+        if any(map(_is_signed, message.blocks)):
+            self._signed.add(place)
+
+
+def _is_signed(block: object) -> bool:
+    return isinstance(block, ReasoningBlock) and bool(block.signature or block.detail)
 
 
 def _note(text: str) -> Message:
@@ -175,16 +240,20 @@ def _note(text: str) -> Message:
 
 
 def _extend(segments: list[Segment], tokens: Tokens) -> Segment:
-    """Add a turn to the last segment if its prompt begins with all of that, or else start another."""
-    prompt = list(tokens.prompt or ())
-    if not segments or prompt[: len(segments[-1].ids)] != segments[-1].ids:
-        segments.append(Segment())
-    segment = segments[-1]
-    given = len(prompt) - len(segment.ids)
-    segment.ids = [*prompt, *tokens.sampled]
-    segment.mask += [0] * given + [1] * len(tokens.sampled)
+    """Add a turn to a segment if its prompt begins with all of that, or else start another."""
+    prompt = tokens.prompt if isinstance(tokens.prompt, list) else list(tokens.prompt or ())
+
+    def is_continued(segment: Segment) -> bool:
+        end = len(segment.ids)
+        return prompt[end - 1 : end] == segment.ids[-1:] and prompt[:end] == segment.ids
+
+    if not (segment := next(filter(is_continued, reversed(segments)), None)):
+        segments.append(segment := Segment())
+    given = prompt[len(segment.ids) :]
+    segment.ids += [*given, *tokens.sampled]
+    segment.mask += [0] * len(given) + [1] * len(tokens.sampled)
     if segment.logprobs is None or tokens.logprobs is None:
         segment.logprobs = None
     else:
-        segment.logprobs += [0.0] * given + list(tokens.logprobs)
+        segment.logprobs += [0.0] * len(given) + list(tokens.logprobs)
     return segment

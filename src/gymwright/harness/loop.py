@@ -20,10 +20,10 @@ from gymwright.core.messages import (
 from gymwright.core.tools import ToolOutput
 from gymwright.formats.openai_chat import MALFORMED
 from gymwright.formats.turns import WHOLE_TURN, WholeTurn, split_output, written_text
-from gymwright.harness.conversation import Conversation, HarnessSettings
+from gymwright.harness.conversation import CUT_OFF, Conversation, HarnessSettings
 from gymwright.harness.recorder import Recorder, record_episode
 from gymwright.harness.rollout import Rollout, Stop
-from gymwright.models.policy import ContextFull, Policy, Reply
+from gymwright.models import ContextFull, Policy, Reply
 
 NUDGE = "Go on by calling a tool."
 
@@ -56,6 +56,7 @@ class _Loop:
     def __init__(self, recorder: Recorder, policy: Policy, settings: HarnessSettings) -> None:
         self._recorder, self._episode, self._settings = recorder, recorder.episode, settings
         self._conversation = Conversation(recorder, policy, settings)
+        self._conversation.restart([])
         if settings.system_prompt:
             self._conversation.add(Message(role="system", blocks=[TextBlock(text=settings.system_prompt)]))
         for message in self._episode.messages:
@@ -103,8 +104,7 @@ class _Loop:
         if reply.calls:
             self._conversation.add(Message(role="user", blocks=await self._results(reply)))
         elif tools and not is_whole and (reply.problem or _ATTEMPTED_CALL.search(said)):
-            problem = reply.problem or "Check its form and its JSON."
-            why = "It was cut off." if reply.stop == "length" else problem
+            why = CUT_OFF if reply.stop == "length" else reply.problem or "Check its form and its JSON."
             self._conversation.add(user_turn(f"Error: your tool call was not run. {why}"))
         elif self._episode.info.converses and said.strip():
             self._conversation.add(user_turn(self._shown(await self._recorder.say(text))))

@@ -37,18 +37,11 @@ class Recorder:
         """The rollout's outcome, or None until it has ended."""
         return self.rollout.outcome if self._is_over else None
 
-    @property
-    def context(self) -> list[int]:
-        """The model's present context, as indices into the rollout's messages."""
-        if not self.rollout.contexts:
-            self.rollout.contexts.append([])
-        return self.rollout.contexts[-1]
-
     def add_messages(self, *messages: Message) -> None:
-        """Add messages to the transcript, and to the present context."""
-        for message in messages:
-            self.context.append(len(self.rollout.messages))
-            self.rollout.messages.append(message)
+        """Add messages to the transcript of a rollout that has only one context."""
+        [context] = self.rollout.contexts = self.rollout.contexts or [[]]
+        self.rollout.messages += messages
+        context += range(len(context), len(self.rollout.messages))
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -69,16 +69,24 @@ class Rollout(BaseModel):
     """The environment's prompt, as text. A replay must begin with the same."""
     tools: list[ToolSpec] = Field(default_factory=list)
     messages: list[Message] = Field(default_factory=list)
-    """Every message in order, as the model saw or wrote it."""
+    """Every message in order, and each once, as the model first saw or wrote it."""
+    rewritten: list[Message] = Field(default_factory=list)
+    """What a command-line agent put in a context in place of earlier messages."""
     contexts: list[list[int]] = Field(default_factory=list)
-    """Each context that the model was in, as indices into `messages`. Compaction starts a new one."""
+    """Each context that the model was in, for `message_at`. Compaction or a sub-agent starts a new one."""
+    context_tools: dict[int, list[ToolSpec]] = Field(default_factory=dict)
+    """The tools of each context, by its number, if they are not `tools`."""
     steps: list[Step] = Field(default_factory=list)
     final_message: str = ""
     segments: list[Segment] = Field(default_factory=list)
     no_tokens: str | None = None
     """Why there are no segments, or not for every turn."""
     prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """How many of `prompt_tokens` the model's service read from its cache."""
     completion_tokens: int = 0
+    cost: float | None = None
+    """What the model's replies cost, if its prices were given."""
     seconds: dict[str, float] = Field(default_factory=dict)
     """The time spent on `setup`, `model`, `tools` and `grading`."""
     masked: list[str] = Field(default_factory=list)
@@ -97,6 +105,14 @@ class Rollout(BaseModel):
     def answer(self) -> list[Message]:
         """The messages from the model's first on."""
         return list(dropwhile(lambda message: message.role != "assistant", self.messages))
+
+    def message_at(self, place: int) -> Message:
+        """Return a context's message: `messages[place]`, or `rewritten[~place]` for a negative place."""
+        return self.messages[place] if place >= 0 else self.rewritten[~place]
+
+    def tools_of(self, context: int) -> list[ToolSpec]:
+        """Return the tools that the model had in the context with this number."""
+        return self.context_tools.get(context, self.tools)
 
 
 class Agent(Protocol):

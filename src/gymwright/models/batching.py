@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import NamedTuple, TypeVar
 
-from gymwright.models.policy import Tokens
+from gymwright.formats.exchange import Tokens
 
 T = TypeVar("T")
 
@@ -29,7 +29,11 @@ class BatchSampler:
         request = SampleRequest(rollout, prompt, max_tokens, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         self._changed.set()
-        return await request.answer
+        try:
+            return await request.answer
+        finally:
+            if request in self._waiting:  # its agent has ended without waiting for it
+                self._waiting.remove(request)
 
     async def run(self, rollout: Awaitable[T]) -> T:
         """Await one of the rollouts. Once it has ended, batches no longer wait for it."""

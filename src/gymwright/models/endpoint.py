@@ -7,8 +7,9 @@ import random
 import re
 import socket
 import ssl
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Literal, Protocol, Self, cast
 from urllib.parse import urlsplit
@@ -19,17 +20,23 @@ from gymwright.core.messages import JSONObject, user_turn
 from gymwright.core.outages import Availability, Outage, OutOfPatience
 from gymwright.core.outcome import is_reward
 from gymwright.core.secrets import keep_secret, masked
-from gymwright.models.policy import ChatError, ContextFull, Declined, Reply, Request
+from gymwright.formats.exchange import Reply, Request
+from gymwright.formats.portable import PortableTools
+from gymwright.models.policy import ChatError, ContextFull, Declined, Filtered
 from gymwright.utils.concurrency import run_in_thread
 
-APIS = ("openai", "anthropic")
+APIS = {"openai": "openai", "responses": "openai", "anthropic": "anthropic"}
+"""The maker of each API, whose SDK and variables it uses."""
+PRICES = ("prompt", "completion", "cached", "cache_write")
 SHORTEST_TIMEOUT = 600.0
 SLOWEST_TOKENS_PER_SECOND = 10
 
 _CONTEXT_FULL = re.compile(
-    r"context.(length|size|window|limit)|maximum model length|(prompt|input) is too long|too many tokens",
+    r"context.(length|size|window|limit)|maximum model length|(prompt|input) is too long|too many tokens"
+    r"|is longer than the (maximum|model)",
     re.IGNORECASE,
 )
+_FILTERED = re.compile(r"content_filter|invalid_prompt|policy_violation|content filtering policy")
 _PROBE = Request([user_turn("Hello.")], max_tokens=1)
 
 
@@ -50,7 +57,8 @@ class Endpoint:
     model: str
     base_url: str | None = field(default=None, compare=False)
     """The server. By default it is that in the SDK's usual variable, or else the API maker's own."""
-    api: Literal["openai", "anthropic"] = field(default="openai", compare=False)
+    api: Literal["openai", "responses", "anthropic"] = field(default="openai", compare=False)
+    """With `openai`, chat completions, or Responses for a model that refuses those."""
     api_key: str | None = field(default=None, compare=False, repr=False)
     """The key. The SDK's usual variable is read only with no `base_url`, so that it goes to no other host."""
     temperature: float | None = None
@@ -61,11 +69,13 @@ class Endpoint:
     """How often to retry a request that fails while its server takes others, with a longer wait each time."""
     extra: JSONObject = field(default_factory=dict)
     """More fields for each request, such as `top_p`."""
+    prices: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """What a million tokens cost: `prompt`, `completion`, and perhaps `cached` and `cache_write`."""
 
     def __post_init__(self) -> None:
         keep_secret(keys=[self.api_key], url=self.base_url)
         if self.api not in APIS:
-            raise DeclarationError(f"there is no API {self.api!r}; there is {' and '.join(APIS)}")
+            raise DeclarationError(f"there is no API {self.api!r}; there is {', '.join(APIS)}")
         if not (isinstance(self.model, str) and self.model):
             raise DeclarationError(f"an Endpoint needs a model's name first, not {self.model!r}")
         if self.base_url is not None and not _is_url(self.base_url):
@@ -74,6 +84,12 @@ class Endpoint:
             )
         if not (self.timeout is None or (is_reward(self.timeout) and self.timeout > 0)):
             raise DeclarationError(f"a model's timeout is a positive number of seconds, not {self.timeout!r}")
+        are_numbers = all(is_reward(price) and price >= 0 for price in self.prices.values())
+        if self.prices and not (are_numbers and {*PRICES[:2]} <= self.prices.keys() <= {*PRICES}):
+            raise DeclarationError(
+                "prices are numbers for a million tokens of prompt and of completion, and may add cached and "
+                f"cache_write; {dict(self.prices)} is not that"
+            )
 
     @classmethod
     def from_variables(cls, prefix: str, model: str | None = None) -> Self | None:
@@ -94,9 +110,14 @@ class Endpoint:
         except DeclarationError as error:
             raise DeclarationError(f"in the {prefix}_ variables: {error}") from None
 
+    @property
+    def maker(self) -> str:
+        """Whose API it speaks: `openai` or `anthropic`."""
+        return APIS[self.api]
+
     def require(self) -> None:
         """Raise `MissingExtra` unless the API's SDK is installed."""
-        require_extra(self.api, self.api)
+        require_extra(self.maker, self.maker)
 
     @property
     def settings(self) -> JSONObject:
@@ -108,11 +129,11 @@ class Endpoint:
         An outage of the server is waited out, and any other failure that may pass is retried.
         """
         if lacks_access(self):
-            raise ChatError(f"give {self.model}'s server as base_url, or set {self.api.upper()}_API_KEY")
-        if self.api not in _loaded:
+            raise ChatError(f"give {self.model}'s server as base_url, or set {self.maker.upper()}_API_KEY")
+        if self.maker not in _loaded:
             self.require()
-            _loaded[self.api] = await run_in_thread(_prepared, self.api)  # an SDK takes seconds to import
-        send = partial(_loaded[self.api].reply, self, request)
+            _loaded[self.maker] = await run_in_thread(_prepared, self.maker)  # an SDK takes seconds to import
+        send = partial(self._send, PortableTools(request))
         try:
             for retry in range(self.retries):
                 try:
@@ -123,6 +144,25 @@ class Endpoint:
             return await _availability(self).wait_out(send, self._diagnose)
         except OutOfPatience as error:
             raise ChatError(str(error)) from error
+
+    async def _send(self, portable: PortableTools) -> Reply:
+        reply = portable.restore(await _loaded[self.maker].reply(self, portable.request))
+        if reply.stop == "aborted":
+            raise _Retryable(f"{self.model}'s server broke its reply off")
+        if reply.stop == "filtered":
+            raise Filtered(f"{self.model}'s reply was stopped by its service's content filter")
+        return replace(reply, cost=self._cost(reply)) if self.prices else reply
+
+    def _cost(self, reply: Reply) -> float:
+        cached, written = reply.cached_tokens or 0, reply.cache_write_tokens or 0
+        counts = (
+            (reply.prompt_tokens or 0) - cached - written,
+            reply.completion_tokens or 0,
+            cached,
+            written,
+        )
+        prices = (self.prices.get(name, self.prices["prompt"]) for name in PRICES)
+        return sum(count * price for count, price in zip(counts, prices, strict=True)) / 1e6
 
     async def _diagnose(self, error: Exception) -> Outage | None:
         """Return the outage that an error shows, or None if the request itself may be the cause."""
@@ -135,7 +175,7 @@ class Endpoint:
     async def _is_down(self) -> bool:
         """Return whether even a request for one token fails."""
         try:
-            await _loaded[self.api].reply(self, _PROBE)
+            await _loaded[self.maker].reply(self, _PROBE)
         except ChatError as error:
             return isinstance(error, _Retryable)
         return False
@@ -147,6 +187,11 @@ class Endpoint:
     def reply_limit(self, request: Request) -> int:
         """Return the most tokens that the reply to this request may have."""
         return min(self.max_tokens, request.max_tokens or self.max_tokens)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The user's own fields of each request. Some models take no temperature, so it has no default."""
+        return {**({} if self.temperature is None else {"temperature": self.temperature}), **self.extra}
 
     @property
     def client_options(self) -> dict[str, Any]:
@@ -163,13 +208,15 @@ class Endpoint:
         """Return the `ChatError` for an SDK's error, with a remedy and without the key."""
         status = getattr(error, "status_code", None)
         if status:
-            cause = f"{self.model} answered with HTTP {status}{_remedy(self, status)}"
+            cause = f"{self.model} answered with HTTP {status}{_remedy(self, status, str(error))}"
         elif "Timeout" in type(error).__name__:
             cause = f"{self.model} did not answer within {self._seconds:g} s"
         else:
             cause = f"{self.model} could not be reached; check its URL, and that its server is up"
         said = masked(one_line(error), [self.api_key])
         reason = f"{cause}: {said[:500]}"
+        if status == 400 and _FILTERED.search(said):
+            return Filtered(reason, f"a request to {self.model} was stopped by its service's content filter")
         if status in (400, 413, 422):
             return (ContextFull if status == 413 or _CONTEXT_FULL.search(said) else Declined)(reason, cause)
         if (status and status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in said:
@@ -197,7 +244,7 @@ def _availability(endpoint: Endpoint) -> Availability:
 
 def address_of(endpoint: Endpoint) -> str | None:
     """Return the URL that the SDK will use, or None for its maker's own."""
-    return endpoint.base_url or os.environ.get(f"{endpoint.api.upper()}_BASE_URL") or None
+    return endpoint.base_url or os.environ.get(f"{endpoint.maker.upper()}_BASE_URL") or None
 
 
 def lacks_access(endpoint: Endpoint) -> bool:
@@ -206,17 +253,19 @@ def lacks_access(endpoint: Endpoint) -> bool:
 
 
 def _has_makers_key(endpoint: Endpoint) -> bool:
-    return any(os.environ.get(f"{endpoint.api.upper()}_{name}") for name in ("API_KEY", "AUTH_TOKEN"))
+    return any(os.environ.get(f"{endpoint.maker.upper()}_{name}") for name in ("API_KEY", "AUTH_TOKEN"))
 
 
-def _remedy(endpoint: Endpoint, status: int) -> str:
+def _remedy(endpoint: Endpoint, status: int, said: str) -> str:
+    if "--tool-call-parser" in said:
+        return "; start vLLM with --enable-auto-tool-choice and --tool-call-parser"
     if status in (401, 403):
         return "; check its key"
     if status not in (404, 405):
         return ""
     address = address_of(endpoint)
-    if address and address.rstrip("/").endswith("/v1") != (endpoint.api == "openai"):
-        return "; its URL may need /v1 at the end" if endpoint.api == "openai" else "; take /v1 off its URL"
+    if address and address.rstrip("/").endswith("/v1") != (endpoint.maker == "openai"):
+        return "; its URL may need /v1 at the end" if endpoint.maker == "openai" else "; take /v1 off its URL"
     return "; check the model's name, and its URL"
 
 
@@ -241,9 +290,9 @@ def certificates() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _prepared(api: str) -> _Api:
+def _prepared(maker: str) -> _Api:
     certificates()
-    return cast("_Api", importlib.import_module(f"gymwright.models.{api}_api"))
+    return cast("_Api", importlib.import_module(f"gymwright.models.{maker}_api"))
 
 
 def check_is_listening(endpoint: Endpoint) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
-from gymwright.models.policy import Tokens
+from gymwright.formats.exchange import Tokens
 from gymwright.models.templated import Templated, loading_model, template_text
 from gymwright.utils.concurrency import run_in_thread
 

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Protocol
 
-from gymwright.core.episode import Episode
 from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.messages import JSONObject, Message, TextBlock, ToolCallBlock
-from gymwright.core.tools import ToolCall, ToolSpec
+from gymwright.core.tools import ToolCall
+from gymwright.formats.exchange import Reply, Request
 
 
 class ChatError(EnvironmentFailure):
@@ -23,54 +22,8 @@ class ContextFull(Declined):
     """The conversation no longer fits."""
 
 
-class Tokens(NamedTuple):
-    """Token ids and log-probabilities, exactly as the sampler gave them."""
-
-    prompt: Sequence[int] | None
-    sampled: Sequence[int]
-    logprobs: Sequence[float] | None = None
-
-
-class Prefix(NamedTuple):
-    """The ids of a request's first messages, as they were sampled."""
-
-    ids: Sequence[int]
-    messages: int
-
-
-@dataclass(frozen=True)
-class Request:
-    """A request for the agent's next turn."""
-
-    messages: Sequence[Message]
-    tools: Sequence[ToolSpec] = ()
-    max_tokens: int | None = None
-    """A limit for this reply, which applies if it is lower than the policy's own."""
-    schema: JSONObject | None = None
-    """A JSON Schema for the reply, where the service can enforce one."""
-    prefix: Prefix | None = None
-    wants_tokens: bool = False
-    turn: int = 0
-    """How many replies this rollout has had."""
-    episode: Episode | None = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One turn of the agent, with its tokens where the policy knows them."""
-
-    message: Message
-    stop: Literal["end", "length", "refusal"] = "end"
-    tokens: Tokens | None = None
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    problem: str | None = None
-    """What was wrong, if the model tried to call a tool in a form that could not be read."""
-
-    @property
-    def calls(self) -> list[ToolCallBlock]:
-        """The tool calls in the message."""
-        return [block for block in self.message.blocks if isinstance(block, ToolCallBlock)]
+class Filtered(Declined):
+    """A classifier of the service stopped the request or its reply, so the reply is not the model's."""
 
 
 class Policy(Protocol):

@@ -10,11 +10,14 @@ from typing import Any
 from gymwright.core.errors import GymwrightError
 from gymwright.core.messages import JSONObject, Message, TextBlock, ToolCallBlock
 from gymwright.core.tools import ToolSpec
+from gymwright.formats.exchange import Prefix, Reply, Request, Tokens
 from gymwright.formats.openai_chat import read_message, write_messages, write_tools
-from gymwright.models.policy import ChatError, ContextFull, Declined, Prefix, Reply, Request, Tokens
+from gymwright.models.policy import ChatError, ContextFull, Declined
 
 Sample = Callable[[Sequence[int], int], Awaitable[Tokens]]
 """Samples at most this many tokens to continue a prompt of token ids."""
+
+_OPENING_TOKENS = 256  # the parser needs only the start of this turn, which the template may have written
 
 
 class Templated:
@@ -105,7 +108,8 @@ class Templated:
         if getattr(self._tokenizer, "response_template", None):
             try:
                 tools = write_tools(request.tools) or None
-                turn = self._tokenizer.parse_response(ids, prefix=list(tokens.prompt or ()), tools=tools)
+                opening = list((tokens.prompt or ())[-_OPENING_TOKENS:])
+                turn = self._tokenizer.parse_response(ids, prefix=opening, tools=tools)
                 turn = {**turn, "role": "assistant"}
                 read_message(turn, "")  # which raises if the parser let a malformed one through
                 return turn, None

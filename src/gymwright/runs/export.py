@@ -71,7 +71,9 @@ def rollouts(one: Exported) -> Iterator[Record]:
         "final_message": rollout.final_message,
         "seconds": one.row.seconds,
         "prompt_tokens": rollout.prompt_tokens,
+        "cached_tokens": rollout.cached_tokens,
         "completion_tokens": rollout.completion_tokens,
+        "cost": rollout.cost,
         **{name: json.dumps(value) for name, value in nested.items()},
     }
 
@@ -81,16 +83,14 @@ def chat(one: Exported) -> Iterator[Record]:
     if one.row.reward is None:
         return
     rollout, taught = one.rollout, set[int]()
-    for context in rollout.contexts:
-        own = [n for n, place in enumerate(context) if rollout.messages[place].role == "assistant"]
+    for number, context in enumerate(rollout.contexts):
+        own = [n for n, at in enumerate(context) if at >= 0 and rollout.messages[at].role == "assistant"]
         if own and context[own[-1]] not in taught:
             taught.update(context)
-            messages = write_messages(
-                [rollout.messages[place] for place in context[: own[-1] + 1]], wire=False
-            )
+            messages = write_messages(map(rollout.message_at, context[: own[-1] + 1]), wire=False)
             yield {
                 "messages": json.loads(json.dumps(messages), parse_int=_integer),
-                "tools": write_tools(rollout.tools),
+                "tools": write_tools(rollout.tools_of(number)),
                 **one.heading,
             }
 
@@ -175,7 +175,8 @@ def _write_parquet(records: Iterator[Record], file: Path) -> int:
     first = _cells(batch[0], nested)
     types = {name: arrow.array([value]).type for name, value in first.items()}
     # The first record may have nothing in these to tell a type by.
-    known = {"step": arrow.int64(), "reward": arrow.float64(), "logprobs": arrow.list_(arrow.float64())}
+    known = {"step": arrow.int64(), "logprobs": arrow.list_(arrow.float64())}
+    known |= dict.fromkeys(("reward", "cost"), arrow.float64())
     types |= {name: kind for name, kind in known.items() if name in first}
     as_text = arrow.schema(types | dict.fromkeys(nested, arrow.list_(arrow.string())))
     schema = arrow.schema(types | dict.fromkeys(nested, arrow.list_(arrow.json_())))

@@ -34,11 +34,16 @@ class Summary:
     completion_tokens: int
     flags: dict[str, int]
     """How many rollouts have each hack flag."""
+    prompt_tokens: int
+    cached_tokens: int
+    """How many of `prompt_tokens` the model's service read from its cache."""
+    cost: float | None
+    """What the model's replies cost, if its prices were given."""
 
     @classmethod
     def of(cls, store: Store, run: StoredRun) -> Self:
         """Return the summary of a stored run."""
-        rows = store.rows(run)
+        rows, (cached_tokens, cost) = store.rows(run), store.usage(run)
         graded = [row for row in rows if row.reward is not None]
         return cls(
             run=run.id,
@@ -50,6 +55,9 @@ class Summary:
             stops=dict(Counter(row.stop for row in graded).most_common()),
             completion_tokens=sum(row.completion_tokens for row in rows),
             flags=dict(Counter(name for row in rows for name in row.flags.split()).most_common()),
+            prompt_tokens=sum(row.prompt_tokens for row in rows),
+            cached_tokens=cached_tokens,
+            cost=cost,
         )
 
 

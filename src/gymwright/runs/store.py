@@ -54,8 +54,9 @@ CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (text, content = '', columns
 PRAGMA user_version = {FORMAT};
 """
 
-# This table is made when it is first written, so that older stores need no upgrade.
+# These tables are made when they are first written, so that older stores need no upgrade.
 _AUDIT_RESULTS = "CREATE TABLE IF NOT EXISTS audit_results (key TEXT PRIMARY KEY, run TEXT, body BLOB)"
+_USAGE = "CREATE TABLE IF NOT EXISTS usage (rollout INTEGER PRIMARY KEY, cached_tokens INTEGER, cost REAL)"
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NOT_WORDS = ("data", "detail", "signature", "type", "role", "id", "tool_call_id", "kind", "rubric")
@@ -148,6 +149,8 @@ class Store:
             bodies = database.execute(f"SELECT rollout, body FROM transcripts WHERE {its_own}", [run.id])
             database.executemany(forget, ((number, _searchable(json.loads(body))) for number, body in bodies))
             database.execute(f"DELETE FROM transcripts WHERE {its_own}", [run.id])
+            database.execute(_USAGE)
+            database.execute(f"DELETE FROM usage WHERE {its_own}", [run.id])
             database.execute("DELETE FROM rollouts WHERE run = ?", [run.id])
             database.execute("DELETE FROM runs WHERE id = ?", [run.id])
 
@@ -204,13 +207,16 @@ class Store:
 
     def audit_results(self, key: str) -> bytes | None:
         """Return what `save_audit_results` kept, or None if there is nothing or its run has been removed."""
-        if not self.query("SELECT 1 FROM sqlite_master WHERE name = 'audit_results'"):
+        if not self._has_table("audit_results"):
             return None
         found = self.query(
             "SELECT audit_results.body FROM audit_results JOIN runs ON run = id WHERE key = ?", key
         )
         with self._parsing("an audit's result"):
             return zlib.decompress(found[0][0]) if found else None
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     # Rollouts
 
@@ -245,6 +251,11 @@ class Store:
             ).lastrowid
             database.execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?)", [number, *texts, packed])
             database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [number, words])
+            if rollout.cached_tokens or rollout.cost is not None:
+                database.execute(_USAGE)
+                database.execute(
+                    "REPLACE INTO usage VALUES (?, ?, ?)", [number, rollout.cached_tokens, rollout.cost]
+                )
         assert number
         return Row(number, place, *measures)
 
@@ -287,6 +298,14 @@ class Store:
         return self.rows_where(
             'run = ? AND superseded <= ? ORDER BY "group", sample, attempt', run.id, attempts
         )
+
+    def usage(self, run: StoredRun) -> tuple[int, float | None]:
+        """Return the cached tokens and the cost of a run's `rows`. With no prices, the cost is None."""
+        if not self._has_table("usage"):
+            return 0, None
+        sums = "SELECT sum(cached_tokens), sum(cost) FROM usage JOIN rollouts ON rollout = id"
+        [(cached, cost)] = self.query(f"{sums} WHERE run = ? AND NOT superseded", run.id)
+        return cached or 0, cost
 
     def rows_where(self, condition: str, *values: object) -> list[Row]:
         """Return the rows that meet a SQL condition."""

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gymwright.core.errors import DeclarationError
+from gymwright.sandbox.guest import Guest, run_guest
 from gymwright.sandbox.packing import Packer, is_tool_cache
-from gymwright.sandbox.protocol import Sandbox, guest_files
+from gymwright.sandbox.protocol import Accept, Sandbox, guest_files
 from gymwright.sandbox.snapshot import Selection, Snapshot, is_removal
 
 MAIN = "main"
@@ -38,6 +39,14 @@ class Workspace:
     def sandbox(self) -> Sandbox:
         """The sandbox in which the agent works."""
         return self.sandboxes[MAIN]
+
+    async def listen(self, accept: Accept) -> int:
+        """Open a port on the agent's loopback, give each connection to `accept`, and return its number."""
+        return await self.sandbox.listen(accept)
+
+    async def run_guest(self, guest: Guest) -> str:
+        """Run a command-line agent in the agent's sandbox, as the function `run_guest` does."""
+        return await run_guest(self.sandbox, guest)
 
     async def save(self) -> Snapshot:
         """Return a snapshot of the selected changes in the agent's sandbox."""

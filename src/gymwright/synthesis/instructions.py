@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from gymwright.core.messages import user_turn
 from gymwright.grading.guard.python.instrument import is_equality_call
-from gymwright.models import Policy
-from gymwright.models.policy import Request
+from gymwright.models import Policy, Request
 from gymwright.synthesis.source import Function, Source
 from gymwright.tasks.repair.runs import Failure
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -17,14 +18,11 @@ from gymwright.models.templated import Sample, Templated
 from gymwright.rollouts.batch import LocalRollout, finalize_batch
 from gymwright.rollouts.connection import Connection
 from gymwright.trl.dataset import Row, dataset_of, task_key
+from gymwright.trl.packing import SegmentedForward, pack
 from gymwright.trl.rewards import Rewards, report_flags
 from gymwright.trl.spec import Mix, OpenRewardSpec
 from gymwright.utils.background import background
 from gymwright.utils.concurrency import gather_or_cancel
-
-
-class RewrittenPrefix(GymwrightError):
-    """A rollout has several segments, and TRL takes one row for each prompt."""
 
 
 class Harnessed:
@@ -32,9 +30,9 @@ class Harnessed:
 
     Args:
         tasks: What to train on. It also plays the rows of another spec or mix with the same names.
-        agent: A command-line agent to run in each sandbox, in place of our loop.
+        agent: A preset's name or a command, to run in each sandbox in place of our loop.
         agent_files: A folder to show it at /opt/agent.
-        settings: `HarnessSettings`. Compaction is off, since it would start a second segment.
+        settings: `HarnessSettings`. By default `max_tokens` is the trainer's `max_completion_length`.
     """
 
     def __init__(
@@ -45,12 +43,8 @@ class Harnessed:
         agent_files: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        if HarnessSettings.of({"compaction": "off", **settings}).compaction != "off":
-            raise GymwrightError(
-                "compaction starts a second segment, which TRL cannot train on; leave it off"
-            )
-        self._tasks, self._agent = tasks, (agent, agent_files)
-        self._settings = settings if agent else {**settings, "compaction": "off"}
+        HarnessSettings.of(settings)
+        self._tasks, self._agent, self._settings = tasks, (agent, agent_files), settings
         self._specs = tasks.specs if isinstance(tasks, Mix) else {None: tasks}
 
     @property
@@ -102,19 +96,15 @@ class Harnessed:
     def _play(self, prompts: Sequence[str], trainer: Any) -> list[LocalRollout]:
         """Play on the background loop, and generate on this thread, which alone may use the model."""
         tasks, sampler = [self._read(prompt) for prompt in prompts], BatchSampler(len(prompts))
+        settings = {"max_tokens": trainer.args.max_completion_length, **self._settings}
 
         async def play(number: int, connection: Connection, task: TaskRef) -> LocalRollout:
             policy = _TrainerPolicy(partial(sampler.sample, number), trainer)
-            agent, episode = agent_for(policy, self._settings, *self._agent), await connection.open(task)
+            agent, episode = agent_for(policy, settings, *self._agent), await connection.open(task)
             try:
                 rollout = await agent.play(episode, keep_state=connection.options.log is not None)
             finally:
                 connection.release(episode)
-            if len(rollout.segments) > 1:
-                raise RewrittenPrefix(
-                    "the agent rewrote its conversation, so its rollout has several segments, and TRL takes "
-                    "one. Turn that off in the agent, or use gymwright eval and export the tokens."
-                )
             return LocalRollout(connection, task, rollout, rollout.answer)
 
         async def result() -> list[LocalRollout]:
@@ -138,7 +128,7 @@ class Harnessed:
 
 
 class _TrainerPolicy(Templated):
-    """The policy of one rollout, all of whose turns and results must fit in `max_completion_length`."""
+    """The policy of one rollout. A context is full when it has grown by `max_completion_length`."""
 
     def __init__(self, sample: Sample, trainer: Any) -> None:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
@@ -147,12 +137,19 @@ class _TrainerPolicy(Templated):
             "temperature": trainer.args.temperature,
             "max_tokens": trainer.args.max_completion_length,
         }
+        if window := getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None):
+            settings["context_tokens"] = window
         super().__init__(sample, tokenizer, trainer.eos_token_ids, settings, **trainer.chat_template_kwargs)
-        self._first_prompt_length = 0
+        self._prompt_lengths: dict[str, int] = {}
+        """The length of each kind of context before the model's first turn, by its first message."""
 
     def reply_limit(self, prompt: Sequence[int], request: Request) -> int:
-        self._first_prompt_length = self._first_prompt_length or len(prompt)
-        return int(self.settings["max_tokens"]) - (len(prompt) - self._first_prompt_length)
+        kind = request.messages[0].text
+        if kind not in self._prompt_lengths or all(each.role != "assistant" for each in request.messages):
+            self._prompt_lengths[kind] = len(prompt)
+        most = int(self.settings["max_tokens"])
+        end = min(self._prompt_lengths[kind] + most, self.settings.get("context_tokens", math.inf))
+        return min(most, int(end) - len(prompt))
 
 
 def _answer(trainer: Any, requests: Sequence[SampleRequest]) -> list[tuple[SampleRequest, Tokens]]:
@@ -184,6 +181,7 @@ def _generate(trainer: Any, prompts: list[list[int]], max_tokens: int) -> tuple[
 def _token_columns(rollouts: Sequence[Rollout], trainer: Any) -> dict[str, Any]:
     # A rollout with no tokens is invalid. It needs a row all the same, with nothing in it to learn from.
     blank = Segment(ids=trainer.eos_token_ids[:1] * 2, mask=[0, 0], logprobs=[0, 0]).columns(1)
-    rows = [rollout.segments[0].columns() if rollout.segments else blank for rollout in rollouts]
+    rows = [pack(rollout.segments).columns() if rollout.segments else blank for rollout in rollouts]
+    SegmentedForward.expect(trainer, [rollout.segments for rollout in rollouts])
     columns: dict[str, Any] = {name: [row[name] for row in rows] for name in blank}
     return columns if trainer.use_vllm and all(columns["logprobs"]) else columns | {"logprobs": None}

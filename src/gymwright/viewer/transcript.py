@@ -52,7 +52,7 @@ class Turn:
     count: int
     """How many turns the model has had, including this one."""
     restart: str = ""
-    """A note on what was kept, if the context was cut just before this turn."""
+    """A note, if this turn is in another context than the last, as after compaction or in a sub-agent."""
     step: Step | None = None
     """The step that a plain text turn took, if it took one."""
 
@@ -139,12 +139,16 @@ class Transcript:
 
 
 def _restarts(rollout: Rollout) -> dict[int, str]:
-    """Return a note for each cut of the context, by the index of the first message after it."""
-    found, last = {}, -1
-    for number, context in enumerate(rollout.contexts):
-        if number and (new := [place for place in context if place > last]):
-            found[min(new)] = f"{len(context) - len(new)} of {last + 1} earlier messages were kept"
-        last = max([last, *context])
+    """Return a note for each change of context, by the index of the first message after it."""
+    first_in = {place: n for n, context in reversed(list(enumerate(rollout.contexts))) for place in context}
+    found, opened, present = {}, {0}, 0
+    for place in range(len(rollout.messages)):
+        if (number := first_in.get(place, present)) in opened - {present}:
+            found[place] = f"Context {number + 1} goes on here"
+        elif number != present:
+            kept = sum(0 <= earlier < place for earlier in rollout.contexts[number])
+            found[place] = f"Context {number + 1} begins here: {kept} of {place} earlier messages were kept"
+        opened.add(present := number)
     return found
 
 

@@ -119,7 +119,7 @@ def require_endpoint(endpoint: Endpoint | str | None) -> Endpoint:
     if lacks_access(endpoint):
         raise EnvironmentFailure(
             f"the judge {endpoint.model} has no address and no key: set {VARIABLES}_URL, or "
-            f"{endpoint.api.upper()}_API_KEY for its maker's service"
+            f"{endpoint.maker.upper()}_API_KEY for its maker's service"
         )
     endpoint.require()
     return endpoint

@@ -1,14 +1,22 @@
-"""The limits on a request that is still arriving. They apply before any key is checked."""
+"""HTTP connections, with limits on a request that is still arriving. They apply before a key is checked."""
 
 import asyncio
+import logging
+import socket
 from http import HTTPStatus
 from typing import Any
 
+import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from gymwright.ors import wire
 from gymwright.ors.server.http import Limits
 
+MAX_ACCEPTED = 64
+
+_quiet = logging.Logger("uvicorn", logging.CRITICAL)  # or a sandbox's bad requests would fill our log
 _MAX_PIPELINED = 64
 _CROWDED_SHARE = 1 / 20
 """The share of `request_timeout` that is left to the oldest requests, when too many are unfinished."""
@@ -40,6 +48,45 @@ class Connections:
                 oldest.refuse(503, f"this server is at its limit of {most:,} unfinished requests")
             else:
                 return
+
+
+class AcceptedConnections:
+    """Serves an application on connections that were accepted elsewhere, such as in a sandbox."""
+
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._connections, self._state = Connections(limits), ServerState()
+        # A client may take any time between two requests, and would race with a close of ours.
+        self._config = uvicorn.Config(
+            app, ws="none", log_config=None, access_log=False, proxy_headers=False, timeout_keep_alive=86_400
+        )
+        self._accepting: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
+
+    def accept(self, connection: socket.socket) -> None:
+        """Serve a connection, or close it if there are too many."""
+        if self._is_closed or len(self._state.connections) + len(self._accepting) >= MAX_ACCEPTED:
+            connection.close()
+            return
+        task = asyncio.create_task(
+            asyncio.get_running_loop().connect_accepted_socket(self._protocol, connection)
+        )
+        self._accepting.add(task)
+        task.add_done_callback(self._accepting.discard)
+
+    async def aclose(self) -> None:
+        """Close every connection, and cancel the requests that are under way."""
+        self._is_closed = True
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        for connection in list(self._state.connections):
+            connection.transport.abort()
+        for task in (tasks := list(self._state.tasks)):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _protocol(self) -> asyncio.Protocol:
+        protocol = _Connection(self._connections, config=self._config, server_state=self._state, app_state={})
+        protocol.logger, protocol.access_log = _quiet, False
+        return protocol
 
 
 class _Connection(HttpToolsProtocol):

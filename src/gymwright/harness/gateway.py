@@ -1,0 +1,229 @@
+"""The model, as a command-line agent sees it: OpenAI's and Anthropic's APIs, with every turn recorded."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gymwright.core.errors import EnvironmentFailure
+from gymwright.core.messages import Message
+from gymwright.core.tools import ToolSpec
+from gymwright.formats import anthropic_messages, openai_chat, openai_responses
+from gymwright.formats.exchange import Event, RawTurn, Reply
+from gymwright.harness.conversation import Conversation
+from gymwright.harness.history import History
+from gymwright.harness.presets.support import MODEL
+from gymwright.harness.recorder import Recorder
+from gymwright.harness.rollout import Stop
+from gymwright.harness.task_tools import TaskTools
+from gymwright.models.policy import ContextFull, Declined, Filtered
+from gymwright.ors.server.connections import AcceptedConnections
+from gymwright.ors.server.http import HTTPError, Limits, parse_json, read_bytes
+
+MAX_CHARACTERS = 256 * 2**20
+"""How much an agent may add to a rollout. A request that is refused uses up no turn."""
+MAX_STEPS = 10_000
+
+_LIMITS = Limits(max_body_bytes=32 * 2**20)
+_LIMIT_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_BAD_REQUEST = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+# Agents compact when they see their own provider's words for this.
+_TOO_LONG = "prompt is too long: this model's maximum context length is exceeded", "context_length_exceeded"
+_CHARACTERS_PER_TOKEN = 4
+
+
+class Api(Protocol):
+    """The server's side of a module in `formats`."""
+
+    def split_turns(self, body: Mapping[str, Any]) -> list[RawTurn]: ...
+    def read_turn(self, turn: RawTurn) -> Message: ...
+    def read_tools(self, declared: Iterable[Mapping[str, Any]]) -> list[ToolSpec]: ...
+    def write_reply(self, reply: Reply, asked: Mapping[str, Any]) -> dict[str, Any]: ...
+    def write_events(self, reply: Mapping[str, Any], /) -> Iterable[Event]: ...
+    def write_error(self, message: str, code: str | None = None) -> dict[str, Any]: ...
+
+
+APIS: dict[str, Api] = {
+    "/v1/chat/completions": openai_chat,
+    "/v1/responses": openai_responses,
+    "/v1/messages": anthropic_messages,
+}
+
+
+class Gateway:
+    """Answers one rollout's agent by asking the policy, so the real key, address and settings stay outside.
+
+    Requests are answered one at a time, which keeps the budgets exact.
+    """
+
+    def __init__(self, recorder: Recorder, conversation: Conversation) -> None:
+        self.key = secrets.token_hex(16)
+        self.over: asyncio.Future[Stop | Exception] = asyncio.get_running_loop().create_future()
+        """Set when a budget is spent, a tool ends the episode, or the model fails."""
+        self.last_message = ""
+        """The model's last text, leaving out what it says to requests for a title or a summary."""
+        self._recorder, self._conversation = recorder, conversation
+        self._history, self._turn = History(recorder.rollout), asyncio.Lock()
+        self.tools = TaskTools(recorder, self._history.calls)
+        self._declared: list[tuple[Any, list[ToolSpec]]] = []
+        self._undelivered: list[tuple[list[int], list[ToolSpec], Reply]] = []
+        self._refusal: Declined | None = None
+        self._has_had_tools = False
+        self._paused_at_delivery = conversation.stopwatch.paused
+        recorder.rollout.tools = []  # the model sees the agent's
+        routes = [self._route(path, partial(self._complete, api), api) for path, api in APIS.items()]
+        routes += [
+            self._route("/v1/messages/count_tokens", self._count_tokens, anthropic_messages),
+            self._route("/v1/models", self._list_models, openai_chat, "GET"),
+            self._route("/mcp", self._use_tools, openai_chat),
+        ]
+        self.connections = AcceptedConnections(Starlette(routes=routes), _LIMITS)
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the model has had an outage since the agent last got a reply."""
+        return self._conversation.stopwatch.paused > self._paused_at_delivery
+
+    def check_has_begun(self, printed: str) -> None:
+        """Raise `EnvironmentFailure` if the agent has ended before the model had any chance to act."""
+        if isinstance(self._refusal, ContextFull) and not self._has_begun:
+            cause = "the prompt alone is too long"
+            raise EnvironmentFailure(f"{cause}: {self._refusal}", cause)
+        if self._refusal and not self._has_begun:
+            raise self._refusal
+        if not self._conversation.turns:
+            reason = f"the agent ended without a reply from the model: {printed}"
+            raise EnvironmentFailure(reason, "the agent never reached the model")
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._has_had_tools or self._history.has_reply_returned
+
+    def _route(
+        self, path: str, handle: Callable[[Request, Any], Awaitable[Response]], api: Api, method: str = "POST"
+    ) -> Route:
+        async def guarded(request: Request) -> Response:
+            keys = (
+                request.headers.get("authorization", "").removeprefix("Bearer "),
+                request.headers.get("x-api-key"),
+            )
+            if self.key not in keys:
+                return _json(api.write_error("Use the key in OPENAI_API_KEY or ANTHROPIC_API_KEY."), 401)
+            try:
+                return await handle(request, parse_json(await read_bytes(request, _LIMITS) or b"{}"))
+            except HTTPError as error:
+                return _json(api.write_error(str(error.detail)), 413)
+            except (*_BAD_REQUEST, ClientDisconnect) as error:
+                why = f"This request cannot be read: {type(error).__name__}: {error!s:.300}"
+                return _json(api.write_error(why), 400)
+
+        return Route(path, guarded, methods=[method])
+
+    async def _complete(self, api: Api, request: Request, body: Any) -> Response:
+        turns, tools = api.split_turns(body), self._read_tools(api, body.get("tools") or [])
+        limit = next(filter(None, map(body.get, _LIMIT_NAMES)), None)
+        if not turns or not (limit is None or (isinstance(limit, int) and limit > 0)):
+            raise ValueError("it needs a message, and any limit on its tokens must be a positive number")
+        async with self._turn:
+            if spent := self._spent_budget:
+                self._end(spent)
+            if self.over.done():
+                return _json(api.write_error("This rollout is over."), 403)
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            places = self._history.places_of(turns, api.read_turn)
+            try:
+                reply = self._take_undelivered(places, tools) or await self._ask(places, tools, limit)
+            except Exception as error:
+                return self._refuse(api, body, error)
+            if await request.is_disconnected():  # by a timeout of its own, so it will ask again
+                self._undelivered.append((places, tools, reply))
+            else:
+                self._paused_at_delivery = self._conversation.stopwatch.paused
+        answer = api.write_reply(reply, body)
+        return _stream(api.write_events(answer)) if body.get("stream") else _json(answer)
+
+    @property
+    def _spent_budget(self) -> Stop | None:
+        if self._history.characters > MAX_CHARACTERS:
+            return "context"
+        return self._conversation.spent_budget
+
+    def _read_tools(self, api: Api, declared: Any) -> list[ToolSpec]:
+        """Read a request's tools, or return the same list as for a recent request that had the same."""
+        known = next((tools for earlier, tools in self._declared if earlier == declared), None)
+        if known is None:
+            self._declared = [(declared, known := api.read_tools(declared)), *self._declared[:7]]
+        return known
+
+    def _take_undelivered(self, places: list[int], tools: list[ToolSpec]) -> Reply | None:
+        for number, earlier in enumerate(self._undelivered):
+            if earlier[:2] == (places, tools):
+                return self._undelivered.pop(number)[2]
+        return None
+
+    async def _ask(self, places: list[int], tools: list[ToolSpec], max_tokens: int | None) -> Reply:
+        self._conversation.switch_to(places, tools)
+        reply = await self._conversation.ask(tools, max_tokens)
+        self._history.add_reply(self._conversation.context)
+        if tools or not self._has_had_tools:
+            self.last_message = reply.message.text
+        self._has_had_tools |= bool(tools)
+        return reply
+
+    def _refuse(self, api: Api, body: Any, error: Exception) -> Response:
+        """Answer a request that the policy did not. Only one that the agent may have spoilt lets it go on."""
+        if not isinstance(error, Declined) or isinstance(error, Filtered):
+            self._end(error)
+            return _json(api.write_error("This rollout is over."), 403)
+        self._refusal = error
+        if not isinstance(error, ContextFull):
+            return _json(api.write_error(error.invalid.cause), 400)
+        if api is openai_responses and body.get("stream"):
+            return _stream(api.write_events(openai_responses.write_failure(*_TOO_LONG)))
+        return _json(api.write_error(*_TOO_LONG), 400)
+
+    async def _count_tokens(self, request: Request, body: Any) -> Response:
+        """Estimate a request's size. Claude Code would otherwise sample a reply, only to read its usage."""
+        return _json({"input_tokens": len(json.dumps(body, ensure_ascii=False)) // _CHARACTERS_PER_TOKEN})
+
+    async def _list_models(self, request: Request, body: Any) -> Response:
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "gymwright"}
+        return _json({"object": "list", "data": [model]})
+
+    async def _use_tools(self, request: Request, body: Any) -> Response:
+        if "id" not in body or "method" not in body:  # a notification, or a reply
+            return Response(status_code=202)
+        if len(self._recorder.rollout.steps) >= MAX_STEPS:
+            self._end("turns")
+        if self.over.done():
+            return _json(openai_chat.write_error("This rollout is over."), 403)
+        # A call that ends the episode kills the agent, and so this request, but must still be recorded.
+        answer = await asyncio.shield(self.tools.answer(body))
+        if self._recorder.episode.outcome:
+            self._end("environment")
+        return _json(answer)
+
+    def _end(self, why: Stop | Exception) -> None:
+        if not self.over.done():
+            self.over.set_result(why)
+
+
+def _json(body: Mapping[str, Any], status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+def _stream(events: Iterable[Event]) -> Response:
+    """Return a reply as server-sent events. They go out together, since a policy gives whole replies."""
+    lines: Sequence[str] = [
+        f"event: {name}\n" * bool(name) + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+        for name, data in events
+    ]
+    return Response("".join(lines), media_type="text/event-stream")

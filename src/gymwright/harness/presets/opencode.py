@@ -1,0 +1,47 @@
+"""OpenCode, with its provider for chat completions."""
+
+import json
+from pathlib import Path
+
+from gymwright.harness.presets.support import (
+    CPU,
+    MODEL,
+    NODE_MODULES,
+    PATIENCE_MS,
+    PROMPT,
+    GatewayInfo,
+    npm_install,
+)
+from gymwright.harness.task_tools import SERVER
+from gymwright.sandbox.guest import HOME, Guest
+
+VERSION = "1.19.5"
+
+_PACKAGE = f"opencode-linux-{CPU}"
+_SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
+
+
+def install(folder: Path) -> None:
+    npm_install(folder, f"{_PACKAGE}@{VERSION}")
+
+
+def launch(gateway: GatewayInfo) -> Guest:
+    limit = {"context": gateway.context_tokens, "output": min(32_000, gateway.context_tokens // 4)}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": gateway.openai_url, "apiKey": gateway.key, "timeout": False},
+        "models": {MODEL: {"limit": limit}},
+    }
+    server = {"type": "remote", "url": gateway.mcp_url, "headers": gateway.headers, "timeout": PATIENCE_MS}
+    config = {
+        "permission": "allow",
+        "share": "disabled",
+        "snapshot": False,
+        "enabled_providers": ["gateway"],
+        "provider": {"gateway": provider},
+        "mcp": {SERVER: server | {"oauth": False}} if gateway.has_tools else {},
+    }
+    env = {f"OPENCODE_DISABLE_{name}": "1" for name in _SWITCHED_OFF}
+    env |= {f"XDG_{name}_HOME": f"{HOME}/{name.lower()}" for name in ("CONFIG", "DATA", "STATE", "CACHE")}
+    command = f"{NODE_MODULES}/{_PACKAGE}/bin/opencode run --model gateway/{MODEL} < {PROMPT}"
+    return Guest(command, env | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})

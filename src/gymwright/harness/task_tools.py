@@ -1,0 +1,109 @@
+"""The task's own tools as an MCP server for a command-line agent, and the record of that agent's calls."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from gymwright.authoring.sandbox_tools import SandboxTools
+from gymwright.authoring.tools import collect_tools
+from gymwright.core.messages import Block, ImageBlock, JSONObject, encodable
+from gymwright.core.tools import ToolOutput, ToolSpec
+from gymwright.harness.history import ModelCall
+from gymwright.harness.recorder import Recorder
+from gymwright.version import __version__
+
+SERVER = "task"
+"""The name under which agents know the server. They show it to the model, before each tool's name."""
+
+_VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
+_SANDBOX_TOOLS = {name: tool.spec.input_schema for name, tool in collect_tools([SandboxTools]).items()}
+_SAY = ToolSpec(
+    name="say",
+    description="Send a message to the environment, and get its reply.",
+    input_schema={"type": "object", "properties": {"message": {"type": "string"}}, "required": ["message"]},
+)
+
+
+def is_sandbox_tool(tool: ToolSpec) -> bool:
+    """Return whether a tool is one of `SandboxTools`, for which a coding agent has tools of its own."""
+    return tool.name in _SANDBOX_TOOLS and tool.input_schema == _SANDBOX_TOOLS[tool.name]
+
+
+class TaskTools:
+    """Answers MCP's messages, with no session, and passes its calls to the episode.
+
+    The episode is also told of the calls that the agent ran itself, in their order, so that a rubric's
+    checks on actions see both kinds.
+    """
+
+    def __init__(self, recorder: Recorder, model_calls: deque[ModelCall]) -> None:
+        self._recorder, self._model_calls = recorder, model_calls
+        episode = recorder.episode
+        self.specs = [tool for tool in episode.tools if not is_sandbox_tool(tool)]
+        self._converses = episode.info.converses and _SAY.name not in {tool.name for tool in self.specs}
+        self.specs += [_SAY] * self._converses
+        self._names = {
+            _letters(f"{start}{SERVER}{tool.name}") for tool in self.specs for start in ("", "mcp")
+        }
+        self._turn = asyncio.Lock()
+
+    async def answer(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the reply to a JSON-RPC request."""
+        parameters, reply = message.get("params") or {}, {"jsonrpc": "2.0", "id": message["id"]}
+        match message["method"]:
+            case "initialize":
+                asked = parameters.get("protocolVersion")
+                result: dict[str, Any] = {
+                    "protocolVersion": asked if asked in _VERSIONS else _VERSIONS[-1],
+                    "capabilities": {"tools": {}},
+                    "serverInfo": {"name": SERVER, "version": __version__},
+                }
+            case "ping":
+                result = {}
+            case "tools/list":
+                tools = [
+                    {**t.model_dump(exclude={"input_schema"}), "inputSchema": t.object_schema}
+                    for t in self.specs
+                ]
+                result = {"tools": tools}
+            case "tools/call":
+                output = await self._call(parameters["name"], parameters.get("arguments") or {})
+                result = {"content": list(map(_content, output.blocks)), "isError": output.is_error}
+            case _:
+                return reply | {"error": {"code": -32601, "message": "Method not found"}}
+        return reply | {"result": result}
+
+    async def record_own_calls(self) -> None:
+        """Tell the episode of the calls that the agent has run itself, once any call of ours has ended."""
+        async with self._turn:
+            await self._record_own_calls()
+
+    async def _call(self, name: str, arguments: JSONObject) -> ToolOutput:
+        if name not in [tool.name for tool in self.specs]:
+            return ToolOutput.of(f"There is no tool {name!r}.", is_error=True)
+        async with self._turn:
+            await self._record_own_calls()  # first, since this call may end the episode
+            if self._converses and name == _SAY.name:
+                return await self._recorder.say(str(arguments.get("message", "")))
+            return await self._recorder.call(name, arguments)
+
+    async def _record_own_calls(self) -> None:
+        while self._model_calls:
+            call, episode = self._model_calls.popleft(), self._recorder.episode
+            if episode.workspace and _letters(call.block.name) not in self._names:
+                blocks, is_error = (call.result.blocks, call.result.is_error) if call.result else ([], False)
+                output = ToolOutput(blocks=blocks, is_error=is_error)
+                await self._recorder.call(call.block.name, call.block.input, outside=output)
+
+
+def _letters(name: str) -> str:
+    """Return a name without its separators. Agents join a server's name to a tool's in various ways."""
+    return re.sub(r"[\W_]", "", name)
+
+
+def _content(block: Block) -> dict[str, str]:
+    if isinstance(block, ImageBlock):
+        return {"type": "image", "data": block.data, "mimeType": block.mimeType}
+    return {"type": "text", "text": encodable(block.text)}
