@@ -6,8 +6,8 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 
-.PHONY: run test test-fast test-audit test-containers test-install test-interop test-scale lint programs-run programs-test
-.PHONY: bench bench-audit bench-growth bench-guard bench-humaneval-audit bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
+.PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale lint programs-run programs-test
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,11 +22,14 @@ run: programs-run .venv/.core
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: programs-test .venv/.installed .venv-peers/.installed .tools/agents/.installed
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not containers and not install and not interop and not scale'
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not agents and not containers and not install and not interop and not scale'
 
 # More workers than cores, since many of these tests wait on timeouts and retries.
 test-fast: programs-test .venv/.dev
 	$(BIN)/pytest --numprocesses=4 --dist=loadgroup -m fast
+
+test-agents: programs-test .venv/.installed
+	$(BIN)/pytest --numprocesses=2 -m agents tests/harness
 
 test-audit: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/repair tests/tasks/test_guard.py
@@ -51,6 +54,9 @@ lint: .venv/.installed
 
 bench: programs-test .venv/.installed .venv-peers/.installed
 	@$(BIN)/python -m benchmarks.speed --harbor $(HARBOR) $(ONLY)
+
+bench-gateway: .venv/.dev
+	@$(BIN)/python -m benchmarks.gateway
 
 bench-growth: .venv/.installed
 	@$(BIN)/python -m benchmarks.growth

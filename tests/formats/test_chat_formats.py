@@ -2,6 +2,7 @@ import pytest
 
 from gymwright import Message, ReasoningBlock, TextBlock, ToolCallBlock, ToolResultBlock
 from gymwright.formats import anthropic_messages
+from gymwright.formats.exchange import Request
 from gymwright.formats.openai_chat import MALFORMED, read_messages, write_messages
 from gymwright.formats.openai_responses import read_prompt
 
@@ -38,8 +39,6 @@ def test_what_a_model_may_get_wrong_is_refused_in_a_prompt():
 
 def test_an_anthropic_turn_keeps_its_calls_and_only_signed_reasoning():
     signed = Message(role="assistant", blocks=[ReasoningBlock(text="Hm.", signature="s"), *CALLS])
-    request = anthropic_messages.write_request([*CONVERSATION, signed], [])
-    unsigned_again, _, signed_again = (
-        anthropic_messages.read_reply(t["content"]) for t in request["messages"]
-    )
+    request = anthropic_messages.write_request(Request([*CONVERSATION, signed]))
+    unsigned_again, _, signed_again = (anthropic_messages.read_turn([t]) for t in request["messages"])
     assert (request["system"], unsigned_again.blocks, signed_again) == ("Be brief.", TURN.blocks[1:], signed)

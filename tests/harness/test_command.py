@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from gymwright import Gate, Invalid, Item, ToolCall, Unsupported, load
+from gymwright import Gate, Invalid, Item, ToolCall, ToolOutput, Unsupported, load, tool
 from gymwright.core.outages import SESSION_LOST, has_cause
 from gymwright.grading.verifiers import File, Forbidden
 from gymwright.harness import CommandAgent
 from gymwright.models import Endpoint, Request, Scripted
 from gymwright.runs import Store, evaluate, regrade
 from gymwright.sandbox import Image
+from tests.harness.test_loop import Desk
 from tests.support import engine
 from tests.support.grading import workshop
 from tests.support.judges import failing_for
@@ -36,7 +37,13 @@ while True:
     [choice] = json.loads(text.decode().removeprefix("data: ").split("\\n")[0])["choices"]
     messages.append(turn := choice.get("message") or choice["delta"])
     for call in turn.get("tool_calls") or sys.exit():
-        output = subprocess.getoutput(json.loads(call["function"]["arguments"])["command"])
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        if name.startswith("task_"):
+            asked = {"id": 1, "method": "tools/call", "params": {"name": name[5:], "arguments": arguments}}
+            request = urllib.request.Request(os.environ["GYMWRIGHT_MCP_URL"], json.dumps(asked).encode(), key)
+            output = json.load(urllib.request.urlopen(request))["result"]["content"][0]["text"]
+        else:
+            output = subprocess.getoutput(arguments["command"])
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": output})
     if "forget" in sys.argv:
         del messages[1:]
@@ -122,8 +129,40 @@ async def test_whose_fault_it_is(agent):
         "no-such-agent"
         in (await play(CommandAgent(Scripted([]), "no-such-agent"), environment)).outcome.reason
     )
-    with pytest.raises(Unsupported, match="no sandbox"):
-        await play(agent(Scripted([])), "example:echo")
+
+
+async def test_a_sandbox_on_a_server_is_refused(agent, serve):
+    with pytest.raises(Unsupported, match="sandbox is on its server"):
+        await play(agent(Scripted([])), serve(workshop(*ENTRIES)))
+
+
+def over_mcp(name, **arguments):
+    return ToolCall(name=f"task_{name}", input=arguments)
+
+
+async def test_with_no_sandbox_it_gets_an_empty_one_and_the_tasks_tools(agent, place):
+    rollout = await play(agent(Scripted([bash("ls"), over_mcp("say", text="hi"), "done"])), place(Desk))
+    assert (rollout.reward, [(step.tool, step.output) for step in rollout.steps]) == (1, [("say", "hi")])
+
+
+@pytest.mark.parametrize(("command", "reward"), [("touch made", 1), ("touch made; curl -V", 0)])
+async def test_a_tool_that_ends_the_episode_comes_after_the_agents_own_calls(agent, command, reward):
+    class Ending(workshop(*ENTRIES)):
+        @tool
+        async def hand_in(self) -> ToolOutput:
+            return ToolOutput.of((await self.sandbox.run("ls")).text, finished=True)
+
+    rollout = await play(agent(Scripted([bash(command), over_mcp("hand_in"), bash("rm made")])), Ending)
+    assert (rollout.reward, rollout.stop, rollout.steps[-1].output) == (reward, "environment", "made\n")
+
+
+async def test_a_task_that_collects_its_work_is_graded_when_a_budget_is_spent(agent, tmp_path):
+    collect = '[[verifier.collect]]\ncommand = "cp made collected"'
+    task = write_task(
+        tmp_path / "task", collect, solve=None, files={"tests/test.sh": paying_for("[ -e collected ]")}
+    )
+    rollout = await play(agent(Scripted(lambda _: bash("touch made")), max_turns=2), task)
+    assert (rollout.reward, rollout.stop) == (1, "turns")
 
 
 async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):

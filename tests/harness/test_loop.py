@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -181,7 +182,7 @@ async def test_an_openai_server_and_malformed_calls(judge, served):
 
 
 @pytest.mark.parametrize(
-    ("fault", "graded"), [(HANG_UP, False), (503, False), (400, False), (413, True), (REFUSE, True)]
+    ("fault", "graded"), [(HANG_UP, False), (503, False), (400, False), (413, True), (REFUSE, False)]
 )
 async def test_whose_fault_a_servers_failure_is(judge, served, fault, graded):
     judge.script, judge.otherwise = [completion(calls=[("say", '{"text": "hi"}')])], fault
@@ -220,7 +221,8 @@ async def test_ids_from_a_server_that_gives_them_and_a_rewritten_prefix(judge, s
         turn([1, 2, 3, 4], [5], calls=calls),
         turn([1, 9, 4], [6], content="done"),
     ]
-    first, second = (await play(served)).segments
+    unfiltered = replace(served, temperature=1, extra={"top_p": 1, "top_k": -1})
+    first, second = (await play(unfiltered)).segments
     assert (first.ids, first.mask, first.logprobs) == (
         [1, 2, 3, 4, 5],
         [0, 1, 1, 0, 1],

@@ -11,10 +11,13 @@ import pytest
 
 from gymwright import load
 from gymwright.runs import Store
+from tests.harness.test_command import AGENT
 from tests.support import commands
 from tests.support.cluster import PRIVATE, cluster
+from tests.support.judges import user_text
 from tests.support.processes import living, processes_in
-from tests.support.tasks import ON_DEBIAN, eventually, write_files, write_task
+from tests.support.sampling import completion
+from tests.support.tasks import ON_DEBIAN, eventually, paying_for, write_files, write_task
 from tests.support.tiny import call, save_tiny_model
 
 pytestmark = pytest.mark.scale
@@ -193,6 +196,38 @@ def test_a_task_and_its_image_go_to_a_node_and_its_end_state_comes_back(
     assert list(nodes.other_cache.glob("gymwright/roots/*/*/usr/bin/python3"))
     again = json.loads(commands.run("regrade", "--json").stdout)
     assert (again["rollouts"], again["mean_reward"], again["changes"]) == (3, 1, [])
+
+
+@pytest.mark.parametrize(("turns", "reward"), [(100, 1), (3, 0.5)])
+def test_an_agent_plays_on_a_node_with_its_model_here(
+    nodes, project, sandboxed, judge, tmp_path, turns, reward
+):
+    files = {f"steps/{name}/tests/test.sh": paying_for(f"[ -e {name} ]") for name in "ab"}
+    files |= {f"steps/{name}/instruction.md": f"Make {name}" for name in "ab"}
+    steps = 'environment.cpus = 2\n[[steps]]\nname = "a"\n[[steps]]\nname = "b"'
+    task = write_task(tmp_path / "task", steps, solve=None, files=files)
+
+    def model(request):
+        make = f"touch {user_text(request)[-1]}" if turns > 3 or user_text(request)[-1] == "a" else "true"
+        call = ("bash", json.dumps({"command": f"{make}; seq 200000"}))
+        return "Done." if request["messages"][1:] else completion(calls=[call])
+
+    judge.otherwise, folder = model, write_files(tmp_path / "agent", {"agent.py": AGENT})
+    flags = [
+        "--agent",
+        "python3 /opt/agent/agent.py",
+        "--agent-files",
+        folder,
+        "--harness",
+        f"max_turns={turns}",
+    ]
+    done = commands.run(
+        "eval", task, "--ray", nodes.address, "--model", "m", "--base-url", f"{judge.url}/v1", *flags
+    )
+    [rollout] = rollouts()
+    assert (rollout.reward, rollout.stop) == (reward, "agent" if turns > 3 else "turns"), done.stderr
+    assert list(nodes.other_cache.glob("gymwright/sent/*/agent/agent.py"))
+    assert rollout.steps[0].output.endswith("\n200000")
 
 
 async def test_a_server_plays_its_own_task_there_masks_secrets_and_drains(nodes, project):

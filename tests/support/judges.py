@@ -79,14 +79,17 @@ def serving():
                 return
             step, said = step if isinstance(step, tuple) else (step, "scripted")
             status = step if isinstance(step, int) else 200
-            reply = {"error": {"message": said}} if status != 200 else _body(self.path, step)
+            if not isinstance(step, bytes):
+                step = json.dumps(
+                    {"error": {"message": said}} if status != 200 else _body(self.path, step)
+                ).encode()
             with suppress(OSError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 if status != 500:  # which is left to the client's own back-off
                     self.send_header("Retry-After-Ms", "10")
                 self.end_headers()
-                self.wfile.write(step if isinstance(step, bytes) else json.dumps(reply).encode())
+                self.wfile.write(step)
 
         def log_message(self, *_):
             pass

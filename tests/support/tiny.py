@@ -57,7 +57,9 @@ def tiny_model(utterances):
         "pad_token_id": tokenizer.pad_token_id,
         "bos_token_id": None,
     }
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **SHAPE, **ends))
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=2**16, **SHAPE, **ends)
+    )
     sayable = set(tokenizer.convert_tokens_to_ids([*utterances, END]))
     config = {
         "generation_kwargs": {"suppress_tokens": sorted(set(range(len(tokenizer))) - sayable)},

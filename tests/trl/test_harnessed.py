@@ -12,7 +12,6 @@ from gymwright import Environment, load, tool
 from gymwright.rollouts import advantages
 from gymwright.runs import Store, regrade
 from gymwright.trl import Harnessed, OpenRewardSpec, SignalSampler
-from gymwright.trl.harnessed import RewrittenPrefix
 from gymwright.trl.training import Plan, train
 from tests.core.test_conformance import Guessing
 from tests.harness.test_command import AGENT
@@ -22,9 +21,13 @@ from tests.support.tasks import write_files
 from tests.support.tiny import call, save_tiny_model, tiny_model
 
 
-def trained(tmp_path, harnessed, utterances, group=4, tasks=2, dataset=None, reward=None, **fields):
+def trained(
+    tmp_path, harnessed, utterances, group=4, tasks=2, dataset=None, reward=None, on_gradient=None, **fields
+):
     """Gives the trainer's batches, and whether its weights moved."""
     model, tokenizer, config = tiny_model(utterances)
+    if on_gradient:
+        model.model.layers[0].self_attn.k_proj.weight.register_hook(on_gradient)
     config["generation_kwargs"] |= fields.pop("generation_kwargs", {})
     config |= {
         "max_steps": 1,
@@ -118,7 +121,9 @@ def test_one_seed_gives_the_same_draws_whichever_rollout_is_ready_first(tmp_path
 def test_text_turns_and_the_length_limit(tmp_path):
     with OpenRewardSpec(Guessing(), store=tmp_path / "store") as spec:
         options = {"generation_kwargs": {"min_new_tokens": 1}, "max_completion_length": 120}
-        [batch], _ = trained(tmp_path, Harnessed(spec), [f"{n} " for n in range(5)], **options)
+        [batch], _ = trained(
+            tmp_path, Harnessed(spec, compaction="off"), [f"{n} " for n in range(5)], **options
+        )
     rollouts = [rollout for _, rollout in stored(tmp_path / "store")]
     assert batch["completion_ids"].shape[1] <= 120
     assert any(len(rollout.steps) > 1 for rollout in rollouts) and {r.stop for r in rollouts} == {
@@ -153,15 +158,37 @@ def test_the_sampler_favours_tasks_with_signal(tmp_path):
     assert later[0] > 0.6 * later.total() and len(later) > 1
 
 
-def test_a_rewritten_prefix_is_refused(tmp_path, sandboxed):
-    folder = write_files(tmp_path / "agent", {"agent.py": AGENT})
-    with OpenRewardSpec(workshop(lambda _: 1)) as spec, pytest.raises(RewrittenPrefix):
-        harnessed = Harnessed(
-            spec, agent="python /opt/agent/agent.py forget", agent_files=folder, max_turns=2
-        )
-        trained(
-            tmp_path, harnessed, [call("bash", command="true")], 2, 1, generation_kwargs={"min_new_tokens": 1}
-        )
+def gradient_of(model, rollouts, advantages):
+    """Return the gradient of GRPO's loss, with each segment run alone."""
+    count, total = sum(sum(s.mask) for r in rollouts for s in r.segments), 0
+    for rollout, advantage in zip(rollouts, advantages, strict=True):
+        for segment in rollout.segments:
+            ids = torch.tensor([segment.ids])
+            logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+            total -= advantage * (logprobs * torch.tensor(segment.mask[1:])).sum() / count
+    return torch.autograd.grad(total, model.model.layers[0].self_attn.k_proj.weight)[0]
+
+
+@pytest.mark.parametrize("player", ["agent", "summary", "trim"])
+def test_a_rollout_of_several_segments_has_the_gradient_of_its_segments(tmp_path, sandboxed, player):
+    folder, draw = write_files(tmp_path / "agent", {"agent.py": AGENT}), random.Random(0)
+    utterances = [call("bash", command=command) for command in ("seq 40", "seq 9", "true")]
+    own = {"agent": "python /opt/agent/agent.py forget", "agent_files": folder}
+    settings = own if player == "agent" else {} if player == "summary" else {"compaction": player}
+    with OpenRewardSpec(workshop(lambda _: draw.random()), store=tmp_path / "store") as spec:
+        harnessed, seen = Harnessed(spec, max_turns=5, **settings), []
+        fields = {
+            "generation_kwargs": {"min_new_tokens": 1},
+            "max_completion_length": 200,
+            "max_grad_norm": 0,
+        }
+        trained(tmp_path, harnessed, utterances, 4, 1, on_gradient=seen.append, **fields)
+    rollouts = [rollout for _, rollout in stored(tmp_path / "store")]
+    assert sum(len(rollout.segments) > 1 for rollout in rollouts) >= 2
+    expected = gradient_of(
+        tiny_model(utterances)[0], rollouts, advantages([each.reward for each in rollouts])
+    )
+    assert expected.norm() > 0 and (seen[0] - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_mini_swe_agents_tokens_feed_an_optimizer_step(tmp_path, sandboxed):

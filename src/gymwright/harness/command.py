@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gymwright.core.episode import Episode
-from gymwright.core.errors import DeclarationError, Unsupported, one_line
+from gymwright.core.errors import DeclarationError, EnvironmentFailure, Unsupported, one_line
 from gymwright.core.messages import JSONObject, flatten, text_of
 from gymwright.core.outages import SessionLost
 from gymwright.core.stopwatch import Stopwatch
@@ -136,7 +136,10 @@ class CommandAgent:
             return why
         if is_in_time and gateway.is_held_up:
             raise SessionLost("the agent stopped waiting for its model during an outage")
-        gateway.check_has_begun("" if running.cancelled() else one_line(running.result())[-500:])
+        printed = "" if running.cancelled() else one_line(running.result())[-500:]
+        if not conversation.turns:
+            reason = f"the agent ended without a reply from the model: {printed}"
+            raise EnvironmentFailure(reason, "the agent never reached the model")
         return "agent" if is_in_time else "time"
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from gymwright.core.errors import DeclarationError
+from gymwright.core.errors import DeclarationError, EnvironmentFailure
 from gymwright.core.messages import Message, ReasoningBlock, TextBlock, strip_reasoning, user_turn
 from gymwright.core.stopwatch import Stopwatch
 from gymwright.core.tools import ToolSpec
@@ -229,6 +229,11 @@ class Conversation:
         self._origins[place] = _Origin(self.context, len(self.context), tools, segment, ids)
         if any(map(_is_signed, message.blocks)):
             self._signed.add(place)
+
+
+def prompt_too_long(full: ContextFull) -> EnvironmentFailure:
+    """Return the failure of a rollout whose context is full before the model's first turn."""
+    return EnvironmentFailure(f"the prompt alone is too long: {full}", "the prompt alone is too long")
 
 
 def _is_signed(block: object) -> bool:

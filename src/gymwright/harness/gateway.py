@@ -12,12 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.messages import Message
 from gymwright.core.tools import ToolSpec
 from gymwright.formats import anthropic_messages, openai_chat, openai_responses
 from gymwright.formats.exchange import Event, RawTurn, Reply
-from gymwright.harness.conversation import Conversation
+from gymwright.harness.conversation import Conversation, prompt_too_long
 from gymwright.harness.history import History
 from gymwright.harness.presets.support import MODEL
 from gymwright.harness.recorder import Recorder
@@ -36,6 +35,7 @@ _LIMIT_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _BAD_REQUEST = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 # Agents compact when they see their own provider's words for this.
 _TOO_LONG = "prompt is too long: this model's maximum context length is exceeded", "context_length_exceeded"
+_OVER = "This rollout is over."
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -74,7 +74,6 @@ class Gateway:
         self.tools = TaskTools(recorder, self._history.calls)
         self._declared: list[tuple[Any, list[ToolSpec]]] = []
         self._undelivered: list[tuple[list[int], list[ToolSpec], Reply]] = []
-        self._refusal: Declined | None = None
         self._has_had_tools = False
         self._paused_at_delivery = conversation.stopwatch.paused
         recorder.rollout.tools = []  # the model sees the agent's
@@ -90,21 +89,6 @@ class Gateway:
     def is_held_up(self) -> bool:
         """Whether the model has had an outage since the agent last got a reply."""
         return self._conversation.stopwatch.paused > self._paused_at_delivery
-
-    def check_has_begun(self, printed: str) -> None:
-        """Raise `EnvironmentFailure` if the agent has ended before the model had any chance to act."""
-        if isinstance(self._refusal, ContextFull) and not self._has_begun:
-            cause = "the prompt alone is too long"
-            raise EnvironmentFailure(f"{cause}: {self._refusal}", cause)
-        if self._refusal and not self._has_begun:
-            raise self._refusal
-        if not self._conversation.turns:
-            reason = f"the agent ended without a reply from the model: {printed}"
-            raise EnvironmentFailure(reason, "the agent never reached the model")
-
-    @property
-    def _has_begun(self) -> bool:
-        return self._has_had_tools or self._history.has_reply_returned
 
     def _route(
         self, path: str, handle: Callable[[Request, Any], Awaitable[Response]], api: Api, method: str = "POST"
@@ -135,14 +119,14 @@ class Gateway:
             if spent := self._spent_budget:
                 self._end(spent)
             if self.over.done():
-                return _json(api.write_error("This rollout is over."), 403)
+                return _json(api.write_error(_OVER), 403)
             if await request.is_disconnected():
                 raise ClientDisconnect
             places = self._history.places_of(turns, api.read_turn)
             try:
                 reply = self._take_undelivered(places, tools) or await self._ask(places, tools, limit)
             except Exception as error:
-                return self._refuse(api, body, error)
+                return self._refuse(api, body, error, has_tools=bool(tools))
             if await request.is_disconnected():  # by a timeout of its own, so it will ask again
                 self._undelivered.append((places, tools, reply))
             else:
@@ -178,12 +162,16 @@ class Gateway:
         self._has_had_tools |= bool(tools)
         return reply
 
-    def _refuse(self, api: Api, body: Any, error: Exception) -> Response:
-        """Answer a request that the policy did not. Only one that the agent may have spoilt lets it go on."""
-        if not isinstance(error, Declined) or isinstance(error, Filtered):
-            self._end(error)
-            return _json(api.write_error("This rollout is over."), 403)
-        self._refusal = error
+    def _refuse(self, api: Api, body: Any, error: Exception, *, has_tools: bool) -> Response:
+        """Answer a request that the policy did not. Unless the model may be the cause, the rollout ends.
+
+        Until the model has acted, it cannot be. A request for a title may have been answered by then.
+        """
+        is_first_with_tools = has_tools and not (self._has_had_tools or self._history.has_reply_returned)
+        is_early = is_first_with_tools or not self._conversation.turns
+        if is_early or not isinstance(error, Declined) or isinstance(error, Filtered):
+            self._end(prompt_too_long(error) if isinstance(error, ContextFull) else error)
+            return _json(api.write_error(_OVER), 403)
         if not isinstance(error, ContextFull):
             return _json(api.write_error(error.invalid.cause), 400)
         if api is openai_responses and body.get("stream"):
@@ -204,7 +192,7 @@ class Gateway:
         if len(self._recorder.rollout.steps) >= MAX_STEPS:
             self._end("turns")
         if self.over.done():
-            return _json(openai_chat.write_error("This rollout is over."), 403)
+            return _json(openai_chat.write_error(_OVER), 403)
         # A call that ends the episode kills the agent, and so this request, but must still be recorded.
         answer = await asyncio.shield(self.tools.answer(body))
         if self._recorder.episode.outcome:

@@ -106,14 +106,10 @@ class History:
         """Return the places of the messages that this one may be."""
         places = self._by_content[_content(message)]
         # An agent may fill in or tidy arguments before it runs a call, and from then on send that version.
-        calls = [self._unanswered.get(name) for name in _ids(message)]
-        if (
-            not places
-            and calls
-            and calls[0]
-            and _ids(self._rollout.messages[calls[0].reply]) == _ids(message)
-        ):
-            places.append(calls[0].reply)
+        ids = _ids(message)
+        call = self._unanswered.get(ids[0]) if ids else None
+        if call and call.reply not in places and _ids(self._rollout.messages[call.reply]) == ids:
+            places.append(call.reply)
         return places
 
     def _find(self, message: Message, previous: int | None, used: set[int]) -> int | None:

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from gymwright.core.episode import Episode
-from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.messages import (
     Blocks,
     ImageBlock,
@@ -20,7 +19,7 @@ from gymwright.core.messages import (
 from gymwright.core.tools import ToolOutput
 from gymwright.formats.openai_chat import MALFORMED
 from gymwright.formats.turns import WHOLE_TURN, WholeTurn, split_output, written_text
-from gymwright.harness.conversation import CUT_OFF, Conversation, HarnessSettings
+from gymwright.harness.conversation import CUT_OFF, Conversation, HarnessSettings, prompt_too_long
 from gymwright.harness.recorder import Recorder, record_episode
 from gymwright.harness.rollout import Rollout, Stop
 from gymwright.models import ContextFull, Policy, Reply
@@ -84,9 +83,7 @@ class _Loop:
                     return await conversation.ask(self._episode.tools)
             except ContextFull as full:
                 if not conversation.turns:
-                    raise EnvironmentFailure(
-                        f"the prompt alone is too long: {full}", "the prompt alone is too long"
-                    ) from full
+                    raise prompt_too_long(full) from full
             if not await self._compact():
                 return "context"
         return conversation.spent_budget

@@ -29,6 +29,7 @@ def launch(gateway: GatewayInfo) -> Guest:
         "CLAUDE_CONFIG_DIR": HOME,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(gateway.context_tokens),
         "API_TIMEOUT_MS": str(PATIENCE_MS),
+        "ENABLE_TOOL_SEARCH": "false",  # which relies on Anthropic's server to load tools
         "IS_SANDBOX": "1",  # or it refuses to skip its prompts for permission as root
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",

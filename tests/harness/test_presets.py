@@ -1,0 +1,114 @@
+"""Real coding agents, installed afresh, with a scripted model."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gymwright import Gate, Item, ToolCall, ToolOutput, load, tool
+from gymwright.core.errors import GymwrightError
+from gymwright.grading.verifiers import File, Forbidden
+from gymwright.harness import CommandAgent
+from gymwright.models import ContextFull, Scripted
+from gymwright.models.policy import reply_of
+from gymwright.sandbox import start_sandbox
+from tests.support.grading import workshop
+
+pytestmark = [pytest.mark.agents, pytest.mark.usefixtures("sandboxed"), pytest.mark.timeout(600)]
+
+PROMPT = "--help @missing $(touch injected) 'é\""
+WITH_MCP = ["codex", "opencode", "pi"]
+
+
+class Workshop(workshop(Gate("offline", Forbidden("curl")), Item("made", File("plum")))):
+    async def setup(self):
+        self.sandbox = await start_sandbox()
+
+    def get_prompt(self):
+        return PROMPT
+
+    @tool
+    async def rename(self, old: str) -> ToolOutput:
+        """Give a file its proper name."""
+        return ToolOutput.of("Renamed.", is_error=not (await self.sandbox.run(f"mv {old} plum")).ok)
+
+
+def shell(request, command):
+    [own] = [each for each in request.tools if each.name in ("bash", "exec_command")]
+    values = {"cmd": command, "command": command, "description": "Work"}
+    return ToolCall(name=own.name, input={name: values[name] for name in own.object_schema["required"]})
+
+
+def ending_in(request, suffix, **arguments):
+    return ToolCall(
+        name=next(each.name for each in request.tools if each.name.endswith(suffix)), input=arguments
+    )
+
+
+def in_order(*turns):
+    """Return a policy that takes these turns, and answers any request with no tools with a summary."""
+    remaining = itertools.chain(turns, itertools.repeat(lambda _: "Done."))
+    return Scripted(lambda request: next(remaining)(request) if request.tools else "The gist.")
+
+
+async def play(name, policy, **settings):
+    async with load(Workshop) as gym:
+        return await CommandAgent(policy, name, max_seconds=300, **settings).play(gym.open("train", 0))
+
+
+@pytest.mark.parametrize("name", WITH_MCP)
+async def test_it_solves_a_task_with_its_own_tools_and_the_tasks(name):
+    policy = in_order(lambda r: shell(r, "touch made"), lambda r: ending_in(r, "rename", old="made"))
+    rollout = await play(name, policy)
+    assert (rollout.reward, rollout.stop, rollout.final_message) == (1, "agent", "Done.")
+    assert [(step.outside, step.is_error) for step in rollout.steps] == [(True, False), (False, False)]
+    assert PROMPT in [message.text for message in rollout.messages]
+    assert len(rollout.contexts) == 1 + (name == "opencode") and not rollout.rewritten  # it asks for a title
+
+
+async def test_mini_swe_agent_solves_a_task():
+    commands = ["touch plum", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
+    rollout = await play("mini-swe-agent", Scripted(lambda request: shell(request, commands[request.turn])))
+    assert (rollout.reward, len(rollout.contexts)) == (1, 1) and PROMPT in rollout.messages[1].text
+
+
+@pytest.mark.parametrize(("command", "reward"), [("touch plum", 1), ("touch plum; curl -V", 0)])
+async def test_a_sub_agents_turns_are_a_context_of_their_own(command, reward):
+    part = {"description": "Make", "prompt": "Make plum.", "subagent_type": "general"}
+    policy = in_order(
+        lambda _: ToolCall(name="task", input=part), lambda r: shell(r, command), lambda _: "Made."
+    )
+    rollout = await play("opencode", policy)
+    said = [
+        [m.text for m in map(rollout.message_at, each) if m.role == "assistant"] for each in rollout.contexts
+    ]
+    assert sorted(said) == [["", "Done."], ["", "Made."], ["The gist."]]
+    assert (rollout.reward, rollout.final_message) == (reward, "Done.")
+
+
+@pytest.mark.parametrize("name", WITH_MCP)
+async def test_it_compacts_when_told_that_its_context_is_full(name):
+    def filling(request):
+        return replace(
+            reply_of(shell(request, "seq 9000"), request), prompt_tokens=19_900, completion_tokens=9
+        )
+
+    policy = in_order(lambda r: shell(r, "seq 9000"), filling, lambda r: shell(r, "touch plum"))
+    rollout = await play(name, policy, context_tokens=20_000)
+    last = [rollout.message_at(place) for place in rollout.contexts[-1]]
+    assert rollout.reward == 1 and any("The gist." in message.text for message in last[:-1])
+    assert sum(block.type == "tool_call" for message in rollout.messages for block in message.blocks) == 3
+
+
+async def test_a_title_does_not_hide_that_the_prompt_never_fits():
+    def script(request):
+        if request.tools:
+            raise ContextFull("full")
+        return "A title"
+
+    assert (await play("opencode", Scripted(script))).outcome.cause == "the prompt alone is too long"
+
+
+async def test_claude_code_is_left_to_the_user_to_install():
+    with pytest.raises(GymwrightError, match=r"npm install .*--agent-files"):
+        await play("claude-code", Scripted([]))
