@@ -7,7 +7,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 
 .PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale lint programs-run programs-test
-.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -69,6 +69,9 @@ bench-guard: programs-run .venv/.core
 
 bench-humaneval-audit: programs-run .venv/.core
 	@$(BIN)/python -m benchmarks.audit.humaneval $(DATA)
+
+bench-in-pi: programs-run .venv/.installed
+	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.in_pi $(ARGS)
 
 bench-learning: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning

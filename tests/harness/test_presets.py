@@ -100,6 +100,14 @@ async def test_it_compacts_when_told_that_its_context_is_full(name):
     assert sum(block.type == "tool_call" for message in rollout.messages for block in message.blocks) == 3
 
 
+async def test_pi_has_room_for_a_reply_in_a_small_context():
+    limits = []
+    await play(
+        "pi", Scripted(lambda request: limits.append(request.max_tokens) or "Done."), context_tokens=4096
+    )
+    assert limits == [1024]
+
+
 async def test_a_title_does_not_hide_that_the_prompt_never_fits():
     def script(request):
         if request.tools:

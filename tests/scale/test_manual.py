@@ -24,6 +24,7 @@ NOT_RUN = {
     r"^docker |--sandbox docker": "it pulls a public image",
     r"--clear-cache": "the other tests share that cache",
     r"--ray \d": "it needs a cluster; test_ray makes one",
+    r"--agent pi": "it downloads the agent; `make test-agents` runs it",
     r"^accelerate ": "tests/trl/test_ranks launches it",
     r"audit '?(openenv|nemo|verifiers|skyrl|gymnasium):": "tests/interop has those frameworks",
     r"hf:SWE-bench": "it needs the Hub; tests/repair plays such rows",

@@ -19,6 +19,8 @@ VERSION = "1.11.0"
 
 _PACKAGE = "@earendil-works/pi-coding-agent"
 _BUN = "@oven/bun-linux-aarch64" if IS_ARM else "@oven/bun-linux-x64"
+_MARGIN = 4096
+"""pi keeps replies out of this much of its window, so in a small one it would ask for a token at a time."""
 
 
 def install(folder: Path) -> None:
@@ -27,14 +29,18 @@ def install(folder: Path) -> None:
 
 def launch(gateway: GatewayInfo) -> Guest:
     quarter = gateway.context_tokens // 4  # pi's own figures would leave a small context no room
-    model = {"id": MODEL, "contextWindow": gateway.context_tokens, "maxTokens": min(16_384, quarter)}
+    model = {
+        "id": MODEL,
+        "contextWindow": gateway.context_tokens + _MARGIN,
+        "maxTokens": min(16_384, quarter),
+    }
     provider = {
         "baseUrl": gateway.openai_url,
         "apiKey": gateway.key,
         "api": "openai-completions",
         "models": [model],
     }
-    compaction = {"reserveTokens": min(16_384, quarter), "keepRecentTokens": min(20_000, quarter)}
+    compaction = {"reserveTokens": min(16_384, quarter + _MARGIN), "keepRecentTokens": min(20_000, quarter)}
     server = {
         "url": gateway.mcp_url,
         "headers": gateway.headers,
