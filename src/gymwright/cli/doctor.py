@@ -36,11 +36,12 @@ def doctor(
         backend.clear_cache()
         clear_downloads()
         clear_worlds()
-        shutil.rmtree(cache_folder("checks"), ignore_errors=True)
+        for kind in ("checks", "agents"):
+            shutil.rmtree(cache_folder(kind), ignore_errors=True)
         print(
             json.dumps({"cleared": name})
             if as_json
-            else f"Removed the images cached for {name}, and tasks' downloads and checks."
+            else f"Removed the images cached for {name}, tasks' downloads and checks, and agents."
         )
         return
     findings = asyncio.run(examine(backend, Image(image)))
