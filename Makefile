@@ -5,8 +5,9 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
+TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
-.PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale lint programs-run programs-test
+.PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint programs-run programs-test
 .PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
@@ -22,7 +23,7 @@ run: programs-run .venv/.core
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: programs-test .venv/.installed .venv-peers/.installed .tools/agents/.installed
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not agents and not containers and not install and not interop and not scale'
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not agents and not containers and not install and not interop and not scale and not trainers'
 
 # More workers than cores, since many of these tests wait on timeouts and retries.
 test-fast: programs-test .venv/.dev
@@ -39,6 +40,9 @@ test-containers: programs-test .venv/.installed
 
 test-interop: .venv/.reasoning-gym $(FRAMEWORKS) .tools/interop/tasksets/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
+
+test-trainers: programs-test $(TRAINERS)
+	$(BIN)/pytest --numprocesses=2 -m trainers tests/trainers
 
 test-scale: programs-test .venv/.installed .venv-peers/.installed
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m scale
@@ -143,6 +147,15 @@ programs-run programs-test:
 	@echo "Installing $* into $(@D)"
 	@python=$(if $(filter nemo,$*),$$(scripts/newer-python),$(BIN)/python) && $(BIN)/uv venv --quiet --clear --python "$$python" $(@D)
 	@$(BIN)/uv pip install --quiet --no-deps --python $(@D) -r $<
+	@touch $@
+
+# Each trainer has its own pins. They share .venv's torch, which is most of their size.
+.tools/trainers/%/.installed: constraints/trainers/%.txt | .venv/.installed
+	@echo "Installing $* into $(@D)"
+	@$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	@$(BIN)/uv pip install --quiet --no-deps --python $(@D) -r $<
+	@cd $(@D)/lib/*/site-packages && ln -s $(addprefix $(CURDIR)/.venv/lib/*/site-packages/,torch torch-* torchgen functorch) . \
+	  && echo $(CURDIR)/src > gymwright.pth
 	@touch $@
 
 # Verifiers' own tasksets are in its source package, and not in its wheel.

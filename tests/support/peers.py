@@ -31,7 +31,7 @@ def _variables(extra=None):
     return {**os.environ, **QUIET, **(extra or {})}
 
 
-async def run_peer(script, *arguments, given=None, variables=None, python=PYTHON):
+async def run_peer(script, *arguments, given=None, variables=None, python=PYTHON, seconds=150):
     """Scripts read JSON from standard input, and end their output with a line of it."""
     done = await asyncio.to_thread(
         subprocess.run,
@@ -40,7 +40,7 @@ async def run_peer(script, *arguments, given=None, variables=None, python=PYTHON
         env=_variables(variables),
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=seconds,
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])

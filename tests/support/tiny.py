@@ -77,6 +77,17 @@ def save_tiny_model(folder, utterances):
     return config
 
 
+def save_qwen_like_model(folder):
+    """Save one with Qwen2.5's chat template, and leave the parser of its calls to be found."""
+    from gymwright.models.templated import template_text
+
+    model, tokenizer, _ = tiny_model([])
+    tokenizer.chat_template, tokenizer.response_template = template_text("qwen2_5"), None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def tiny_vision_model(utterances):
     import torch
     from transformers import (

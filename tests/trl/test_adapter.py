@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from gymwright import GymwrightError, ImageBlock, Limits, Server, TextBlock, ToolOutput, terminal, tool
+from gymwright.runs import Store
 from gymwright.trl import TooManyInvalid, guarded
 from tests.support.lab import ANSWER, EVENTS, GATE, SETUP_FAILURES, Exam, Lab, until, wait_until
 
@@ -276,14 +277,30 @@ def test_task_tools_are_found_as_trl_finds_them(make_spec, caplog):
     def binds(**options):
         return hasattr(make_spec(Varied, **options).environment_factory(), "hint")
 
-    assert binds(indices=[0, 5]) and binds(task_tools_discovery_index=5)
-    assert not (binds() or binds(indices=[5], **BARE) or binds(indices=[5], task_tools_discovery_index=99))
+    assert binds(indices=[0, 5]) and binds(task_tools_discovery_index=5) and binds()
+    assert not (
+        binds(num_tasks=1) or binds(indices=[5], **BARE) or binds(indices=[5], task_tools_discovery_index=99)
+    )
     SETUP_FAILURES.append(True)
     assert binds(indices=[5])
     SETUP_FAILURES.extend([True, True])
     assert not binds(indices=[5]) and "tools of task 5 are unknown" in caplog.text
-    make_spec(Varied).environment_factory().reset(task_index=5)
+    (unable := make_spec(Varied, num_tasks=1).environment_factory()).reset(task_index=5)
+    assert "cannot call" in unable.outcome.cause and unable.outcome.reason.endswith("hint")
+    make_spec(Varied, **BARE).environment_factory().reset(task_index=5)
     assert "cannot call (hint)" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "groups"), [(None, [0, 0, 0, 1, 2]), (2, [0, 0, 1, 2, 1])])
+def test_get_reward_stores_its_rollouts(make_spec, tmp_path, size, groups):
+    environment = make_spec("example:echo", store=tmp_path / "runs", group_size=size).get_reward_factory()
+    for task in (0, 0, 0, 1, 0):
+        environment.reset(task_index=task)
+        environment.echo(text="red apple")
+        assert environment.get_reward() == environment.get_reward() == (task == 0)
+    with Store(tmp_path / "runs") as store:
+        rows = sorted(store.rows(store.run("last")))
+        assert [row.place.group for row in rows] == groups and "red apple" in str(store.read(1)[1].answer)
 
 
 def test_get_reward_never_counts_twice(place, make_spec, batch):
@@ -316,6 +333,7 @@ def test_a_pickled_spec_works_in_another_process_and_closes_at_exit(serve, make_
 def test_a_forked_child_opens_its_own_connection(serve):
     code = """
 import os, sys
+from gymwright.runs import Store
 from gymwright.trl import OpenRewardSpec
 factory = OpenRewardSpec(sys.argv[1]).environment_factory
 if os.fork():

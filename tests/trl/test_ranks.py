@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gymwright.core.secrets import Redactor
 from gymwright.runs import Store
 from gymwright.runs.groups import groups_of
 from tests.support.tasks import write_task
@@ -225,13 +227,57 @@ class TestOwnTrainer:
         assert [len(calls) for calls in own.noted("generate")] == [3, 3]
 
     def test_what_cannot_work_is_refused_on_both(self, own):
-        reasons = ["share one store", "different tools", "--use-harness", "dispatch_batches"]
+        reasons = ["different tools", "--use-harness", "dispatch_batches"]
         for errors in own.noted("refused"):
             assert all(reason in error for reason, error in zip(reasons, errors, strict=True))
 
     def test_sigterm_ends_ranks_that_are_stuck_in_a_collective(self, own):
         assert own.status == 143 and own.stderr.count("stopped by SIGTERM") == 1
         own.assert_torn_down()
+
+
+def test_ranks_on_two_machines_train_into_one_run(launch):
+    for rank in (0, 1):
+        shutil.copytree(launch.folder / "model", launch.folder / f"machine{rank}/model")
+    command = launch.command(
+        "desk.py:Desk", "--steps", 2, "--use-harness", "--harness", "max_turns=3", "--eval-tasks", 2
+    )
+    apart = [
+        "unshare",
+        *["--map-root-user"] * bool(os.geteuid()),
+        "--net",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    variables = {
+        "NOTES": "notes",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": str(ROOT),
+    }
+    done = subprocess.run(
+        [*apart, "bash", LAUNCHED / "two_machines.sh", sys.executable, *map(str, command)],
+        **{
+            "cwd": launch.folder,
+            "env": os.environ | variables,
+            "capture_output": True,
+            "text": True,
+            "timeout": 170,
+        },
+    )
+    assert done.returncode == 0, done.stderr
+    assert (
+        "setup" in (launch.folder / "machine1/notes").read_text()
+        and not (launch.folder / "machine1/store").exists()
+    )
+    with Store(launch.folder / "machine0/store") as store:
+        [run] = store.runs()
+        groups = training_groups(store, run)
+        assert run.finished and len(store.rows(run)) == json.loads(done.stdout)["rollouts"] == 2 + 8 + 2
+        assert [[row.place.sample for row in group] for group in groups] == [[0, 1, 2, 3]] * 2
+        states = [store.read(row.id)[1].states[-1] for group in groups for row in group]
+        assert all(store.snapshots.get(state, Redactor({})).open() for state in states)
 
 
 def test_the_ranks_share_the_hosts_limit_of_sandboxes(launch, sandboxed, monkeypatch, tmp_path):

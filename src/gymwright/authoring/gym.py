@@ -53,6 +53,7 @@ class EnvironmentGym(Gym):
             grades_at_end=bool({"grade", "rubric"} & self._declaration.hooks),
             has_reference="reference" in self._declaration.hooks,
             scores_groups="score_group" in self._declaration.hooks,
+            has_task_tools="list_task_tools" in self._declaration.hooks,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

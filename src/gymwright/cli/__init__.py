@@ -19,6 +19,7 @@ COMMANDS = {
     "export": "Write a run's rollouts in a form that other tools read.",
     "lock": "Record what a target is made of. From then on, a run stops if it has drifted.",
     "train": "Train a model with TRL's GRPOTrainer, and report its held-out reward before and after.",
+    "verl": "Check the tasks, and write the data sets and config with which verl trains on them.",
     "doctor": "Say which sandboxes work here, which limits they really enforce, and how to fix the rest.",
 }
 """Each is the function of its name, in the module of its name. Only the one that is run is imported."""

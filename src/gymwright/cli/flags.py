@@ -183,6 +183,25 @@ class Loading(Folders):
     ] = None
 
 
+@dataclass(frozen=True)
+class Training:
+    """Which tasks to train on, and which to hold out."""
+
+    split: Annotated[str, Option(help="The split to train on.")] = "train"
+    num_tasks: Annotated[int | None, Option(min=1, help="Train on its first tasks only.")] = None
+    eval_split: Annotated[str | None, Option(help="The held-out split.", show_default="test")] = None
+    eval_tasks: Annotated[int, Option(min=0, help="The most held-out tasks to play; 0 for none.")] = 256
+    weight: Annotated[list[float] | None, Option(help="Each target's share of a mix. One for each.")] = None
+    selection: SelectionFile = None
+    favour_signal: Annotated[
+        bool, Option("--favour-signal", help="Draw tasks less often while their groups have no signal.")
+    ] = False
+    keep_flawed: Annotated[
+        bool,
+        Option("--keep-flawed", help="Also train on tasks that have an audit's finding, or pass untouched."),
+    ] = False
+
+
 def use_sandbox(name: str | None) -> None:
     """Make this the back end of the whole process. Raises `GymwrightError` for a bad name or limit."""
     sandbox_limit()  # so that a bad one is refused now, and not by each episode

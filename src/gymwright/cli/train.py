@@ -32,24 +32,12 @@ def train(
     chat_template: Annotated[
         str | None, Option(help="For a model that cannot call tools: a Jinja file, or one of TRL's by name.")
     ] = None,
-    split: Annotated[str, Option(help="The split to train on.")] = "train",
-    num_tasks: Annotated[int | None, Option(min=1, help="Train on its first tasks only.")] = None,
-    eval_split: Annotated[str | None, Option(help="The held-out split.", show_default="test")] = None,
-    eval_tasks: Annotated[int, Option(min=0, help="The most held-out tasks to play; 0 for none.")] = 256,
-    weight: Annotated[list[float] | None, Option(help="Each target's share of a mix. One for each.")] = None,
+    training: flags.Training,
     reward: flags.RewardRule = None,
     seed: Annotated[
         int | None, Option(help="For sampling, shuffling and episodes.", show_default="42")
     ] = None,
     timeout: flags.Timeout = 3600,
-    selection: flags.SelectionFile = None,
-    favour_signal: Annotated[
-        bool, Option("--favour-signal", help="Draw tasks less often while their groups have no signal.")
-    ] = False,
-    keep_flawed: Annotated[
-        bool,
-        Option("--keep-flawed", help="Also train on tasks that have an audit's finding, or pass untouched."),
-    ] = False,
     store: flags.StoreFolder = None,
     use_harness: Annotated[
         bool, Option("--use-harness", help="Play with the harness of `eval`, in place of TRL's tool loop.")
@@ -65,42 +53,44 @@ def train(
     """Train a model and print the report. Exits with 1 if most rollouts were invalid."""
     from gymwright.distributed import ranks
     from gymwright.runs.store import DEFAULT_FOLDER
-    from gymwright.trl import as_one_run, training
+    from gymwright.trl import as_one_run
+    from gymwright.trl.training import Plan
+    from gymwright.trl.training import train as run
 
     with as_one_run():  # from here, so that a bad flag is one error too
         playing = read_config(harness or (), "--harness")
         fields = {"max_steps": steps, "num_generations": group, "seed": seed}
-        plan = training.Plan(
+        plan = Plan(
             targets=targets,
             model=model,
             output=output,
             load_options=loading.options(),
-            weights=weight,
+            weights=training.weight,
             spec={
-                "split": split,
-                "num_tasks": num_tasks,
+                "split": training.split,
+                "num_tasks": training.num_tasks,
                 "reward": reward and reward.value,
-                "selection": selection,
+                "selection": training.selection,
                 "timeout": timeout,
                 **served.options(),
                 "secrets": read_secrets(secret or ()),
             },
             config=read_config(config or ())
             | {name: value for name, value in fields.items() if value is not None},
-            eval_split=eval_split,
-            eval_tasks=eval_tasks,
+            eval_split=training.eval_split,
+            eval_tasks=training.eval_tasks,
             lora_rank=None if full else lora_rank,
             chat_template=chat_template,
             resume=resume,
             store=store or Path(DEFAULT_FOLDER),
-            favour_signal=favour_signal,
-            keep_flawed=keep_flawed,
+            favour_signal=training.favour_signal,
+            keep_flawed=training.keep_flawed,
             harness=playing | {"agent": agent, "agent_files": agent_files}
             if use_harness or playing or agent or agent_files
             else None,
         )
         printed = keep_output_for_the_report()
-        report = training.train(plan)
+        report = run(plan)
     is_main = ranks.is_main()
     ranks.leave()
     if not is_main:

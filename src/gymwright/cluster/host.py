@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gymwright.cluster.tunnel import Packet, Tunnel
 from gymwright.cluster.uploads import PickledGym, UploadReceiver
-from gymwright.cluster.workspace import bytes_of, describe_workspace, snapshot_of
+from gymwright.cluster.workspace import describe_workspace
 from gymwright.core.episode import Episode
 from gymwright.core.errors import EnvironmentFailure, GymwrightError, UnknownTask, Unsupported
 from gymwright.core.gym import Gym
@@ -138,19 +138,10 @@ class EpisodeHost:
         except Unsupported as error:
             return ActorReply(error=error)
 
-    async def use_workspace(self, name: str, method: str, snapshots: Sequence[bytes]) -> ActorReply:
-        """Call `save`, `restore` or `originals` on an episode's workspace, with snapshots as bytes."""
-        workspace, given = self._episodes[name].workspace, list(map(snapshot_of, snapshots))
-        assert workspace
+    async def use_workspace(self, name: str, method: str, arguments: Sequence[Any]) -> ActorReply:
+        """Call `save`, `restore` or `originals` on an episode's workspace."""
         try:
-            if method == "restore":
-                await workspace.restore(*given)
-                return ActorReply()
-            if method == "save":
-                return ActorReply(bytes_of(await workspace.save()))
-            end, *set_ups = given
-            pairs = list(zip(set_ups[::2], set_ups[1::2], strict=True))
-            return ActorReply(bytes_of(await workspace.originals(pairs, end)))
+            return ActorReply(await getattr(self._episodes[name].workspace, method)(*arguments))
         except (SandboxError, SandboxWrecked) as error:
             return ActorReply(error=SandboxError(str(error)))
 

@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gymwright.cluster.tunnel import Tunnel
 from gymwright.core.errors import EnvironmentFailure
 from gymwright.sandbox import SandboxError, SandboxSpec, Selection, Snapshot
 from gymwright.sandbox.guest import Guest
 from gymwright.sandbox.protocol import Accept, PreparedImage
-from gymwright.sandbox.snapshot import reader_of
 from gymwright.sandbox.workspace import Workspace
 
 
@@ -55,19 +54,17 @@ class RemoteWorkspace(Workspace):
         return printed
 
     async def save(self) -> Snapshot:
-        return snapshot_of(await self._use("save", []))
+        return cast(Snapshot, await self._use("save"))
 
     async def restore(self, state: Snapshot) -> None:
-        await self._use("restore", [state])
+        await self._use("restore", state)
 
     async def originals(self, set_ups: Sequence[tuple[Snapshot, Snapshot]], end: Snapshot) -> Snapshot:
-        return snapshot_of(
-            await self._use("originals", [end, *(state for pair in set_ups for state in pair)])
-        )
+        return cast(Snapshot, await self._use("originals", set_ups, end))
 
-    async def _use(self, method: str, snapshots: Sequence[Snapshot]) -> bytes:
+    async def _use(self, method: str, *arguments: object) -> object:
         try:
-            return bytes(await self.ask("use_workspace", method, list(map(bytes_of, snapshots))) or b"")
+            return await self.ask("use_workspace", method, arguments)
         except EnvironmentFailure as failure:
             raise SandboxError(str(failure)) from failure
 
@@ -79,16 +76,3 @@ def describe_workspace(workspace: Workspace) -> WorkspaceInfo:
         for name, sandbox in workspace.sandboxes.items()
     }
     return WorkspaceInfo(remote, workspace.selection, set(workspace.file_tools))
-
-
-def bytes_of(snapshot: Snapshot) -> bytes:
-    """Return a snapshot's archive as bytes."""
-    return reader_of(snapshot.file.fileno()).read()
-
-
-def snapshot_of(data: bytes) -> Snapshot:
-    """Return a snapshot with the archive that `bytes_of` gave."""
-    snapshot = Snapshot()
-    snapshot.file.write(data)
-    snapshot.file.flush()
-    return snapshot

@@ -62,6 +62,8 @@ class GymInfo:
 
     Reasoning tags are emptied and not removed, and a turn's text and calls come as one `WholeTurn`.
     """
+    has_task_tools: bool = False
+    """Some tasks are known to have tools that `Gym.tools` does not list."""
 
 
 class TaskRef(NamedTuple):

@@ -3,7 +3,9 @@
 import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +15,18 @@ T = TypeVar("T")
 
 # Every step of an episode has a timeout of its own, and a rank that dies is noticed by its sockets.
 _TIMEOUT = timedelta(days=7)
+
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as the only rank in the block, for work in which the others take no part."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def count() -> int:
@@ -35,7 +49,7 @@ def is_main() -> bool:
 def launched() -> bool:
     """Return whether this is one of several ranks that were told where to meet, as torchrun tells them."""
     told = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-    return told and os.environ["WORLD_SIZE"] != "1"
+    return told and os.environ["WORLD_SIZE"] != "1" and not _is_alone.get()
 
 
 def gather(value: T) -> list[T]:
@@ -48,6 +62,15 @@ def gather(value: T) -> list[T]:
     joined, values = _joined(), [value] * count()
     joined.all_gather_object(values, value, group=_own_group(joined.group.WORLD))
     return values
+
+
+def gather_on_main(value: T) -> list[T]:
+    """Return every rank's value on the main rank, and nothing on the others. It blocks as `gather` does."""
+    if count() == 1:
+        return [value]
+    joined, values = _joined(), [value] * count() if is_main() else None
+    joined.gather_object(None if values else value, values, group=_own_group(joined.group.WORLD))
+    return [value, *values[1:]] if values else []
 
 
 def gather_batch(part: Sequence[T]) -> list[T]:
@@ -86,7 +109,7 @@ class SharedFlags:
 
 
 def _joined() -> Any:
-    module = sys.modules.get("torch.distributed")
+    module = None if _is_alone.get() else sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
 

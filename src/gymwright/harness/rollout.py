@@ -1,6 +1,6 @@
 """One episode as it was played. Plain data, but for the snapshots."""
 
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -26,6 +26,12 @@ class Segment(BaseModel):
     def prompt_length(self) -> int:
         """The number of tokens before the model's first."""
         return self.mask.index(1)
+
+    @property
+    def turns(self) -> list[tuple[int, int]]:
+        """Where each of the model's turns starts and ends."""
+        edges = [n for n, pair in enumerate(pairwise([0, *self.mask, 0])) if pair[0] != pair[1]]
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
     def columns(self, start: int | None = None) -> dict[str, Any]:
         """Return it as the fields that TRL's `rollout_func` returns, with the completion from `start` on."""

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.formats.exchange import Tokens
-from gymwright.models.templated import Templated, loading_model, template_text
+from gymwright.models.templated import Templated, add_call_parser, loading_model, template_text
 from gymwright.utils.concurrency import run_in_thread
 
 with needs_extra("train"):
@@ -50,11 +49,7 @@ def _tokenizer_of(name: str, chat_template: str | None) -> Any:
         tokenizer.chat_template = template_text(chat_template)
     if not tokenizer.chat_template:
         raise GymwrightError(f"{name} has no chat template; pass --chat-template")
-    if chat_template or not getattr(tokenizer, "response_template", None):
-        from trl.chat_template_utils import add_response_schema
-
-        with suppress(ValueError):  # replies are then plain text
-            add_response_schema(tokenizer)
+    add_call_parser(tokenizer, replace=bool(chat_template))
     return tokenizer
 
 

@@ -1,13 +1,14 @@
 """A policy over a sampler of token ids. What was sampled goes back in as it is, never tokenized again."""
 
+import inspect
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from gymwright.core.errors import GymwrightError
+from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.core.messages import JSONObject, Message, TextBlock, ToolCallBlock
 from gymwright.core.tools import ToolSpec
 from gymwright.formats.exchange import Prefix, Reply, Request, Tokens
@@ -65,6 +66,11 @@ class Templated:
                 "the model's chat template drops tools; pass --chat-template with one that can call them, "
                 "such as qwen2_5"
             )
+        if request.tools and not _reads_calls(self._tokenizer):
+            raise Declined(
+                "nothing can read the calls in this model's chat template; use a template that TRL ships, "
+                "or save the tokenizer with a response_template"
+            )
         return self._encode(text)
 
     def _after(self, prefix: Prefix, request: Request) -> str:
@@ -105,18 +111,46 @@ class Templated:
     def _parse(self, tokens: Tokens, request: Request) -> tuple[dict[str, Any], str | None]:
         """Return the reply as a chat turn, and what is wrong if it holds a call that cannot be read."""
         ids, problem = list(tokens.sampled), None
-        if getattr(self._tokenizer, "response_template", None):
+        if _reads_calls(self._tokenizer):
+            opening = list((tokens.prompt or ())[-_OPENING_TOKENS:])
+            hints = {"prefix": opening, "tools": write_tools(request.tools) or None}
+            # Trainers pin their own transformers, and older releases take neither.
+            taken = inspect.signature(self._tokenizer.parse_response).parameters
             try:
-                tools = write_tools(request.tools) or None
-                opening = list((tokens.prompt or ())[-_OPENING_TOKENS:])
-                turn = self._tokenizer.parse_response(ids, prefix=opening, tools=tools)
+                turn = self._tokenizer.parse_response(ids, **{k: v for k, v in hints.items() if k in taken})
                 turn = {**turn, "role": "assistant"}
+                if isinstance(turn.get("content"), str) and ids[-1] in self._ends:
+                    turn["content"] = turn["content"].removesuffix(self._tokenizer.decode(ids[-1:]))
                 read_message(turn, "")  # which raises if the parser let a malformed one through
                 return turn, None
             except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
                 problem = "It is not in the form that calls take." if request.tools else None
         text = self._tokenizer.decode(ids[:-1] if ids[-1] in self._ends else ids)
         return {"role": "assistant", "content": text}, problem
+
+
+def _reads_calls(tokenizer: Any) -> bool:
+    return any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
+
+
+def add_call_parser(tokenizer: Any, *, replace: bool = False) -> None:
+    """Give a tokenizer TRL's parser for its chat template, if TRL knows it and the tokenizer has none."""
+    if replace or not _reads_calls(tokenizer):
+        with needs_extra("train"):
+            from trl.chat_template_utils import add_response_schema
+
+        with suppress(ValueError):  # replies are then plain text
+            add_response_schema(tokenizer)
+
+
+def turn_ends(tokenizer: Any) -> list[int]:
+    """Return the ids that end a model's turn: its end of text, and its chat template's closing token."""
+    mark = uuid.uuid4().hex
+    turns = [{"role": "user", "content": "x"}, {"role": "assistant", "content": mark}]
+    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(mark)[2]
+    added = {*tokenizer.get_added_vocab().values()}
+    closing = [token for token in tokenizer.encode(after, add_special_tokens=False) if token in added]
+    return sorted({tokenizer.eos_token_id, *closing[:1]} - {None})
 
 
 def template_text(name: str) -> str:

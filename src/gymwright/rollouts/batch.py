@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from gymwright.core.messages import JSONObject, Message
-from gymwright.core.outcome import Invalid
+from gymwright.core.outcome import Invalid, Outcome
 from gymwright.core.world import TaskRef
 from gymwright.distributed import ranks
 from gymwright.harness import Rollout
@@ -58,18 +58,18 @@ class Batch(NamedTuple):
 
     def check(self) -> None:
         """Warn of invalid rollouts. If they are too many, raise `TooManyInvalid` on every rank."""
-        outcomes = [rollout.outcome for group in self.groups for rollout in group.rollouts]
-        causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, Invalid))
-        if causes and ranks.is_main():
-            listed = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
-            logger.warning(
-                "%d of %d rollouts are invalid and get no advantage: %s",
-                causes.total(),
-                len(outcomes),
-                listed,
-            )
+        warn_of_invalid([rollout.outcome for group in self.groups for rollout in group.rollouts])
         for connection in self.connections:
             connection.monitor.check()
+
+
+def warn_of_invalid(outcomes: Sequence[Outcome]) -> None:
+    """Say on the main rank how many of these outcomes are invalid, and why, if any is."""
+    causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, Invalid))
+    if causes and ranks.is_main():
+        listed = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
+        message = "%d of %d rollouts are invalid and get no advantage: %s"
+        logger.warning(message, causes.total(), len(outcomes), listed)
 
 
 class _Summary(NamedTuple):

@@ -49,6 +49,9 @@ class GroupLog(Protocol):
     ) -> None:
         """Store this rank's rollouts of one group, which are given by their place in it."""
 
+    def add_alone(self, connection: "Connection", task: TaskRef, final: FinalRollout) -> None:
+        """Store a rollout that was scored without its group. No other rank takes part."""
+
 
 @dataclass(frozen=True)
 class TrainingOptions(EpisodeOptions):

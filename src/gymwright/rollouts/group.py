@@ -13,7 +13,7 @@ from gymwright.core.messages import JSONObject
 from gymwright.core.outages import SESSION_LOST, has_cause
 from gymwright.core.outcome import Graded, GroupCandidate, Invalid
 from gymwright.core.world import EpisodeOptions, TaskRef
-from gymwright.harness import Rollout
+from gymwright.harness import Rollout, Segment
 from gymwright.rollouts.monitor import RewardMonitor
 from gymwright.utils.concurrency import gather_or_cancel
 
@@ -52,6 +52,25 @@ class RolloutGroup:
     def advantages(self) -> list[float]:
         """Each rollout's advantage; see the function `advantages`."""
         return advantages(self.rewards)
+
+    @property
+    def valid(self) -> dict[int, float]:
+        """The reward of each rollout that is valid and has tokens, by its place in the group."""
+        pairs = enumerate(zip(self.rollouts, self.rewards, strict=True))
+        return {place: reward for place, (each, reward) in pairs if reward is not None and each.segments}
+
+    @property
+    def trainable(self) -> dict[int, float]:
+        """`valid`, or nothing if that has fewer than two, since a lone rollout has no baseline."""
+        return valid if len(valid := self.valid) > 1 else {}
+
+    @property
+    def segments(self) -> list[tuple[Segment, float]]:
+        """Each segment of the `trainable` rollouts, with its rollout's advantage."""
+        found = dict(zip(self.trainable, advantages([*self.trainable.values()]), strict=True))
+        return [
+            (each, advantage) for place, advantage in found.items() for each in self.rollouts[place].segments
+        ]
 
 
 async def run_group(

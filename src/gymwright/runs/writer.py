@@ -4,13 +4,12 @@ import asyncio
 import json
 import os
 import re
-import socket
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.messages import JSONObject
 from gymwright.core.outcome import Invalid
@@ -22,7 +21,7 @@ from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.rollouts import RolloutGroup
 from gymwright.rollouts.connection import Connection, FinalRollout
 from gymwright.runs.records import Origin, Place, Row, StoredRun
-from gymwright.runs.store import Store, store_folder
+from gymwright.runs.store import Store
 from gymwright.sandbox.backends import backend_name
 from gymwright.targets import Target, absolute, local_path, lock_file
 from gymwright.tasks.data.options import absolute_verifier
@@ -30,6 +29,7 @@ from gymwright.utils.background import background
 
 _NOT_STORED = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
 _CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
+_adding_alone = threading.Lock()
 
 
 def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any] | None = None) -> Origin:
@@ -100,7 +100,10 @@ class RunWriter:
 
 @dataclass
 class TrainingLog:
-    """The stored run of a training, which is made at its first rollout. Several specs may share one."""
+    """The stored run of a training, which is made at its first rollout. Several specs may share one.
+
+    The main rank alone writes. The others send it their rollouts, so they may be on other machines.
+    """
 
     folder: str | os.PathLike[str] | None = None
     settings: JSONObject = field(default_factory=dict)
@@ -108,37 +111,56 @@ class TrainingLog:
     """The target and options of each Gym that was loaded beforehand, by the Gym's `id`."""
     run: StoredRun | None = None
     _names: dict[Target, str] = field(default_factory=dict, init=False, repr=False)
-    _groups: int = field(default=0, init=False, repr=False)
-
-    def check_shared(self) -> None:
-        """Raise `GymwrightError` unless all ranks have one folder on one machine, as SQLite needs.
-
-        Every rank calls this.
-        """
-        folders = set(ranks.gather(f"{socket.gethostname()}:{store_folder(self.folder).resolve()}"))
-        if len(folders) > 1:
-            raise GymwrightError(
-                f"the ranks must share one store on one machine, but have {' and '.join(sorted(folders))}"
-            )
+    _groups: Iterator[int] = field(default_factory=lambda: iter(range(2**62)), init=False, repr=False)
+    _unfilled: dict[tuple[Connection, TaskRef], tuple[int, int]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+    """The number and size of each group that `add_alone` has begun."""
 
     def register(self, connection: Connection) -> None:
         """Add an environment to the run, if it is new. Every rank calls this, and the main one writes."""
         if (target := connection.options.target) not in self._names:
-            self.check_shared()
             name = background().run(self._add_environment(connection)) if ranks.is_main() else ""
             self.run, self._names[target] = ranks.gather((self.run, name))[0]
 
     def add(
         self, connection: Connection, task: TaskRef, step: int | None, own: Mapping[int, FinalRollout]
     ) -> None:
-        """Store this rank's part of a group. Every rank calls this for each group, so all number it alike."""
-        number, self._groups, options = self._groups, self._groups + 1, connection.options
+        """Store a group, of which `own` is this rank's part. Every rank calls this for each group."""
+        if parts := ranks.gather_on_main(own):
+            whole = {sample: final for part in parts for sample, final in part.items()}
+            self._write(connection, task, step, next(self._groups), whole)
+
+    def add_alone(self, connection: Connection, task: TaskRef, final: FinalRollout) -> None:
+        """Store a rollout that was scored without its group, in a run of this process's own.
+
+        Rollouts of one task fill a group of the connection's size. With no size, each run of them does.
+        """
+        size, key = connection.options.group_size, (connection, task)
+        with _adding_alone, ranks.alone():
+            self.register(connection)
+            number, sample = self._unfilled.pop(key) if key in self._unfilled else (next(self._groups), 0)
+            if not size:
+                self._unfilled.clear()
+            if sample + 1 != size:
+                self._unfilled[key] = number, sample + 1
+            self._write(connection, task, None, number, {sample: final})
+
+    def _write(
+        self,
+        connection: Connection,
+        task: TaskRef,
+        step: int | None,
+        number: int,
+        finals: Mapping[int, FinalRollout],
+    ) -> None:
+        options = connection.options
 
         def write(spec: JSONObject, seed: int) -> None:
             assert self.run
             with Store(self.folder) as store:
                 writer = RunWriter(store, self.run, self._redactor(connection))
-                for sample, final in own.items():
+                for sample, final in finals.items():
                     place = Place(self._names[options.target], *task, number, sample, seed, step=step)
                     writer.write(place, spec, final.rollout, final.group_score)
 
@@ -147,8 +169,7 @@ class TrainingLog:
             # Python waits for the thread before it exits, so Ctrl-C does not leave half of a group.
             await asyncio.to_thread(write, await gym.task(*task), gym.seed_for(task, options.seed))
 
-        if own:
-            background().run(add())
+        background().run(add())
 
     def finish(self) -> None:
         """Mark the run as finished."""

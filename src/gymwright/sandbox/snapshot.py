@@ -109,6 +109,15 @@ class Snapshot:
         self.file = io.BufferedRandom(raw)
         weakref.finalize(self, raw.close)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it with its content, for another process or machine."""
+        return Snapshot, (), (reader_of(self.file.fileno()).read(), self.notes)
+
+    def __setstate__(self, state: tuple[bytes, list[str]]) -> None:
+        content, self.notes = state
+        self.file.write(content)
+        self.file.flush()
+
     @classmethod
     def empty(cls) -> Self:
         """Return a snapshot with no changes."""

@@ -4,20 +4,28 @@ import functools
 import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 from gymwright.core.episode import BROKEN, OVER
 from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.logs import WarnOnce
-from gymwright.core.messages import JSONObject, strip_reasoning
+from gymwright.core.messages import (
+    JSONObject,
+    Message,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    strip_reasoning,
+)
 from gymwright.core.outcome import Graded, Invalid, Outcome
 from gymwright.core.tools import ListToolsOutput, Refusal, TerminalToolSpec, ToolSpec
 from gymwright.core.world import TaskRef
 from gymwright.distributed import ranks
 from gymwright.formats.openai_chat import read_messages
 from gymwright.formats.turns import written_text
+from gymwright.harness import Step
 from gymwright.rollouts.batch import LocalRollout
 from gymwright.rollouts.connection import Connection, FinalRollout
 from gymwright.trl.binding import tool_methods
@@ -100,13 +108,14 @@ class Adapter:
         self._clear()
         self._factory.unseen.add(self)
         opened = self._opened = await self._factory.opener.open(task)
-        if unbound := [
-            t.name for t in opened.recorder.episode.tools if t.name not in self._factory.tool_names
-        ]:
-            self._connection.warn(
-                "a task has tools that the model cannot call (%s); list its index in `indices` to bind them",
-                ", ".join(unbound),
+        unbound = [t.name for t in opened.recorder.episode.tools if t.name not in self._factory.tool_names]
+        if unbound and self._factory.needs_all_tools:
+            cause = (
+                "a task has tools that the model cannot call; list its index in `indices`, or use the harness"
             )
+            opened.recorder.abandon(Invalid(f"{cause}: {', '.join(unbound)}", cause))
+        elif unbound:
+            self._connection.warn("a task has tools that the model cannot call (%s)", ", ".join(unbound))
         return NO_PROMPT if opened.prompt is None else opened.prompt
 
     def _call(self, name: str, arguments: JSONObject) -> Content:
@@ -245,7 +254,23 @@ class ScoringAdapter(Adapter):
             self._release()
             return self._reward_now()
 
-        return background().run(score())
+        is_new, reward = not self._is_counted, background().run(score())
+        task, recorder, _ = self._current
+        if is_new and isinstance(task, TaskRef) and (log := self._connection.options.log):
+            recorder.add_messages(*recorder.episode.messages, *_turns_of(recorder.rollout.steps))
+            recorder.rollout.no_tokens = "TRL gives `get_reward` neither the model's text nor its tokens"
+            log.add_alone(self._connection, task, FinalRollout(recorder.rollout, None, reward))
+        return reward
+
+
+def _turns_of(steps: Sequence[Step]) -> Iterator[Message]:
+    """Yield a transcript with one call to a turn, for a rollout of which only the steps are known."""
+    for number, step in enumerate(steps):
+        call = ToolCallBlock(id=f"call_{number}", name=step.tool or "", input=step.input)
+        result = ToolResultBlock(
+            tool_call_id=call.id, blocks=[TextBlock(text=step.output)], is_error=step.is_error
+        )
+        yield from (Message(role="assistant", blocks=[call]), Message(role="user", blocks=[result]))
 
 
 class AdapterFactory:
@@ -258,8 +283,10 @@ class AdapterFactory:
         base: type[Adapter],
         concurrent: bool,
         images: bool | None,
+        needs_all_tools: bool,
     ) -> None:
-        self.connection, self._arguments = connection, (connection, tools, base, concurrent, images)
+        self.connection, self.needs_all_tools = connection, needs_all_tools
+        self._arguments = (connection, tools, base, concurrent, images, needs_all_tools)
         bound = list(tools.tools)
         # `get_reward` sees neither the final message nor the group, and its trainer shows no images.
         if issubclass(base, ScoringAdapter):

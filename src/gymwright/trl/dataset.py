@@ -12,6 +12,7 @@ from gymwright.distributed import ranks
 from gymwright.rollouts.connection import Connection
 from gymwright.rollouts.sampling import SignalWeights
 from gymwright.runs import TaskSelection
+from gymwright.trainers.selection import chosen_tasks
 from gymwright.utils.concurrency import for_each
 
 Row = dict[str, Any]
@@ -45,11 +46,7 @@ async def fetch_rows(connection: Connection, choice: TaskFilter) -> list[Row]:
     """Return a row for each chosen task. Raises `GymwrightError` if there is none."""
     gym, split, indices = await connection.gym(), connection.options.split, choice.indices
     if choice.selection:
-        if (selected := choice.selection.of(gym.info)).split != split:
-            raise GymwrightError(
-                f"the selection is from the split {selected.split!r}, and not from {split!r}"
-            )
-        indices = [await gym.locate(split, index) for index in selected.indices[: choice.num_tasks]]
+        indices = await chosen_tasks(gym, split, choice.selection, choice.num_tasks)
     tasks: Sequence[JSONObject]
     if indices is not None and choice.include_metadata:
         tasks = await for_each(indices, partial(gym.task, split))

@@ -2,24 +2,19 @@
 
 import asyncio
 import json
-import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.world import TaskRef
-from gymwright.distributed import ranks
 from gymwright.harness import HarnessSettings, Rollout, Segment, agent_for
-from gymwright.models import Request, Tokens
-from gymwright.models.batching import BatchSampler, SampleRequest
-from gymwright.models.templated import Sample, Templated
 from gymwright.rollouts.batch import LocalRollout, finalize_batch
 from gymwright.rollouts.connection import Connection
 from gymwright.trl.dataset import Row, dataset_of, task_key
 from gymwright.trl.packing import SegmentedForward, pack
 from gymwright.trl.rewards import Rewards, report_flags
+from gymwright.trl.sampling import TrainerSampler
 from gymwright.trl.spec import Mix, OpenRewardSpec
 from gymwright.utils.background import background
 from gymwright.utils.concurrency import gather_or_cancel
@@ -65,10 +60,11 @@ class Harnessed:
     def rollout_func(self, prompts: Sequence[str], trainer: Any) -> dict[str, Any]:
         """Play a rollout for each prompt with the trainer's model, and return their tokens and rewards."""
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        batch = finalize_batch(self._play(prompts, trainer), trainer.state.global_step, size)
+        sampler = TrainerSampler(trainer, len(prompts))
+        batch = finalize_batch(self._play(prompts, trainer, sampler), trainer.state.global_step, size)
         batch.check()
         finals = [final for final in batch.local if final]
-        return _token_columns([final.rollout for final in finals], trainer) | {
+        return _token_columns([final.rollout for final in finals], trainer, sampler) | {
             "harness_reward": [final.reward for final in finals],
             "group_score": [final.group_score or 0.0 for final in finals],
             "rollout": [final.rollout for final in finals],
@@ -93,14 +89,14 @@ class Harnessed:
                 f"the prompt {prompt!r:.80} names no task; train on this `train_dataset`"
             ) from None
 
-    def _play(self, prompts: Sequence[str], trainer: Any) -> list[LocalRollout]:
+    def _play(self, prompts: Sequence[str], trainer: Any, sampler: TrainerSampler) -> list[LocalRollout]:
         """Play on the background loop, and generate on this thread, which alone may use the model."""
-        tasks, sampler = [self._read(prompt) for prompt in prompts], BatchSampler(len(prompts))
+        tasks = [self._read(prompt) for prompt in prompts]
         settings = {"max_tokens": trainer.args.max_completion_length, **self._settings}
 
         async def play(number: int, connection: Connection, task: TaskRef) -> LocalRollout:
-            policy = _TrainerPolicy(partial(sampler.sample, number), trainer)
-            agent, episode = agent_for(policy, settings, *self._agent), await connection.open(task)
+            agent = agent_for(sampler.policy(number), settings, *self._agent)
+            episode = await connection.open(task)
             try:
                 rollout = await agent.play(episode, keep_state=connection.options.log is not None)
             finally:
@@ -111,77 +107,22 @@ class Harnessed:
             return await asyncio.wrap_future(playing)
 
         playing = background().start(
-            gather_or_cancel(sampler.run(play(n, *each)) for n, each in enumerate(tasks))
+            gather_or_cancel(sampler.batches.run(play(n, *each)) for n, each in enumerate(tasks))
         )
         try:
-            requests = background().run(sampler.next_batch([]))
-            while requests:
-                ranks.gather(True)
-                requests = background().run(sampler.next_batch(_answer(trainer, requests)))
+            sampler.serve()
             rollouts = background().run(result())
         finally:
             playing.cancel()
-        # Generating may be a collective, so this rank takes part until the last has no turn left.
-        while any(ranks.gather(False)):
-            _generate(trainer, [] if trainer.use_vllm else [trainer.eos_token_ids[:1]], 1)
+        sampler.wait_for_other_ranks()
         return rollouts
 
 
-class _TrainerPolicy(Templated):
-    """The policy of one rollout. A context is full when it has grown by `max_completion_length`."""
-
-    def __init__(self, sample: Sample, trainer: Any) -> None:
-        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        settings = {
-            "model": trainer.model.name_or_path,
-            "temperature": trainer.args.temperature,
-            "max_tokens": trainer.args.max_completion_length,
-        }
-        if window := getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None):
-            settings["context_tokens"] = window
-        super().__init__(sample, tokenizer, trainer.eos_token_ids, settings, **trainer.chat_template_kwargs)
-        self._prompt_lengths: dict[str, int] = {}
-        """The length of each kind of context before the model's first turn, by its first message."""
-
-    def reply_limit(self, prompt: Sequence[int], request: Request) -> int:
-        kind = request.messages[0].text
-        if kind not in self._prompt_lengths or all(each.role != "assistant" for each in request.messages):
-            self._prompt_lengths[kind] = len(prompt)
-        most = int(self.settings["max_tokens"])
-        end = min(self._prompt_lengths[kind] + most, self.settings.get("context_tokens", math.inf))
-        return min(most, int(end) - len(prompt))
-
-
-def _answer(trainer: Any, requests: Sequence[SampleRequest]) -> list[tuple[SampleRequest, Tokens]]:
-    prompts = [list(request.prompt) for request in requests]
-    sampled, logprobs = _generate(trainer, prompts, max(request.max_tokens for request in requests))
-    return [
-        (
-            each,
-            Tokens(each.prompt, sampled[n][: each.max_tokens], logprobs and logprobs[n][: each.max_tokens]),
-        )
-        for n, each in enumerate(requests)
-    ]
-
-
-def _generate(trainer: Any, prompts: list[list[int]], max_tokens: int) -> tuple[Any, Any]:
-    """Return ids and log-probabilities, sampled with the trainer's own settings and engine."""
-    config = None if trainer.use_vllm else trainer.generation_config
-    longest = config and config.max_new_tokens
-    try:
-        if config:
-            config.max_new_tokens = max_tokens
-        sampled, logprobs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
-    finally:
-        if config:
-            config.max_new_tokens = longest
-    return sampled, logprobs
-
-
-def _token_columns(rollouts: Sequence[Rollout], trainer: Any) -> dict[str, Any]:
+def _token_columns(rollouts: Sequence[Rollout], trainer: Any, sampler: TrainerSampler) -> dict[str, Any]:
     # A rollout with no tokens is invalid. It needs a row all the same, with nothing in it to learn from.
     blank = Segment(ids=trainer.eos_token_ids[:1] * 2, mask=[0, 0], logprobs=[0, 0]).columns(1)
     rows = [pack(rollout.segments).columns() if rollout.segments else blank for rollout in rollouts]
-    SegmentedForward.expect(trainer, [rollout.segments for rollout in rollouts])
+    parts = [[(each, sampler.candidates(n, each)) for each in one.segments] for n, one in enumerate(rollouts)]
+    SegmentedForward.expect(trainer, parts)
     columns: dict[str, Any] = {name: [row[name] for row in rows] for name in blank}
     return columns if trainer.use_vllm and all(columns["logprobs"]) else columns | {"logprobs": None}

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -24,6 +25,9 @@ from gymwright.utils.background import background
 from gymwright.utils.concurrency import for_each
 
 logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 120
+"""How long tasks are started one after another, to find the tools that only some of them have."""
 
 
 class Trainable(ABC):
@@ -70,7 +74,7 @@ class OpenRewardSpec(Trainable):
         secrets: Given to each episode.
         env_name: Which environment, where the target has several.
         include_metadata: Add the tasks' fields to the dataset.
-        discover_task_tools: Also bind the tools of task 0, or of every task in `indices`.
+        discover_task_tools: Also bind the tools that only some tasks have.
         task_tools_discovery_index: Bind this task's tools instead.
         concurrent: Make tools async, so that a batch's calls overlap.
         group_size: GRPOConfig's `num_generations`. With `concurrent`, a group's episodes open together.
@@ -131,6 +135,7 @@ class OpenRewardSpec(Trainable):
         self._choice = TaskFilter(num_tasks, chosen, selected, include_metadata)
         self._probed = [0] if chosen is None else sorted(set(chosen))
         """The tasks whose own tools are bound."""
+        self._finds_tools = discover_task_tools and task_tools_discovery_index is None
         if not discover_task_tools:
             self._probed = []
         elif task_tools_discovery_index is not None:
@@ -139,7 +144,7 @@ class OpenRewardSpec(Trainable):
     @cached_property
     def environment_factory(self) -> AdapterFactory:
         """A callable that makes adapters, each with `reset` and a method for every tool."""
-        return AdapterFactory(self.connection, self._tools, Adapter, self._concurrent, self._images)
+        return self._factory(Adapter)
 
     @cached_property
     def get_reward_factory(self) -> AdapterFactory:
@@ -147,10 +152,15 @@ class OpenRewardSpec(Trainable):
 
         Untested on GPUs.
         """
-        return AdapterFactory(self.connection, self._tools, ScoringAdapter, self._concurrent, self._images)
+        return self._factory(ScoringAdapter)
 
     def close(self) -> None:
         background().run(self.connection.close())
+
+    def _factory(self, base: type[Adapter]) -> AdapterFactory:
+        return AdapterFactory(
+            self.connection, self._tools, base, self._concurrent, self._images, self._finds_tools
+        )
 
     def _fetch_rows(self) -> list[Row]:
         return background().run(fetch_rows(self.connection, self._choice))
@@ -170,7 +180,14 @@ class OpenRewardSpec(Trainable):
             )
         shared = await gym.tools()
         merged = {tool.name: tool for tool in shared.tools}
-        for tool in (tool for tools in await for_each(self._probed, self._tools_of) for tool in tools):
+        probed, deadline = self._probed, time.monotonic() + PROBE_SECONDS
+        if self._finds_tools and gym.info.has_task_tools and self._choice.indices is None:
+            probed = [row["task_index"] for row in await fetch_rows(self.connection, self._choice)]
+
+        async def tools_of(index: int) -> list[ToolSpec]:
+            return await self._tools_of(index) if index in self._probed or time.monotonic() < deadline else []
+
+        for tool in (tool for tools in await for_each(probed, tools_of) for tool in tools):
             if merged.setdefault(tool.name, tool) != tool:
                 warn("the tool %r differs between tasks; every prompt will show the first", tool.name)
         return shared.model_copy(update={"tools": list(merged.values())})

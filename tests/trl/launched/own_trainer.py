@@ -108,7 +108,6 @@ def refusals():
     config = GRPOConfig(FOLDER, use_cpu=True, bf16=False, accelerator_config={"dispatch_batches": True})
     config.fsdp = True
     for refused in (
-        lambda: noting("never", OpenRewardSpec(Relay, store=f"{FOLDER}/store-{RANK}")),
         lambda: agreement.check_alike("tools", RANK),
         lambda: agreement.check_turns_can_differ(config),
         lambda: agreement.check_ranks_read_their_own_rows(config),

@@ -25,6 +25,12 @@ from gymwright.trl.training.plan import Plan
 
 GROUP_SIZE = 8
 _DAY = 86_400
+_BATCH_FIELDS = {
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "steps_per_generation",
+    "generation_batch_size",
+}
 
 
 def grpo_config(plan: Plan) -> Any:
@@ -113,6 +119,9 @@ def _defaults(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
     }
     if given.get("use_cpu") or not torch.accelerator.is_available():
         defaults |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
+        # A CPU gains little from a batch, and one rollout at a time needs a fraction of the memory.
+        if not given.keys() & _BATCH_FIELDS:
+            defaults |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": group}
     return defaults
 
 

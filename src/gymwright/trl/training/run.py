@@ -75,7 +75,7 @@ def _train(
 
     config = grpo_config(plan)
     silence_other_ranks()
-    _check_ranks(plan, config, log, checkpoint)
+    _check_ranks(plan, config, checkpoint)
     processor = load_processor(plan, config)
     with ExitStack() as closing:
         tasks = gather_tasks(plan, closing, group_size=config.num_generations, seed=config.seed, store=log)
@@ -108,10 +108,8 @@ def _train(
         )
 
 
-def _check_ranks(plan: Plan, config: Any, log: TrainingLog | None, checkpoint: Path | None) -> None:
+def _check_ranks(plan: Plan, config: Any, checkpoint: Path | None) -> None:
     agreement.check_ranks_read_their_own_rows(config)
     if plan.harness is None:
         agreement.check_turns_can_differ(config)
-    if log:
-        log.check_shared()
     agreement.check_alike("checkpoints to resume from", checkpoint and checkpoint.name)

@@ -1,31 +1,24 @@
 """Loading and checking a plan's targets, and choosing its training and held-out tasks."""
 
-import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from gymwright.audit.history import audit_doubt
-from gymwright.audit.screening import UntouchedScreen, tasks_with_findings
+from gymwright.audit.screening import UntouchedScreen
 from gymwright.cluster import RayGym
 from gymwright.core.errors import GymwrightError
-from gymwright.core.gym import Gym
 from gymwright.core.world import TaskRef
 from gymwright.distributed import ranks
 from gymwright.interop.target import ForeignTarget
 from gymwright.rollouts.connection import Connection
-from gymwright.rollouts.references import failing_tasks
 from gymwright.sandbox.admission import LIMIT_VARIABLE, sandbox_limit, sandboxed_episodes
 from gymwright.targets import Target, load, local_path
+from gymwright.trainers.selection import check_weights, fit_tasks, held_out_tasks, warn_if_unaudited
 from gymwright.trl.spec import Mix, OpenRewardSpec
 from gymwright.trl.training.agreement import check_alike
 from gymwright.trl.training.plan import Plan
 from gymwright.utils.background import background
-
-logger = logging.getLogger(__name__)
 
 _SELECTION = ("split", "num_tasks", "indices", "selection")
 
@@ -46,18 +39,12 @@ def check_targets(plan: Plan) -> None:
         async with load(target, **_access(plan)) as gym:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)
-            if doubt := audit_doubt(gym.info, plan.store):
-                logger.warning("%s may pay for hacks: %s; see gymwright audit", gym.info.name, doubt)
+            warn_if_unaudited(gym, plan.store)
 
     if plan.weights:
-        _check_weights(plan.weights, len(plan.targets))
+        check_weights(plan.weights, len(plan.targets))
     for target in plan.targets:
         background().run(reach(target))
-
-
-def _check_weights(weights: Sequence[float], count: int) -> None:
-    if len(weights) != count or not all(0 < weight < math.inf for weight in weights):
-        raise GymwrightError(f"give one positive --weight for each of the {count} targets")
 
 
 def _access(plan: Plan) -> dict[str, Any]:
@@ -101,14 +88,12 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> TrainingTas
         spec = closing.enter_context(OpenRewardSpec(target, **settings))
         gym = background().run(spec.connection.gym())
         name = gym.info.name if gym.info.name not in train else f"{gym.info.name}-{len(train)}"
-        if split := background().run(_held_out_split(gym, spec.connection.options.split, plan)):
-            count = background().run(gym.num_tasks(split))
-            # Spread over the split, since tasks are often listed by kind or difficulty.
-            indices = sorted({i * count // plan.eval_tasks for i in range(plan.eval_tasks)})
+        training_split = spec.connection.options.split
+        if found := background().run(held_out_tasks(gym, training_split, plan.eval_split, plan.eval_tasks)):
             held_out[name] = closing.enter_context(
-                OpenRewardSpec(target, split=split, indices=indices, **unselected)
+                OpenRewardSpec(target, split=found[0], indices=found[1], **unselected)
             )
-        check_alike(f"tasks of {name}", (spec.rows, held_out[name].rows if split else None))
+        check_alike(f"tasks of {name}", (spec.rows, held_out[name].rows if found else None))
         if not plan.keep_flawed:
             screens[name] = UntouchedScreen(spec.connection)
         train[name], left_out = spec, left_out + _leave_out_unfit(spec, plan, screens.get(name))
@@ -123,32 +108,10 @@ def _leave_out_unfit(spec: OpenRewardSpec, plan: Plan, screen: UntouchedScreen |
 
     With a screen, flawed tasks are removed too.
     """
-    finders: list[Callable[[Sequence[int]], set[int]]] = [partial(failing_tasks, spec.connection)]
-    if screen:
-        with_findings = partial(tasks_with_findings, spec.connection, folder=plan.store)
-        finders = [with_findings, *finders, screen.before_run]
-    count = 0
-    for find in finders:
-        unfit = find([row["task_index"] for row in spec.rows])
-        spec.rows[:] = [row for row in spec.rows if row["task_index"] not in unfit]
-        count += len(unfit)
-    return count
-
-
-async def _held_out_split(gym: Gym, training_split: str, plan: Plan) -> str | None:
-    if not plan.eval_tasks:
-        return None
-    if plan.eval_split == training_split:
-        logger.warning(
-            "%s is measured on %r, which it trains on: that is not held out", gym.info.name, training_split
-        )
-    others = [split for split in await gym.splits() if split.name != training_split]
-    by_kind = [split.name for kind in ("test", "validation") for split in others if split.type == kind]
-    for name in [plan.eval_split] if plan.eval_split else by_kind:
-        if await gym.num_tasks(name):
-            return name
-    logger.warning("%s has no held-out tasks, so its reward before and after is not measured", gym.info.name)
-    return None
+    given = {row["task_index"]: None for row in spec.rows}
+    fit = set(fit_tasks(spec.connection, list(given), screen, plan.store))
+    spec.rows[:] = [row for row in spec.rows if row["task_index"] in fit]
+    return len(given) - len(fit)
 
 
 def check_batch_fits(tasks: TrainingTasks, config: Any) -> None:

@@ -19,6 +19,7 @@ from gymwright.rollouts.connection import FinalRollout
 from gymwright.trl.dataset import Row, SignalSampler, dataset_of
 from gymwright.trl.harnessed import Harnessed
 from gymwright.trl.rewards import Rewards, environment_reward
+from gymwright.trl.sampling import check_correction
 from gymwright.trl.spec import Mix
 from gymwright.trl.training.agreement import check_alike
 from gymwright.trl.training.config import lora_config
@@ -64,6 +65,7 @@ def make_trainer(
     except (ImportError, OSError, ValueError) as error:
         remedy = " USE_HUB_KERNELS=NO trains without them." * ("kernels" in str(error).lower())
         raise GymwrightError(f"cannot set the trainer up: {one_line(error)}{remedy}") from error
+    check_correction(trainer)
     return trainer, metrics
 
 
