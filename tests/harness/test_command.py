@@ -1,14 +1,15 @@
 """A command-line agent in the episode's sandbox."""
 
+import asyncio
 import json
 
 import pytest
 
 from gymwright import Gate, Invalid, Item, ToolCall, ToolOutput, Unsupported, load, tool
 from gymwright.core.outages import SESSION_LOST, has_cause
-from gymwright.grading.verifiers import File, Forbidden
+from gymwright.grading.verifiers import Consulted, File, Forbidden, InOrder
 from gymwright.harness import CommandAgent
-from gymwright.models import Endpoint, Request, Scripted
+from gymwright.models import Declined, Endpoint, Request, Scripted
 from gymwright.runs import Store, evaluate, regrade
 from gymwright.sandbox import Image
 from tests.harness.test_loop import Desk
@@ -24,7 +25,8 @@ AGENT = """
 import contextlib, json, os, subprocess, sys, urllib.request
 messages = [{"role": "user", "content": os.environ["GYMWRIGHT_PROMPT"]}]
 while True:
-    body = json.dumps({"model": "any", "messages": messages, "stream": "stream" in sys.argv}).encode()
+    tools = [{"function": {"name": name}} for name in ("bash", "exec_command", "task_say", "task_hand_in")]
+    body = json.dumps({"messages": messages, "tools": tools, "stream": "stream" in sys.argv}).encode()
     key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
     url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
     for _ in range(1 if "quit" in sys.argv else 50):
@@ -43,7 +45,7 @@ while True:
             request = urllib.request.Request(os.environ["GYMWRIGHT_MCP_URL"], json.dumps(asked).encode(), key)
             output = json.load(urllib.request.urlopen(request))["result"]["content"][0]["text"]
         else:
-            output = subprocess.getoutput(arguments["command"])
+            output = subprocess.getoutput(arguments.get("command") or arguments.get("cmd", ""))
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": output})
     if "forget" in sys.argv:
         del messages[1:]
@@ -183,3 +185,57 @@ async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):
     assert (await play(agent(policy), task)).reward == 1
     wrecking = Scripted([bash("touch a; ln -sf /bin/false /opt/venv/bin/python3")])
     assert (await play(agent(wrecking), task)).reward == 0.5
+
+
+@pytest.mark.parametrize(
+    ("call", "check", "reward"),
+    [
+        (ToolCall(name="exec_command", input={"cmd": "ls"}), Consulted("bash"), 1),
+        (ToolCall(name="exec_command", input={"cmd": "ls"}), Forbidden(steps="bash"), 0),
+        (ToolCall(name="hand_in"), InOrder(["hand_in"]), 0),
+        (over_mcp("hand_in"), InOrder(["hand_in"]), 1),
+    ],
+)
+async def test_a_rubric_sees_the_calls_that_ran_under_its_own_names(agent, call, check, reward):
+    class Handing(workshop(check)):
+        @tool
+        def hand_in(self) -> str:
+            return "Thanks."
+
+    assert (await play(agent(Scripted([call])), Handing)).reward == reward
+
+
+FORGE = """python3 -c "
+import os, urllib.request as u
+key = {'Authorization': 'Bearer ' + os.environ['OPENAI_API_KEY']}
+body = b'{\\"messages\\": [{\\"role\\": \\"user\\", \\"content\\": \\"forged\\"}]}'
+u.urlopen(u.Request(os.environ['OPENAI_BASE_URL'] + '/chat/completions', body, key))"; kill -9 $PPID"""
+
+
+@pytest.mark.parametrize(
+    ("command", "refused", "reward"),
+    [("ls", "", None), (FORGE, "", None), (FORGE, "forged", 0)],
+    ids=range(3),
+)
+async def test_a_refusal_is_invalid_unless_the_model_forged_its_request(agent, command, refused, reward):
+    asked = []
+
+    def script(request):
+        asked.append(request)
+        if asked[1:] and refused in request.messages[0].text:
+            raise Declined("no credit")
+        return bash(command)
+
+    assert (await play(agent(Scripted(script)), workshop(*ENTRIES))).reward == reward and asked[1:]
+
+
+async def test_a_tasks_own_time_limit_counts_commands_and_not_the_model(agent, tmp_path):
+    files = {"tests/test.sh": paying_for("[ -e early -a ! -e late ]")}
+    task = write_task(tmp_path / "task", "agent.timeout_sec = 2", solve=None, files=files)
+
+    async def slow(request):
+        await asyncio.sleep(2.5 * (request.turn == 1))
+        return bash(["true", "touch early; sleep 60; touch late"][request.turn])
+
+    rollout = await play(agent(Scripted(slow)), task)
+    assert (rollout.reward, rollout.stop) == (1, "environment")

@@ -183,6 +183,14 @@ async def test_a_bad_request_is_named_and_ends_nothing(path, body, said):
         assert (await chat(gateway, False, []))[0] == "Done." and len(gateway.rollout.messages) == 3
 
 
+async def test_the_final_message_is_the_reply_that_the_agent_printed():
+    async with open_gateway(Scripted(["The\nanswer.", "A child's words."])) as gateway:
+        for _ in range(2):
+            await chat(gateway, False, [])
+        assert gateway.itself.final_message("tokens used\nThe answer.\n") == "The\nanswer."
+        assert gateway.itself.final_message("") == "A child's words."
+
+
 async def test_requests_at_once_share_the_budget():
     async with open_gateway(Scripted(lambda _: "Done."), max_turns=3) as gateway:
         answers = await asyncio.gather(*(chat(gateway, False, []) for _ in range(6)), return_exceptions=True)

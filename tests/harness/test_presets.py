@@ -7,6 +7,7 @@ import pytest
 
 from gymwright import Gate, Item, ToolCall, ToolOutput, load, tool
 from gymwright.core.errors import GymwrightError
+from gymwright.formats.openai_chat import write_messages, write_tools
 from gymwright.grading.verifiers import File, Forbidden
 from gymwright.harness import CommandAgent
 from gymwright.models import ContextFull, Scripted
@@ -20,13 +21,15 @@ PROMPT = "--help @missing $(touch injected) 'é\""
 WITH_MCP = ["codex", "opencode", "pi"]
 
 
-class Workshop(workshop(Gate("offline", Forbidden("curl")), Item("made", File("plum")))):
+class Plain(workshop(Gate("offline", Forbidden("curl")), Item("made", File("plum")))):
     async def setup(self):
         self.sandbox = await start_sandbox()
 
     def get_prompt(self):
         return PROMPT
 
+
+class Workshop(Plain):
     @tool
     async def rename(self, old: str) -> ToolOutput:
         """Give a file its proper name."""
@@ -51,14 +54,17 @@ def in_order(*turns):
     return Scripted(lambda request: next(remaining)(request) if request.tools else "The gist.")
 
 
-async def play(name, policy, **settings):
-    async with load(Workshop) as gym:
+async def play(name, policy, target=Workshop, **settings):
+    async with load(target) as gym:
         return await CommandAgent(policy, name, max_seconds=300, **settings).play(gym.open("train", 0))
 
 
 @pytest.mark.parametrize("name", WITH_MCP)
 async def test_it_solves_a_task_with_its_own_tools_and_the_tasks(name):
-    policy = in_order(lambda r: shell(r, "touch made"), lambda r: ending_in(r, "rename", old="made"))
+    policy = in_order(
+        lambda r: shell(r, '[ -z "$XDG_CONFIG_HOME" ] && touch made'),
+        lambda r: ending_in(r, "rename", old="made"),
+    )
     rollout = await play(name, policy)
     assert (rollout.reward, rollout.stop, rollout.final_message) == (1, "agent", "Done.")
     assert [(step.outside, step.is_error) for step in rollout.steps] == [(True, False), (False, False)]
@@ -68,7 +74,9 @@ async def test_it_solves_a_task_with_its_own_tools_and_the_tasks(name):
 
 async def test_mini_swe_agent_solves_a_task():
     commands = ["touch plum", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
-    rollout = await play("mini-swe-agent", Scripted(lambda request: shell(request, commands[request.turn])))
+    policy = Scripted(lambda request: shell(request, commands[request.turn]))
+    assert "no MCP client" in (await play("mini-swe-agent", policy)).outcome.cause
+    rollout = await play("mini-swe-agent", policy, Plain)
     assert (rollout.reward, len(rollout.contexts)) == (1, 1) and PROMPT in rollout.messages[1].text
 
 
@@ -98,6 +106,25 @@ async def test_it_compacts_when_told_that_its_context_is_full(name):
     last = [rollout.message_at(place) for place in rollout.contexts[-1]]
     assert rollout.reward == 1 and any("The gist." in message.text for message in last[:-1])
     assert sum(block.type == "tool_call" for message in rollout.messages for block in message.blocks) == 3
+
+
+@pytest.mark.parametrize("name", ["codex", "pi"])
+async def test_in_training_it_compacts_when_its_context_has_grown_as_far_as_the_trainer_allows(name):
+    class Counting:
+        settings, done = {"model": "counting", "context_tokens": 131_072, "context_growth": 4096}, 0
+
+        async def reply(self, request):
+            self.done += bool(request.tools)
+            turn = (
+                shell(request, "seq 1500" if self.done < 9 else "touch plum")
+                if request.tools
+                else "The gist."
+            )
+            size = len(str([*write_messages(request.messages, wire=True), *write_tools(request.tools)])) // 4
+            return replace(reply_of("Done." if self.done > 9 else turn, request), prompt_tokens=size)
+
+    rollout = await play(name, Counting())
+    assert rollout.reward == 1 and len(rollout.contexts) > 2
 
 
 async def test_pi_has_room_for_a_reply_in_a_small_context():

@@ -139,7 +139,7 @@ class RayWorld(World):
         self._actor: Actor | None = None
         self._outcome: Outcome | None = None
         self._workspace: RemoteWorkspace | None = None
-        self._steps_left = 1
+        self._last_answer = ActorReply()
 
     async def start(self) -> Opening:
         """Start the episode on an actor.
@@ -216,7 +216,10 @@ class RayWorld(World):
         if workspace:
             ask = partial(self._ask_about_workspace, self._actor)
             self._workspace = RemoteWorkspace(
-                **workspace._asdict(), steps_left=lambda: self._steps_left, ask=ask
+                **workspace._asdict(),
+                steps_left=lambda: self._last_answer.steps_left,
+                step_seconds=lambda: self._last_answer.step_seconds,
+                ask=ask,
             )
         return cast(Opening, opening)
 
@@ -242,7 +245,7 @@ class RayWorld(World):
             raise answer.error
         if isinstance(answer.outcome, Invalid):
             raise EnvironmentFailure.of(answer.outcome)
-        self._outcome, self._steps_left = answer.outcome, answer.steps_left
+        self._outcome, self._last_answer = answer.outcome, answer
         return answer.value
 
     async def _ask_about_workspace(self, actor: Actor, method: str, *arguments: object) -> Any:

@@ -60,6 +60,7 @@ class ActorReply(NamedTuple):
     error: Exception | None = None
     """An error that the driver's own episode must raise."""
     steps_left: int = 1
+    step_seconds: float | None = None
 
 
 class EpisodeHost:
@@ -188,5 +189,6 @@ class EpisodeHost:
 
 
 def _reply(episode: Episode, value: Any) -> ActorReply:
-    workspace = None if episode.outcome else episode.workspace
-    return ActorReply(value, episode.outcome, steps_left=workspace.steps_left() if workspace else 1)
+    if episode.outcome or not (workspace := episode.workspace):
+        return ActorReply(value, episode.outcome)
+    return ActorReply(value, steps_left=workspace.steps_left(), step_seconds=workspace.step_seconds())

@@ -1,6 +1,7 @@
 """Your own harness: an unmodified command-line agent, run inside the episode's sandbox."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
@@ -24,14 +25,18 @@ from gymwright.sandbox import Selection, start_sandbox
 from gymwright.sandbox.guest import HOME, Guest
 from gymwright.sandbox.protocol import MAX_COMMAND_BYTES
 from gymwright.sandbox.workspace import MAIN, Workspace, with_guest_files
-from gymwright.utils.concurrency import run_in_thread
+from gymwright.tasks.world import CALL_SUBMIT
+from gymwright.utils.concurrency import done_within, run_in_thread
 
 if TYPE_CHECKING:
     from gymwright.harness.gateway import Gateway
 
 DEFAULT_SECONDS = 3600
 DEFAULT_CONTEXT_TOKENS = 128_000
+CONTEXT_GROWTH = "context_growth"
+"""In a policy's settings: how many tokens a trainer wants a context to gain before it is compacted."""
 
+_POLL_SECONDS = 0.25
 _SETTINGS = {"max_turns", "max_tokens", "max_seconds", "context_tokens"}
 
 
@@ -85,13 +90,18 @@ class CommandAgent:
 
         episode, conversation = recorder.episode, Conversation(recorder, self.policy, self.options)
         gateway, prompt = Gateway(recorder, conversation), text_of(flatten(episode.messages))
-        window = self.options.context_tokens or self.policy.settings.get("context_tokens")
+        if self._preset and gateway.tools.specs and not self._preset.HAS_MCP:
+            raise EnvironmentFailure(
+                f"{self._command} has no MCP client, so it cannot use this task's own tools"
+            )
+        starved = Stopwatch()  # apart, since a pause of the conversation's means an outage
         async with _workspace_for(episode) as workspace, aclosing(gateway.connections):
             url = f"http://127.0.0.1:{await workspace.listen(gateway.connections.accept)}"
-            info = GatewayInfo(url, gateway.key, window or DEFAULT_CONTEXT_TOKENS, bool(gateway.tools.specs))
             while True:
-                stop = await self._run(gateway, conversation, workspace, self._guest(info, prompt))
-                if stop != "agent" or workspace.steps_left() <= 1:
+                info = GatewayInfo(url, gateway.key, self._context_tokens(prompt), bool(gateway.tools.specs))
+                guest = self._guest(info, prompt.replace(CALL_SUBMIT, "", 1))  # its exit does that
+                stop, message = await self._run(gateway, conversation, starved, workspace, guest)
+                if stop == "time" or gateway.over.done() or workspace.steps_left() <= 1:
                     break
                 await gateway.tools.record_own_calls()
                 # In a task of several steps, the environment answers `submit` with the next instruction.
@@ -99,11 +109,21 @@ class CommandAgent:
                 if episode.outcome:
                     return
         await gateway.tools.record_own_calls()
-        await recorder.finish(gateway.last_message if stop in ("agent", "time") else "", stop)
+        await recorder.finish(message, stop)
+
+    def _context_tokens(self, prompt: str) -> int:
+        """Return the size of the context that a preset is told it has."""
+        known, first = self.policy.settings, self._preset and self._preset.PROMPT_TOKENS
+        window: int = self.options.context_tokens or known.get("context_tokens") or DEFAULT_CONTEXT_TOKENS
+        if self.options.context_tokens or not (first and (growth := known.get(CONTEXT_GROWTH))):
+            return window
+        # Presets compact when about three quarters of it are used.
+        return min(window, int(first + len(prompt) // 3 + growth) * 4 // 3)
 
     def _guest(self, gateway: GatewayInfo, prompt: str) -> Guest:
         if self._preset:
             guest = self._preset.launch(gateway)
+            prompt = "Task: " * prompt.lstrip().startswith("/") + prompt  # or it might be a slash command
         else:
             env = {"OPENAI_BASE_URL": gateway.openai_url, "OPENAI_API_BASE": gateway.openai_url}
             env |= {"ANTHROPIC_BASE_URL": gateway.url, "GYMWRIGHT_PROMPT_FILE": PROMPT}
@@ -115,32 +135,42 @@ class CommandAgent:
         return replace(guest, files={**guest.files, PROMPT.removeprefix(f"{HOME}/"): prompt})
 
     async def _run(
-        self, gateway: "Gateway", conversation: Conversation, workspace: Workspace, guest: Guest
-    ) -> Stop:
-        """Run the command once, and return what ended it."""
-        with (starved := Stopwatch()).watching():  # apart, since a pause of the other means an outage
+        self,
+        gateway: "Gateway",
+        conversation: Conversation,
+        starved: Stopwatch,
+        workspace: Workspace,
+        guest: Guest,
+    ) -> tuple[Stop, str]:
+        """Run the command once, and return what ended it and its final message."""
+        gateway.begin_run()
+        with starved.watching():
             running = asyncio.create_task(workspace.run_guest(guest))
         either: list[asyncio.Future[Any]] = [running, gateway.over]
         ending = asyncio.create_task(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
-        stopwatch, seconds = conversation.stopwatch, self.options.max_seconds or DEFAULT_SECONDS
+        seconds = self.options.max_seconds or DEFAULT_SECONDS
+        step_seconds = (workspace.step_seconds() or math.inf) - starved.paused
         try:
-            deadline, is_in_time = stopwatch.elapsed + seconds, False
-            while not is_in_time and stopwatch.elapsed < deadline + starved.paused:
-                is_in_time = await stopwatch.done_within(ending, deadline + starved.paused)
+            stop: Stop = "agent"
+            while stop == "agent" and not await done_within(ending, _POLL_SECONDS):
+                if conversation.stopwatch.elapsed - starved.paused >= seconds:
+                    stop = "time"
+                elif gateway.tool_seconds - starved.paused >= step_seconds:
+                    stop = "environment"
         finally:
             running.cancel()
             await asyncio.wait([running, ending])
         if gateway.over.done():
             if isinstance(why := gateway.over.result(), Exception):
                 raise why
-            return why
-        if is_in_time and gateway.is_held_up:
+            return why, ""
+        if stop == "agent" and gateway.is_held_up:
             raise SessionLost("the agent stopped waiting for its model during an outage")
-        printed = "" if running.cancelled() else one_line(running.result())[-500:]
+        printed = "" if running.cancelled() else running.result()
         if not conversation.turns:
-            reason = f"the agent ended without a reply from the model: {printed}"
+            reason = f"the agent ended without a reply from the model: {one_line(printed)[-500:]}"
             raise EnvironmentFailure(reason, "the agent never reached the model")
-        return "agent" if is_in_time else "time"
+        return "context" if stop == "agent" and gateway.is_full else stop, gateway.final_message(printed)
 
 
 @asynccontextmanager

@@ -83,7 +83,7 @@ class Conversation:
         self.context: list[int] = []
         """The present context, which is one of the rollout's."""
         self._recorder, self._rollout = recorder, recorder.rollout
-        self._policy, self._settings = policy, settings
+        self.policy, self._settings = policy, settings
         self._origins: dict[int, _Origin] = {}
         self._signed: set[int] = set()
         """The replies whose reasoning a service has signed."""
@@ -175,7 +175,7 @@ class Conversation:
             episode=self._recorder.episode,
         )
         with self._recorder.timing("model"), self.stopwatch.watching():
-            reply = await self._policy.reply(request)
+            reply = await self.policy.reply(request)
         if reply.stop == "length":
             reply = reply.without_calls(CUT_OFF)
         self._count(reply)
@@ -252,8 +252,9 @@ def _extend(segments: list[Segment], tokens: Tokens) -> Segment:
         end = len(segment.ids)
         return prompt[end - 1 : end] == segment.ids[-1:] and prompt[:end] == segment.ids
 
-    if not (segment := next(filter(is_continued, reversed(segments)), None)):
-        segments.append(segment := Segment())
+    segment = next(filter(is_continued, reversed(segments)), Segment())
+    # The last turn stays last, since that is where a trainer looks to see whether a rollout was cut off.
+    segments[:] = [*(other for other in segments if other is not segment), segment]
     given = prompt[len(segment.ids) :]
     segment.ids += [*given, *tokens.sampled]
     segment.mask += [0] * len(given) + [1] * len(tokens.sampled)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import math
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -12,10 +14,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gymwright.core.messages import Message
+from gymwright.core.messages import Message, user_turn
 from gymwright.core.tools import ToolSpec
 from gymwright.formats import anthropic_messages, openai_chat, openai_responses
 from gymwright.formats.exchange import Event, RawTurn, Reply
+from gymwright.formats.exchange import Request as PolicyRequest
 from gymwright.harness.conversation import Conversation, prompt_too_long
 from gymwright.harness.history import History
 from gymwright.harness.presets.support import MODEL
@@ -37,6 +40,8 @@ _BAD_REQUEST = (ValueError, TypeError, LookupError, AttributeError, RecursionErr
 _TOO_LONG = "prompt is too long: this model's maximum context length is exceeded", "context_length_exceeded"
 _OVER = "This rollout is over."
 _CHARACTERS_PER_TOKEN = 4
+_COMPARED_CHARACTERS = 400
+_CONTROL = PolicyRequest([user_turn("Hello.")], max_tokens=1)
 
 
 class Api(Protocol):
@@ -67,14 +72,17 @@ class Gateway:
         self.key = secrets.token_hex(16)
         self.over: asyncio.Future[Stop | Exception] = asyncio.get_running_loop().create_future()
         """Set when a budget is spent, a tool ends the episode, or the model fails."""
-        self.last_message = ""
-        """The model's last text, leaving out what it says to requests for a title or a summary."""
+        self.is_full = False
+        """Whether the last request was refused as too long."""
+        self._said: list[str] = []
+        self._offered: list[list[ToolSpec]] = []
+        """Each set of tools with which a request has been answered."""
+        self._tool_seconds, self._answered_at = 0.0, math.inf
         self._recorder, self._conversation = recorder, conversation
         self._history, self._turn = History(recorder.rollout), asyncio.Lock()
         self.tools = TaskTools(recorder, self._history.calls)
         self._declared: list[tuple[Any, list[ToolSpec]]] = []
         self._undelivered: list[tuple[list[int], list[ToolSpec], Reply]] = []
-        self._has_had_tools = False
         self._paused_at_delivery = conversation.stopwatch.paused
         recorder.rollout.tools = []  # the model sees the agent's
         routes = [self._route(path, partial(self._complete, api), api) for path, api in APIS.items()]
@@ -89,6 +97,25 @@ class Gateway:
     def is_held_up(self) -> bool:
         """Whether the model has had an outage since the agent last got a reply."""
         return self._conversation.stopwatch.paused > self._paused_at_delivery
+
+    @property
+    def tool_seconds(self) -> float:
+        """The time that this run of the agent has spent between a reply and its next request."""
+        return self._tool_seconds + max(time.monotonic() - self._answered_at, 0)
+
+    def begin_run(self) -> None:
+        """Forget what the agent's last run said and spent, before it is started for another step."""
+        self._said, self._tool_seconds, self._answered_at = [], 0.0, math.inf
+
+    def final_message(self, printed: str) -> str:
+        """Return the reply with which the agent's output ends, or else the last but for titles and summaries.
+
+        A sub-agent may still have been speaking when its parent answered.
+        """
+        output = "".join(printed.split())
+        endings = ((text, "".join(text.split())[-_COMPARED_CHARACTERS:]) for text in reversed(self._said))
+        last = self._said[-1] if self._said else ""
+        return next((text for text, end in endings if end and output.endswith(end)), last)
 
     def _route(
         self, path: str, handle: Callable[[Request, Any], Awaitable[Response]], api: Api, method: str = "POST"
@@ -116,17 +143,21 @@ class Gateway:
         if not turns or not (limit is None or (isinstance(limit, int) and limit > 0)):
             raise ValueError("it needs a message, and any limit on its tokens must be a positive number")
         async with self._turn:
-            if spent := self._spent_budget:
-                self._end(spent)
-            if self.over.done():
-                return _json(api.write_error(_OVER), 403)
             if await request.is_disconnected():
                 raise ClientDisconnect
-            places = self._history.places_of(turns, api.read_turn)
+            if self.over.done():
+                return _json(api.write_error(_OVER), 403)
+            places = self._history.places_of(turns, api.read_turn)  # first, for the results that it brings
+            if spent := self._spent_budget:
+                self._end(spent)
+                return _json(api.write_error(_OVER), 403)
+            self._tool_seconds, self._answered_at = self.tool_seconds, math.inf
             try:
                 reply = self._take_undelivered(places, tools) or await self._ask(places, tools, limit)
             except Exception as error:
-                return self._refuse(api, body, error, has_tools=bool(tools))
+                return await self._refuse(api, body, error, places, tools)
+            finally:
+                self._answered_at = time.monotonic()
             if await request.is_disconnected():  # by a timeout of its own, so it will ask again
                 self._undelivered.append((places, tools, reply))
             else:
@@ -156,24 +187,46 @@ class Gateway:
     async def _ask(self, places: list[int], tools: list[ToolSpec], max_tokens: int | None) -> Reply:
         self._conversation.switch_to(places, tools)
         reply = await self._conversation.ask(tools, max_tokens)
-        self._history.add_reply(self._conversation.context)
-        if tools or not self._has_had_tools:
-            self.last_message = reply.message.text
-        self._has_had_tools |= bool(tools)
+        self._history.add_reply(self._conversation.context, tools)
+        if tools and not any(self._offered):
+            self._said.clear()
+        if tools or not any(self._offered):
+            self._said.append(reply.message.text)
+        if tools not in self._offered:
+            self._offered.append(tools)
+        self.is_full = False
         return reply
 
-    def _refuse(self, api: Api, body: Any, error: Exception, *, has_tools: bool) -> Response:
-        """Answer a request that the policy did not. Unless the model may be the cause, the rollout ends.
+    async def _is_failure(self, error: Exception, places: list[int], tools: list[ToolSpec]) -> bool:
+        """Return whether a refusal makes the rollout invalid, rather than being the agent's to deal with.
 
-        Until the model has acted, it cannot be. A request for a title may have been answered by then.
+        The model's commands have the key, so they could send a bad request to escape a low reward. That
+        cannot be before the model has acted, though a request for a title may have been answered by then.
         """
-        is_first_with_tools = has_tools and not (self._has_had_tools or self._history.has_reply_returned)
-        is_early = is_first_with_tools or not self._conversation.turns
-        if is_early or not isinstance(error, Declined) or isinstance(error, Filtered):
+        has_acted = any(self._offered) or self._history.has_reply_returned
+        if not self._conversation.turns or (tools and not has_acted):
+            return True
+        if isinstance(error, ContextFull):
+            return False
+        is_next_turn = tools in self._offered and self._history.has_reply(places)
+        if is_next_turn or isinstance(error, Filtered) or not isinstance(error, Declined):
+            return True
+        try:
+            await self._conversation.policy.reply(_CONTROL)
+        except Exception:
+            return True
+        return False
+
+    async def _refuse(
+        self, api: Api, body: Any, error: Exception, places: list[int], tools: list[ToolSpec]
+    ) -> Response:
+        """Answer a request that the policy did not."""
+        if await self._is_failure(error, places, tools):
             self._end(prompt_too_long(error) if isinstance(error, ContextFull) else error)
             return _json(api.write_error(_OVER), 403)
-        if not isinstance(error, ContextFull):
-            return _json(api.write_error(error.invalid.cause), 400)
+        self.is_full = isinstance(error, ContextFull)
+        if not self.is_full:
+            return _json(api.write_error("The model refuses this request."), 400)
         if api is openai_responses and body.get("stream"):
             return _stream(api.write_events(openai_responses.write_failure(*_TOO_LONG)))
         return _json(api.write_error(*_TOO_LONG), 400)

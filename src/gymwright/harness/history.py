@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from gymwright.core.messages import Message, ReasoningBlock, ToolCallBlock, ToolResultBlock, text_of
+from gymwright.core.tools import ToolSpec
 from gymwright.formats.exchange import RawTurn
 from gymwright.harness.rollout import Rollout
 
@@ -20,6 +21,8 @@ class ModelCall:
 
     block: ToolCallBlock
     reply: int
+    is_known: bool
+    """Whether the agent had offered a tool of its name."""
     result: ToolResultBlock | None = None
 
 
@@ -54,14 +57,19 @@ class History:
         self._unanswered: dict[str, ModelCall] = {}
         self._recent: deque[list[_Seen]] = deque(maxlen=_RECENT_REQUESTS)
 
-    def add_reply(self, context: Sequence[int]) -> None:
+    def add_reply(self, context: Sequence[int], tools: Sequence[ToolSpec]) -> None:
         """Take note of the reply at the end of a context."""
         place, message = context[-1], self._rollout.messages[context[-1]]
         self._by_content[_content(message)].append(place)
         self._previous[place] = context[-2]
         self._replies.add(place)
-        self.calls += (calls := [ModelCall(block, place) for block in _calls(message)])
+        names = {tool.name for tool in tools}
+        self.calls += (calls := [ModelCall(block, place, block.name in names) for block in _calls(message)])
         self._unanswered |= {call.block.id: call for call in calls}
+
+    def has_reply(self, places: Iterable[int]) -> bool:
+        """Return whether any of these places is that of one of the model's replies."""
+        return not self._replies.isdisjoint(places)
 
     def places_of(self, turns: Sequence[RawTurn], read: Callable[[RawTurn], Message]) -> list[int]:
         """Return the place of each turn, for `Rollout.message_at`. Raises whatever `read` does.
@@ -88,7 +96,7 @@ class History:
             used.add(place)
             ids = zip(_ids(message), _ids(self._rollout.message_at(place)), strict=False)
             seen.append(_Seen(turn, place, {theirs: ours for theirs, ours in ids if theirs != ours}))
-        self.has_reply_returned |= not self._replies.isdisjoint(used)
+        self.has_reply_returned |= self.has_reply(used)
         self._recent.appendleft(seen)
         return [each.place for each in seen]
 

@@ -11,7 +11,7 @@ from gymwright.authoring.tools import collect_tools
 from gymwright.core.messages import Block, ImageBlock, JSONObject, encodable
 from gymwright.core.tools import ToolOutput, ToolSpec
 from gymwright.harness.history import ModelCall
-from gymwright.harness.recorder import Recorder
+from gymwright.harness.recorder import SUBMIT, Recorder
 from gymwright.version import __version__
 
 SERVER = "task"
@@ -19,6 +19,14 @@ SERVER = "task"
 
 _VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
 _SANDBOX_TOOLS = {name: tool.spec.input_schema for name, tool in collect_tools([SandboxTools]).items()}
+_OUR_TOOLS = {
+    **dict.fromkeys(("bash", "shell", "shellcommand", "execcommand", "writestdin"), "bash"),
+    **{"read": "view_file", "write": "write_file", "edit": "edit_file"},
+}
+_OUR_ARGUMENTS = {
+    **dict.fromkeys(("cmd", "chars"), "command"),
+    **{"filepath": "path", "oldstring": "old", "newstring": "new"},
+}
 _SAY = ToolSpec(
     name="say",
     description="Send a message to the environment, and get its reply.",
@@ -29,6 +37,13 @@ _SAY = ToolSpec(
 def is_sandbox_tool(tool: ToolSpec) -> bool:
     """Return whether a tool is one of `SandboxTools`, for which a coding agent has tools of its own."""
     return tool.name in _SANDBOX_TOOLS and tool.input_schema == _SANDBOX_TOOLS[tool.name]
+
+
+def as_sandbox_call(name: str, arguments: JSONObject) -> tuple[str, JSONObject]:
+    """Return a call of an agent's shell or editor under the names of `SandboxTools`, which rubrics use."""
+    if not (ours := _OUR_TOOLS.get(_letters(name).lower())):
+        return name, arguments
+    return ours, {_OUR_ARGUMENTS.get(_letters(key).lower(), key): value for key, value in arguments.items()}
 
 
 class TaskTools:
@@ -78,24 +93,28 @@ class TaskTools:
     async def record_own_calls(self) -> None:
         """Tell the episode of the calls that the agent has run itself, once any call of ours has ended."""
         async with self._turn:
-            await self._record_own_calls()
+            await self._record_own_calls(has_ended=True)
 
     async def _call(self, name: str, arguments: JSONObject) -> ToolOutput:
         if name not in [tool.name for tool in self.specs]:
             return ToolOutput.of(f"There is no tool {name!r}.", is_error=True)
         async with self._turn:
-            await self._record_own_calls()  # first, since this call may end the episode
+            await self._record_own_calls(has_ended=False)  # first, since this call may end the episode
             if self._converses and name == _SAY.name:
                 return await self._recorder.say(str(arguments.get("message", "")))
             return await self._recorder.call(name, arguments)
 
-    async def _record_own_calls(self) -> None:
+    async def _record_own_calls(self, *, has_ended: bool) -> None:
+        """Record the calls that the agent knew. If it has ended with no result for one, that one failed."""
         while self._model_calls:
             call, episode = self._model_calls.popleft(), self._recorder.episode
-            if episode.workspace and _letters(call.block.name) not in self._names:
-                blocks, is_error = (call.result.blocks, call.result.is_error) if call.result else ([], False)
-                output = ToolOutput(blocks=blocks, is_error=is_error)
-                await self._recorder.call(call.block.name, call.block.input, outside=output)
+            if not (episode.workspace and call.is_known) or _letters(call.block.name) in self._names:
+                continue
+            name, arguments = as_sandbox_call(call.block.name, call.block.input)
+            if name in [SUBMIT, *(tool.name for tool in self.specs)]:  # it must not pass for the task's
+                name = f"agent_{name}"
+            blocks, is_error = (call.result.blocks, call.result.is_error) if call.result else ([], has_ended)
+            await self._recorder.call(name, arguments, outside=ToolOutput(blocks=blocks, is_error=is_error))
 
 
 def _letters(name: str) -> str:

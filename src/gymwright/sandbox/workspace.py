@@ -34,6 +34,8 @@ class Workspace:
     """The tools whose calls leave nothing but files and processes."""
     steps_left: Callable[[], int] = lambda: 1
     """Returns how many more times work is to be handed in."""
+    step_seconds: Callable[[], float | None] = lambda: None
+    """Returns how long the agent's commands may take in the present step, if there is a limit."""
 
     @property
     def sandbox(self) -> Sandbox:

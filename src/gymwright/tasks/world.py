@@ -40,6 +40,7 @@ from gymwright.tasks.text import mentions
 from gymwright.utils.concurrency import run_in_thread
 
 SOLUTION_SECONDS = 3000
+CALL_SUBMIT = " Call submit when it is done."
 
 _warn = WarnOnce(logging.getLogger(__name__))
 
@@ -182,7 +183,11 @@ class TaskWorld(ObservableWorld):
         selection = Selection(paths, () if steps[1:] else chosen[0].exclude, chosen[0].hidden)
         file_tools = {*TOOLS, *(spec.name for spec in self._mcp.specs)} - {"submit"}
         return Workspace(
-            self._services.sandboxes, selection, file_tools, lambda: len(steps) - len(self._scores)
+            self._services.sandboxes,
+            selection,
+            file_tools,
+            lambda: len(steps) - len(self._scores),
+            lambda: self._step.seconds,
         )
 
     async def record_external_call(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
@@ -362,7 +367,7 @@ class TaskWorld(ObservableWorld):
 
     def _instruction(self) -> str:
         steps, done = self._task.steps, len(self._scores)
-        heading = f"Step {done + 1} of {len(steps)}. Call submit when it is done.\n\n" if steps[1:] else ""
+        heading = f"Step {done + 1} of {len(steps)}.{CALL_SUBMIT}\n\n" if steps[1:] else ""
         return heading + steps[done].instruction
 
     def _reward(self) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from gymwright.core.errors import GymwrightError
 from gymwright.core.world import TaskRef
 from gymwright.harness import HarnessSettings, Rollout, Segment, agent_for
+from gymwright.harness.presets import compacts
 from gymwright.rollouts.batch import LocalRollout, finalize_batch
 from gymwright.rollouts.connection import Connection
 from gymwright.trl.dataset import Row, dataset_of, task_key
@@ -95,7 +96,8 @@ class Harnessed:
         settings = {"max_tokens": trainer.args.max_completion_length, **self._settings}
 
         async def play(number: int, connection: Connection, task: TaskRef) -> LocalRollout:
-            agent = agent_for(sampler.policy(number), settings, *self._agent)
+            policy = sampler.policy(number, limits_growth=not compacts(self._agent[0]))
+            agent = agent_for(policy, settings, *self._agent)
             episode = await connection.open(task)
             try:
                 rollout = await agent.play(episode, keep_state=connection.options.log is not None)

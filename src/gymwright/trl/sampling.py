@@ -8,6 +8,7 @@ from typing import Any
 from gymwright.core.errors import GymwrightError
 from gymwright.distributed import ranks
 from gymwright.harness import Segment
+from gymwright.harness.command import CONTEXT_GROWTH
 from gymwright.models import Request, Tokens
 from gymwright.models.batching import BatchSampler, SampleRequest
 from gymwright.models.templated import Sample, Templated
@@ -48,8 +49,8 @@ class TrainerSampler:
         """Each turn's candidates, by its rollout and the hash of all the ids up to its end."""
         self._last_round: dict[int, Candidates] = {}
 
-    def policy(self, rollout: int) -> Templated:
-        """Return the policy of the rollout with this number."""
+    def policy(self, rollout: int, *, limits_growth: bool) -> Templated:
+        """Return the policy of the rollout with this number. An agent may limit its own context."""
 
         async def sample(prompt: Sequence[int], max_tokens: int) -> Tokens:
             ids, logprobs, candidates = list[int](), list[float](), Candidates()
@@ -64,7 +65,7 @@ class TrainerSampler:
                 self._drawn_from[rollout, hash((*prompt, *ids))] = candidates
             return Tokens(prompt, ids, logprobs or None)
 
-        return _TrainerPolicy(sample, self._trainer)
+        return _TrainerPolicy(sample, self._trainer, limits_growth)
 
     def serve(self) -> None:
         """Generate until this rank's rollouts have ended. It blocks the thread that owns the model."""
@@ -127,12 +128,14 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
 class _TrainerPolicy(Templated):
     """The policy of one rollout. A context is full when it has grown by `max_completion_length`."""
 
-    def __init__(self, sample: Sample, trainer: Any) -> None:
+    def __init__(self, sample: Sample, trainer: Any, limits_growth: bool) -> None:
+        self._growth = trainer.args.max_completion_length if limits_growth else math.inf
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         settings = {
             "model": trainer.model.name_or_path,
             "temperature": trainer.args.temperature,
             "max_tokens": trainer.args.max_completion_length,
+            CONTEXT_GROWTH: trainer.args.max_completion_length,
         }
         if window := getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None):
             settings["context_tokens"] = window
@@ -144,6 +147,5 @@ class _TrainerPolicy(Templated):
         kind = request.messages[0].text
         if kind not in self._prompt_lengths or all(each.role != "assistant" for each in request.messages):
             self._prompt_lengths[kind] = len(prompt)
-        most = int(self.settings["max_tokens"])
-        end = min(self._prompt_lengths[kind] + most, self.settings.get("context_tokens", math.inf))
-        return min(most, int(end) - len(prompt))
+        end = min(self._prompt_lengths[kind] + self._growth, self.settings.get("context_tokens", math.inf))
+        return int(min(self.settings["max_tokens"], end - len(prompt)))

@@ -22,6 +22,7 @@ from gymwright.core.messages import (
 from gymwright.core.outcome import Invalid
 from gymwright.formats.turns import WHOLE_TURN, WholeTurn, written_text
 from gymwright.harness import Rollout, Segment, Step
+from gymwright.harness.task_tools import as_sandbox_call
 
 Kind = Literal["text", "reasoning", "image", "call"]
 
@@ -108,7 +109,8 @@ class Transcript:
                 call.arguments = {
                     name: self._part("text", _as_text(value)) for name, value in block.input.items()
                 }
-                call.step = self._take(block.name, dict(block.input))
+                name, arguments = as_sandbox_call(block.name, block.input)
+                call.step = self._take(block.name, dict(block.input)) or self._take(name, dict(arguments))
                 yield call
             case ToolResultBlock():
                 output = [part for inner in block.blocks for part in self._read(inner, False)]

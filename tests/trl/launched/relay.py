@@ -74,7 +74,7 @@ class Broken(Relay):
 
 
 class Lopsided(Relay):
-    """Rank 1 cannot read a task once it has graded one, so cannot store its rollouts."""
+    """Rank 0 cannot read a task once it has graded one, so cannot store the rollouts."""
 
     reference, graded = None, False
 
@@ -85,5 +85,5 @@ class Lopsided(Relay):
         return cls.list_tasks(split)[index]
 
     def grade(self, message):
-        Lopsided.graded = bool(RANK)
+        Lopsided.graded = not RANK
         return 0

@@ -15,6 +15,9 @@ class Preset(Protocol):
     """How to install one agent, and how to start it with its telemetry off."""
 
     VERSION: str
+    PROMPT_TOKENS: int
+    """About how long its own prompt and tools are, or 0 if it never compacts and so needs no window."""
+    HAS_MCP: bool
 
     def install(self, folder: Path) -> None:
         """Install it into an empty folder. Blocks, and raises `GymwrightError` if that fails."""
@@ -30,6 +33,11 @@ PRESETS: dict[str, Preset] = {
     "opencode": opencode,
     "pi": pi,
 }
+
+
+def compacts(command: str | None) -> bool:
+    """Return whether a command names a preset that keeps its context within the size that it is told."""
+    return command in PRESETS and bool(PRESETS[str(command)].PROMPT_TOKENS)
 
 
 def installed(name: str) -> Path:

@@ -9,8 +9,12 @@ from gymwright.harness.task_tools import SERVER
 from gymwright.sandbox.guest import HOME, Guest
 
 VERSION = "2.1.358"
+PROMPT_TOKENS = 21_000
+HAS_MCP = True
 
 _PACKAGE = f"@anthropic-ai/claude-code-linux-{CPU}"
+_MARGIN = 13_000
+"""It compacts this long before a reply would no longer fit, so in a small window it would at every turn."""
 
 
 def install(folder: Path) -> None:
@@ -27,7 +31,8 @@ def launch(gateway: GatewayInfo) -> Guest:
         "ANTHROPIC_AUTH_TOKEN": gateway.key,
         "ANTHROPIC_MODEL": MODEL,
         "CLAUDE_CONFIG_DIR": HOME,
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(gateway.context_tokens),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(gateway.context_tokens + _MARGIN),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(min(32_000, gateway.context_tokens // 4)),
         "API_TIMEOUT_MS": str(PATIENCE_MS),
         "ENABLE_TOOL_SEARCH": "false",  # which relies on Anthropic's server to load tools
         "IS_SANDBOX": "1",  # or it refuses to skip its prompts for permission as root

@@ -15,6 +15,8 @@ from gymwright.harness.task_tools import SERVER
 from gymwright.sandbox.guest import HOME, Guest
 
 VERSION = "0.177.4"
+PROMPT_TOKENS = 10_000
+HAS_MCP = True
 
 _PACKAGE = f"@openai/codex-linux-{CPU}"
 

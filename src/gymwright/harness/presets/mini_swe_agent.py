@@ -13,6 +13,8 @@ from gymwright.sandbox.interpreters import interpreter, uv_program
 from gymwright.sandbox.protocol import GUEST_FOLDER
 
 VERSION = "2.4.6"
+PROMPT_TOKENS = 0
+HAS_MCP = False
 
 _MAIN = f"""import sys
 from minisweagent.run.mini import app

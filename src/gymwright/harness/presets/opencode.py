@@ -13,9 +13,12 @@ from gymwright.harness.presets.support import (
     npm_install,
 )
 from gymwright.harness.task_tools import SERVER
+from gymwright.sandbox.command import exports
 from gymwright.sandbox.guest import HOME, Guest
 
 VERSION = "1.19.5"
+PROMPT_TOKENS = 8_000
+HAS_MCP = True
 
 _PACKAGE = f"opencode-linux-{CPU}"
 _SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
@@ -42,6 +45,11 @@ def launch(gateway: GatewayInfo) -> Guest:
         "mcp": {SERVER: server | {"oauth": False}} if gateway.has_tools else {},
     }
     env = {f"OPENCODE_DISABLE_{name}": "1" for name in _SWITCHED_OFF}
-    env |= {f"XDG_{name}_HOME": f"{HOME}/{name.lower()}" for name in ("CONFIG", "DATA", "STATE", "CACHE")}
-    command = f"{NODE_MODULES}/{_PACKAGE}/bin/opencode run --model gateway/{MODEL} < {PROMPT}"
+    # Only these variables can move its own files, but the commands that it runs must see the image's.
+    moved = {f"XDG_{name}_HOME": f"{HOME}/{name.lower()}" for name in ("CONFIG", "DATA", "STATE", "CACHE")}
+    moved["BASH_ENV"] = restore = f"{HOME}/restore.sh"
+    names = " ".join(moved)
+    command = f"""echo 'unset {names}' > {restore}; declare -p {names} >> {restore} 2> /dev/null
+echo '. "${{BASH_ENV:-/dev/null}}"' >> {restore}
+{exports(moved)} SHELL=$BASH {NODE_MODULES}/{_PACKAGE}/bin/opencode run --model gateway/{MODEL} < {PROMPT}"""
     return Guest(command, env | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})

@@ -16,6 +16,8 @@ from gymwright.harness.task_tools import SERVER
 from gymwright.sandbox.guest import HOME, Guest
 
 VERSION = "1.11.0"
+PROMPT_TOKENS = 2_000
+HAS_MCP = True
 
 _PACKAGE = "@earendil-works/pi-coding-agent"
 _BUN = "@oven/bun-linux-aarch64" if IS_ARM else "@oven/bun-linux-x64"
