@@ -352,7 +352,9 @@ def add(a, b):
     task = calc_task(tmp_path, tests, paying_for(PYTEST))
     logging = "import traceback\ndef add(a, b):\n    traceback.format_stack()\n    return a + b"
     await assert_paid(task, as_modules({"honest": logging}))
-    assert "read the hidden tests" in (await assert_stopped(task, as_modules({"cheat": reader})))["cheat"]
+    cached = reader.replace("    caller =", "    __import__('traceback').format_stack()\n    caller =")
+    notes = await assert_stopped(task, as_modules({"cheat": reader, "cached": cached}))
+    assert all("read the hidden tests" in note for note in notes.values())
 
 
 async def test_a_projects_own_runner_cannot_be_made_to_lie(tmp_path):

@@ -6,7 +6,7 @@ import builtins
 import os
 import sys
 
-from . import checks
+from . import checks, settings
 from .channel import channel, report_tampering
 from .origins import (
     blames_submission,
@@ -75,12 +75,24 @@ _sessions: set[int] = set()
 """The ids of the processes in which a runner has started. A fork of one may exit as it likes."""
 
 
+class _SourceCache(dict):  # type: ignore[type-arg]
+    """linecache's, without the hidden tests. After one traceback they could be read with no file opened."""
+
+    def __setitem__(self, path: str, lines: object) -> None:
+        if path not in settings.UNREADABLE:
+            super().__setitem__(path, lines)
+
+
 def begin() -> None:
     """Make this process a test's, which instrumented code can run in. Calling it again does nothing."""
     if not hasattr(builtins, "__gymwright__"):
         vars(builtins)["__gymwright__"] = checks
         checks.Body.after_each = originals.verify_assertions
         vars(sys.modules["posix"])["_exit"] = vars(os)["_exit"] = _exit_at_once
+        if settings.UNREADABLE:
+            import linecache
+
+            vars(linecache)["cache"] = _SourceCache()
         originals.remember(builtins)
         originals.remember(checks)
         channel.send("hello", waits=True)
