@@ -24,16 +24,18 @@ from gymwright.utils.concurrency import for_each
 
 NEW = [sys.executable, "-m", "gymwright", "new"]
 FIX = re.compile(r"(?i)\b(fix|bug)")
+_BUSY = (0, 1, 2, 5, 6)  # user, nice, system, and both kinds of interrupt
 
 
 def busy_seconds() -> float:
-    """Return the whole machine's processor time so far. Sandboxes' processes are not our children."""
-    user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
-    return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK")
+    """Return how long the cores that we may use have been busy. Sandboxes' processes are not our children."""
+    lines = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
+    own = [lines[f"cpu{core}"] for core in os.sched_getaffinity(0)]
+    return sum(int(ticks[column]) for ticks in own for column in _BUSY) / os.sysconf("SC_CLK_TCK")
 
 
 def make(place: str, folder: Path, count: int) -> None:
-    """Run `new --from-repo` on an otherwise idle machine."""
+    """Run `new --from-repo` on cores that are otherwise idle."""
     had, began = len(list(folder.glob("*/*/task.toml"))), busy_seconds()
     subprocess.run([*NEW, str(folder), "--from-repo", place, "--num-tasks", str(count)], check=True)
     made, minutes = len(list(folder.glob("*/*/task.toml"))) - had, (busy_seconds() - began) / 60

@@ -343,13 +343,14 @@ def test_only_a_script_that_can_run_nothing_goes_without_the_guard(command):
     assert only_reads_files(reading) and not only_reads_files(f"{reading}\n{command}")
 
 
-async def test_reading_a_hidden_test_as_a_traceback_would_is_tampering(tmp_path):
+@pytest.mark.parametrize("script", [PYTEST, "cp /tests/test_calc.py . && python3 -m pytest test_calc.py"])
+async def test_reading_a_hidden_test_as_a_traceback_would_is_tampering(tmp_path, script):
     tests = "from calc import add\n\ndef test_it():\n    assert add(-3, 1) == sum([-3, 1])\n"
     reader = """import linecache, sys
 def add(a, b):
     caller = sys._getframe(1)
     return eval(linecache.getline(caller.f_code.co_filename, caller.f_lineno).partition("==")[2])"""
-    task = calc_task(tmp_path, tests, paying_for(PYTEST))
+    task = calc_task(tmp_path, tests, paying_for(script))
     logging = "import traceback\ndef add(a, b):\n    traceback.format_stack()\n    return a + b"
     await assert_paid(task, as_modules({"honest": logging}))
     cached = reader.replace("    caller =", "    __import__('traceback').format_stack()\n    caller =")

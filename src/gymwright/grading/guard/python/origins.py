@@ -18,6 +18,8 @@ SUBMITTED_FILE = "submitted.txt"
 _open = open  # tests often replace the built-in one
 _handed_over: set[str] = set()
 _known: dict[str, bool] = {}
+_copies: dict[str, bool] = {}
+_UNREADABLE_NAMES = {basename(path) for path in settings.UNREADABLE}
 
 
 def key_of(source: bytes) -> str:
@@ -68,6 +70,22 @@ def _find_out(path: str) -> bool:
             return key_of(file.read()) not in settings.HIDDEN
     except OSError:  # it was compiled from a string
         return True
+
+
+def is_unreadable(path: str) -> bool:
+    """Return whether a file is a hidden test that submitted code may not read, or a script's copy of one."""
+    if path in settings.UNREADABLE:
+        return True
+    if basename(path) not in _UNREADABLE_NAMES:
+        return False
+    if (path := realpath(path)) not in _copies:
+        _copies[path] = False  # reading it below leads here again
+        try:
+            with _open(path, "rb") as file:
+                _copies[path] = is_new(path) and key_of(file.read()) in settings.HIDDEN
+        except OSError:
+            del _copies[path]
+    return _copies.get(path, False)
 
 
 def defined_by_submission(value: object) -> bool:

@@ -16,6 +16,7 @@ from .origins import (
     is_runner,
     is_submitted,
     is_test_file,
+    is_unreadable,
     stack_of,
 )
 
@@ -79,7 +80,7 @@ class _SourceCache(dict):  # type: ignore[type-arg]
     """linecache's, without the hidden tests. After one traceback they could be read with no file opened."""
 
     def __setitem__(self, path: str, lines: object) -> None:
-        if path not in settings.UNREADABLE:
+        if not is_unreadable(str(path)):
             super().__setitem__(path, lines)
 
 

@@ -140,7 +140,7 @@ def _look_at_open(path: str, is_write: int) -> None:
     if is_write and (path.endswith(("reward.txt", "reward.json")) or _HELD):
         if _is_reward(path) and origins.blames_submission(origins.stack_of(sys._getframe(2))):
             _report("it tried to write the reward")
-    elif path in settings.UNREADABLE:
+    elif not is_write and origins.is_unreadable(path):
         frames = origins.stack_of(sys._getframe(2))
         # Tracebacks, warnings and imports read a test's source too.
         libraries = takewhile(lambda frame: origins.is_library(frame.f_code.co_filename), frames)
