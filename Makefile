@@ -8,7 +8,7 @@ FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
 .PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint programs-run programs-test
-.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -94,6 +94,11 @@ bench-sandboxes: programs-test .venv/.installed
 
 bench-tasks: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.tasks $(DATA) $(ARGS)
+
+# SkyRL asks for Python 3.12, for which there may be no CPU build of torch.
+bench-tinker: .tools/trainers/tinker/.installed .tools/trainers/skyrl/.installed
+	@$(BIN)/python $(PIP:install=--python .tools/trainers/skyrl/bin/python install) --no-deps --ignore-requires-python skyrl==0.5.0
+	@.tools/trainers/tinker/bin/python -m benchmarks.tinker.learning .tools/trainers/skyrl/bin/python $(ARGS)
 
 bench-verifiers: programs-run .venv/.installed
 	@$(BIN)/python -m benchmarks.verifiers $(DATA)
