@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 from gymwright.core.errors import GymwrightError
@@ -106,8 +107,13 @@ class TrainerSampler:
         """Return ids, log-probabilities and candidates, from the trainer's own settings and engine."""
         trainer = self._trainer
         owner = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
+        generate = trainer._generate_single_turn
+        # TRL 1.20 requires this argument, and 1.21 has none.
+        fields: dict[str, Any] = (
+            {"multimodal_fields": {}} if "multimodal_fields" in signature(generate).parameters else {}
+        )
         with _setting(owner, "max_completion_length" if trainer.use_vllm else "max_new_tokens", max_tokens):
-            return trainer._generate_single_turn(prompts, None, {}, 1)  # type: ignore[no-any-return]
+            return generate(prompts, None, num_generations=1, **fields)  # type: ignore[no-any-return]
 
 
 def _agree_on(limit: int) -> int:
