@@ -7,7 +7,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
-.PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint programs-run programs-test
+.PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
 .PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
@@ -105,6 +105,9 @@ bench-verifiers: programs-run .venv/.installed
 
 bench-viewer: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.viewer
+
+# What the tests need beside .venv. Each test target installs its own share, but CI installs all while it lints.
+tools: programs-test .venv-peers/.installed .tools/agents/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed $(TRAINERS)
 
 # First, so that nobody waits for an installation only to be asked for root.
 programs-run programs-test:

@@ -78,6 +78,8 @@ async def test_trls_own_spec_on_our_server_and_ours_in_its_place(our_server, ser
         "trl_spec.py", url, variables=dict.fromkeys(["OPENREWARD_API_URL", "OPENREWARD_SESSION_URL"], url)
     )
     assert (theirs["rewards"], theirs["leaks"]) == ([1, 0], False)
+    for choice in ("cap", "all, bare"):  # theirs looks only at task 0, which has no hint
+        theirs[choice]["methods"] = sorted([*theirs[choice]["methods"], "hint"])
     assert trl_spec.use(OpenRewardSpec, url) == theirs
     assert our_server.live_sessions == 0
 
