@@ -3,7 +3,6 @@
 model_init_kwargs:
   dtype: bfloat16 # TRL would load float32
 bf16: true
-activation_checkpointing: true
 ddp_find_unused_parameters: false
 chat_template_kwargs:
   enable_thinking: false

@@ -118,7 +118,9 @@ def _defaults(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
         "report_to": "none",
     }
     if given.get("use_cpu") or not torch.accelerator.is_available():
-        defaults |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
+        # vLLM's pins hold transformers at a version that still has the older name.
+        kind = "activation" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient"
+        defaults |= {"use_cpu": True, "bf16": False, f"{kind}_checkpointing": False}
         # A CPU gains little from a batch, and one rollout at a time needs a fraction of the memory.
         if not given.keys() & _BATCH_FIELDS:
             defaults |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": group}
