@@ -20,6 +20,7 @@ def serve(port: int, **fields: Any) -> None:
     engine = [sys.executable, __file__, "engine"]
     api._build_uv_run_cmd_engine = lambda _, settings: [*engine, *config.config_to_argv(settings)]
     api.app.state.engine_config = config.EngineConfig(backend="jax", **fields)
+    api.app.post("/api/v1/sessions/{_}/finish")(lambda _: None)  # the SDK calls it, and SkyRL 0.5 has none
     uvicorn.run(api.app, host="127.0.0.1", port=port, log_level="warning")
 
 
