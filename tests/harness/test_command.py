@@ -9,7 +9,7 @@ from gymwright import Gate, Invalid, Item, ToolCall, ToolOutput, Unsupported, lo
 from gymwright.core.outages import SESSION_LOST, has_cause
 from gymwright.grading.verifiers import Consulted, File, Forbidden, InOrder
 from gymwright.harness import CommandAgent
-from gymwright.models import Declined, Endpoint, Request, Scripted
+from gymwright.models import ContextFull, Declined, Endpoint, Request, Scripted
 from gymwright.runs import Store, evaluate, regrade
 from gymwright.sandbox import Image
 from tests.harness.test_loop import Desk
@@ -24,6 +24,8 @@ pytestmark = pytest.mark.usefixtures("sandboxed")
 AGENT = """
 import contextlib, json, os, subprocess, sys, urllib.request
 messages = [{"role": "user", "content": os.environ["GYMWRIGHT_PROMPT"]}]
+if os.path.exists("NOTES"):
+    messages.insert(0, {"role": "system", "content": open("NOTES").read()})
 while True:
     tools = [{"function": {"name": name}} for name in ("bash", "exec_command", "task_say", "task_hand_in")]
     body = json.dumps({"messages": messages, "tools": tools, "stream": "stream" in sys.argv}).encode()
@@ -167,18 +169,58 @@ async def test_a_task_that_collects_its_work_is_graded_when_a_budget_is_spent(ag
     assert (rollout.reward, rollout.stop) == (1, "turns")
 
 
-async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):
+def two_steps(folder, padding=""):
     steps = {
         f"steps/{name}/{part}": text
         for name in "ab"
         for part, text in (
-            ("instruction.md", f"Make {name}"),
+            ("instruction.md", padding * (name == "b") + f"Make {name}"),
             ("tests/test.sh", paying_for(f"[ -e {name} ]")),
         )
     }
-    task = write_task(
-        tmp_path / "task", '[[steps]]\nname = "a"\n[[steps]]\nname = "b"', solve=None, files=steps
-    )
+    return write_task(folder, '[[steps]]\nname = "a"\n[[steps]]\nname = "b"', solve=None, files=steps)
+
+
+@pytest.mark.parametrize(
+    ("padding", "notes", "reward"), [("long " * 400, "", None), ("", "; seq 900 > NOTES", 0.5)], ids=range(2)
+)
+async def test_a_later_prompt_that_does_not_fit_is_invalid_unless_the_model_made_it_long(
+    agent, tmp_path, padding, notes, reward
+):
+    def script(request):
+        if sum(len(message.text) for message in request.messages) > 1000:
+            raise ContextFull("full")
+        return "Done." if request.messages[1:] else bash(f"touch a{notes}")
+
+    assert (await play(agent(Scripted(script)), two_steps(tmp_path / "task", padding))).reward == reward
+
+
+@pytest.mark.parametrize("place", ["draft", "/tmp/draft"])
+async def test_a_tool_that_reads_the_agents_files_finds_them_in_a_regrade(agent, tmp_path, place):
+    class Filing(workshop(File("made"))):
+        @tool
+        async def hand_in(self) -> str:
+            return (await self.sandbox.run(f"cat {place} | tee made")).text
+
+        @tool
+        async def say(self) -> ToolOutput:
+            return ToolOutput.of((await self.sandbox.run(f"cat {place}")).text, finished=True)
+
+    turns = [
+        bash(f"echo first > {place}"),
+        over_mcp("hand_in"),
+        bash(f"echo last > {place}"),
+        over_mcp("say"),
+    ]
+    with Store(tmp_path / "store") as store:
+        async with load(Filing) as gym:
+            summary = await evaluate(gym, agent(Scripted(turns)), store)
+            again = await regrade(store, store.run(summary.run), gym)
+    assert summary.mean_reward == again.summary.mean_reward == 1
+
+
+async def test_it_is_run_once_for_each_step_of_a_task(agent, tmp_path):
+    task = two_steps(tmp_path / "task")
     policy = Scripted(
         lambda request: "Done." if request.messages[1:] else bash(f"touch {request.messages[0].text[-1]}")
     )

@@ -72,6 +72,42 @@ async def test_it_solves_a_task_with_its_own_tools_and_the_tasks(name):
     assert len(rollout.contexts) == 1 + (name == "opencode") and not rollout.rewritten  # it asks for a title
 
 
+OWN_CALLS = {
+    "codex": [
+        ("exec_command", {"cmd": "false"}, False),
+        ("exec_command", {}, True),
+        ("exec_command", {"cmd": "ls", "workdir": "/missing"}, True),
+    ],
+    "opencode": [
+        ("bash", {"command": "false", "description": "Fail"}, False),
+        ("bash", {}, True),
+        ("read", {"filePath": "a"}, True),
+        ("write", {"filePath": "/proc/a/b", "content": "x"}, True),
+        ("write", {"filePath": "a", "content": "x"}, False),
+        ("read", {"filePath": "a"}, False),
+        ("edit", {"filePath": "a", "oldString": "q", "newString": "y"}, True),
+        ("edit", {"filePath": "a", "oldString": "x", "newString": "y"}, False),
+    ],
+    "pi": [
+        ("bash", {"command": "false"}, False),
+        ("bash", {}, True),
+        ("read", {"path": "a"}, True),
+        ("write", {"path": "/proc/a/b", "content": "x"}, True),
+        ("write", {"path": "a", "content": "x"}, False),
+        ("read", {"path": "a"}, False),
+        ("edit", {"path": "a", "edits": [{"oldText": "q", "newText": "y"}]}, True),
+        ("edit", {"path": "a", "edits": [{"oldText": "x", "newText": "y"}]}, False),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", OWN_CALLS)
+async def test_a_rubric_is_told_which_of_its_own_calls_failed(name):
+    calls = [ToolCall(name=tool, input=arguments) for tool, arguments, _ in OWN_CALLS[name]]
+    rollout = await play(name, in_order(*(lambda _, call=call: call for call in calls)), Plain)
+    assert [step.is_error for step in rollout.steps] == [failed for *_, failed in OWN_CALLS[name]]
+
+
 async def test_mini_swe_agent_solves_a_task():
     commands = ["touch plum", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
     policy = Scripted(lambda request: shell(request, commands[request.turn]))

@@ -88,8 +88,9 @@ class EnvironmentWorld(ObservableWorld):
             for name, tool in self._declaration.tools.items()
             if tool.method in vars(SandboxTools).values()
         }
-        # A rubric sees the work directory, and `grade` may look anywhere.
-        graded = sandbox.image.workdir if "rubric" in self._declaration.hooks else "/"
+        # A rubric sees the work directory. `grade` and the environment's own tools may look anywhere.
+        is_confined = "rubric" in self._declaration.hooks and own == self._declaration.tools.keys()
+        graded = sandbox.image.workdir if is_confined else "/"
         return Workspace({MAIN: sandbox}, Selection([graded]), own - {"submit"})
 
     def access(self, tool: str) -> Access:

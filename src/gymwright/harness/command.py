@@ -19,7 +19,7 @@ from gymwright.harness.loop import Harness
 from gymwright.harness.presets.support import PROMPT, GatewayInfo
 from gymwright.harness.recorder import SUBMIT, Recorder, record_episode
 from gymwright.harness.rollout import Agent, Rollout, Stop
-from gymwright.harness.task_tools import is_sandbox_tool
+from gymwright.harness.task_tools import is_sandbox_tool, reports_error
 from gymwright.models import Policy
 from gymwright.sandbox import Selection, start_sandbox
 from gymwright.sandbox.guest import HOME, Guest
@@ -89,7 +89,8 @@ class CommandAgent:
         from gymwright.harness.gateway import Gateway  # uvicorn is slow to import
 
         episode, conversation = recorder.episode, Conversation(recorder, self.policy, self.options)
-        gateway, prompt = Gateway(recorder, conversation), text_of(flatten(episode.messages))
+        gateway = Gateway(recorder, conversation, self._preset.has_failed if self._preset else reports_error)
+        prompt = text_of(flatten(episode.messages))
         if self._preset and gateway.tools.specs and not self._preset.HAS_MCP:
             raise EnvironmentFailure(
                 f"{self._command} has no MCP client, so it cannot use this task's own tools"
@@ -99,7 +100,9 @@ class CommandAgent:
             url = f"http://127.0.0.1:{await workspace.listen(gateway.connections.accept)}"
             while True:
                 info = GatewayInfo(url, gateway.key, self._context_tokens(prompt), bool(gateway.tools.specs))
-                guest = self._guest(info, prompt.replace(CALL_SUBMIT, "", 1))  # its exit does that
+                prompt = prompt.replace(CALL_SUBMIT, "", 1)  # its exit does that
+                guest = self._guest(info, prompt)
+                gateway.begin_run(prompt)
                 stop, message = await self._run(gateway, conversation, starved, workspace, guest)
                 if stop == "time" or gateway.over.done() or workspace.steps_left() <= 1:
                     break
@@ -143,7 +146,6 @@ class CommandAgent:
         guest: Guest,
     ) -> tuple[Stop, str]:
         """Run the command once, and return what ended it and its final message."""
-        gateway.begin_run()
         with starved.watching():
             running = asyncio.create_task(workspace.run_guest(guest))
         either: list[asyncio.Future[Any]] = [running, gateway.over]

@@ -24,7 +24,7 @@ from gymwright.harness.history import History
 from gymwright.harness.presets.support import MODEL
 from gymwright.harness.recorder import Recorder
 from gymwright.harness.rollout import Stop
-from gymwright.harness.task_tools import TaskTools
+from gymwright.harness.task_tools import HasFailed, TaskTools, reports_error
 from gymwright.models.policy import ContextFull, Declined, Filtered
 from gymwright.ors.server.connections import AcceptedConnections
 from gymwright.ors.server.http import HTTPError, Limits, parse_json, read_bytes
@@ -68,7 +68,9 @@ class Gateway:
     Requests are answered one at a time, which keeps the budgets exact.
     """
 
-    def __init__(self, recorder: Recorder, conversation: Conversation) -> None:
+    def __init__(
+        self, recorder: Recorder, conversation: Conversation, has_failed: HasFailed = reports_error
+    ) -> None:
         self.key = secrets.token_hex(16)
         self.over: asyncio.Future[Stop | Exception] = asyncio.get_running_loop().create_future()
         """Set when a budget is spent, a tool ends the episode, or the model fails."""
@@ -77,10 +79,14 @@ class Gateway:
         self._said: list[str] = []
         self._offered: list[list[ToolSpec]] = []
         """Each set of tools with which a request has been answered."""
+        self._prompts: list[str] = []
+        """The task's instruction for each run of the agent so far."""
+        self._opening = _CONTROL
+        """The request with which the agent began the first step, before the model could change anything."""
         self._tool_seconds, self._answered_at = 0.0, math.inf
         self._recorder, self._conversation = recorder, conversation
         self._history, self._turn = History(recorder.rollout), asyncio.Lock()
-        self.tools = TaskTools(recorder, self._history.calls)
+        self.tools = TaskTools(recorder, self._history.calls, has_failed)
         self._declared: list[tuple[Any, list[ToolSpec]]] = []
         self._undelivered: list[tuple[list[int], list[ToolSpec], Reply]] = []
         self._paused_at_delivery = conversation.stopwatch.paused
@@ -103,8 +109,9 @@ class Gateway:
         """The time that this run of the agent has spent between a reply and its next request."""
         return self._tool_seconds + max(time.monotonic() - self._answered_at, 0)
 
-    def begin_run(self) -> None:
+    def begin_run(self, prompt: str) -> None:
         """Forget what the agent's last run said and spent, before it is started for another step."""
+        self._prompts.append(prompt)
         self._said, self._tool_seconds, self._answered_at = [], 0.0, math.inf
 
     def final_message(self, printed: str) -> str:
@@ -188,8 +195,9 @@ class Gateway:
         self._conversation.switch_to(places, tools)
         reply = await self._conversation.ask(tools, max_tokens)
         self._history.add_reply(self._conversation.context, tools)
-        if tools and not any(self._offered):
+        if not self._offered or (tools and not any(self._offered)):
             self._said.clear()
+            self._opening = PolicyRequest(list(map(self._recorder.rollout.message_at, places)), tools)
         if tools or not any(self._offered):
             self._said.append(reply.message.text)
         if tools not in self._offered:
@@ -207,7 +215,7 @@ class Gateway:
         if not self._conversation.turns or (tools and not has_acted):
             return True
         if isinstance(error, ContextFull):
-            return False
+            return not self._said and not await self._instruction_fits()
         is_next_turn = tools in self._offered and self._history.has_reply(places)
         if is_next_turn or isinstance(error, Filtered) or not isinstance(error, Declined):
             return True
@@ -216,6 +224,23 @@ class Gateway:
         except Exception:
             return True
         return False
+
+    async def _instruction_fits(self) -> bool:
+        """Return whether a later step's instruction fits in the request with which the first step began.
+
+        If it does, the model has filled the context itself, as with a long AGENTS.md.
+        """
+        first, now = self._prompts[0].strip(), self._prompts[-1]
+        messages = [
+            user_turn(each.text.replace(first, "")) if each.role == "user" and first in each.text else each
+            for each in self._opening.messages
+        ]
+        messages = [*(each for each in messages if each.text.strip()), user_turn(now)]
+        try:
+            await self._conversation.policy.reply(PolicyRequest(messages, self._opening.tools, max_tokens=1))
+        except Exception:
+            return False
+        return True
 
     async def _refuse(
         self, api: Api, body: Any, error: Exception, places: list[int], tools: list[ToolSpec]

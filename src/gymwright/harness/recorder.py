@@ -27,6 +27,8 @@ class Recorder:
 
     def __init__(self, episode: Episode, settings: JSONObject, *, keep_state: bool = False) -> None:
         self.episode, self.rollout, self._keep_state = episode, Rollout(settings=settings), keep_state
+        self.has_unsaved_work = False
+        """Whether files may have changed in a way that a replay would not repeat."""
         self._is_over = False
         self._turn = asyncio.Lock()
         self._set_ups: list[tuple[Snapshot, Snapshot]] = []
@@ -80,6 +82,10 @@ class Recorder:
         self.rollout.steps.append(step)  # now, since calls may end in another order than they were made
         if name == SUBMIT:  # afterwards, the next step's files would be there
             step.state = await self._snapshot()
+        elif outside or ((workspace := self.episode.workspace) and name in workspace.file_tools):
+            self.has_unsaved_work = True
+        else:
+            await self._save_work(step)
         began = time.monotonic()
         acting = (
             self.episode.record_external_call(name, arguments, outside)
@@ -91,6 +97,7 @@ class Recorder:
     async def say(self, text: str) -> ToolOutput:
         """Send a plain text turn, and record it."""
         self.rollout.steps.append(step := Step(tool=None, input={"text": text}, output=""))
+        await self._save_work(step)
         began = time.monotonic()
         return await self._record_output(step, await self.episode.say(text), began)
 
@@ -131,6 +138,11 @@ class Recorder:
         elif step.state is not None and self._set_ups:  # the next step has brought its files
             await self._record_set_up(self.rollout.states[step.state])
         return output
+
+    async def _save_work(self, step: Step) -> None:
+        """Keep the files for a step that a replay takes again, since the environment may read them."""
+        if self.has_unsaved_work:
+            step.state_before, self.has_unsaved_work = await self._snapshot(), False
 
     async def _record_set_up(self, before: Snapshot) -> None:
         if await self._snapshot() is not None:

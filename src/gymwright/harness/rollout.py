@@ -57,6 +57,8 @@ class Step(BaseModel):
     seconds: float = 0
     state: int | None = None
     """Which of the rollout's states was graded here."""
+    state_before: int | None = None
+    """Which of them the step found, if the environment ran it after the agent had worked on the files."""
     outside: bool = False
     """A command-line agent ran it, and the environment was only told."""
 

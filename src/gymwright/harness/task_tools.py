@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymwright.authoring.sandbox_tools import SandboxTools
@@ -46,6 +46,14 @@ def as_sandbox_call(name: str, arguments: JSONObject) -> tuple[str, JSONObject]:
     return ours, {_OUR_ARGUMENTS.get(_letters(key).lower(), key): value for key, value in arguments.items()}
 
 
+HasFailed = Callable[[str, ToolOutput], bool]
+
+
+def reports_error(tool: str, output: ToolOutput) -> bool:
+    """Return whether a call failed, for an agent with no preset. A command's output could begin anyhow."""
+    return output.is_error or (tool != "bash" and bool(re.match(r"(?i)\W*error\b", output.text)))
+
+
 class TaskTools:
     """Answers MCP's messages, with no session, and passes its calls to the episode.
 
@@ -53,8 +61,8 @@ class TaskTools:
     checks on actions see both kinds.
     """
 
-    def __init__(self, recorder: Recorder, model_calls: deque[ModelCall]) -> None:
-        self._recorder, self._model_calls = recorder, model_calls
+    def __init__(self, recorder: Recorder, model_calls: deque[ModelCall], has_failed: HasFailed) -> None:
+        self._recorder, self._model_calls, self._has_failed = recorder, model_calls, has_failed
         episode = recorder.episode
         self.specs = [tool for tool in episode.tools if not is_sandbox_tool(tool)]
         self._converses = episode.info.converses and _SAY.name not in {tool.name for tool in self.specs}
@@ -100,6 +108,7 @@ class TaskTools:
             return ToolOutput.of(f"There is no tool {name!r}.", is_error=True)
         async with self._turn:
             await self._record_own_calls(has_ended=False)  # first, since this call may end the episode
+            self._recorder.has_unsaved_work = True  # an agent may also run commands that are no calls
             if self._converses and name == _SAY.name:
                 return await self._recorder.say(str(arguments.get("message", "")))
             return await self._recorder.call(name, arguments)
@@ -113,8 +122,11 @@ class TaskTools:
             name, arguments = as_sandbox_call(call.block.name, call.block.input)
             if name in [SUBMIT, *(tool.name for tool in self.specs)]:  # it must not pass for the task's
                 name = f"agent_{name}"
-            blocks, is_error = (call.result.blocks, call.result.is_error) if call.result else ([], has_ended)
-            await self._recorder.call(name, arguments, outside=ToolOutput(blocks=blocks, is_error=is_error))
+            output = ToolOutput(blocks=[], is_error=has_ended)
+            if call.result:
+                output = ToolOutput(blocks=call.result.blocks, is_error=call.result.is_error)
+                output.is_error = self._has_failed(name, output)
+            await self._recorder.call(name, arguments, outside=output)
 
 
 def _letters(name: str) -> str:

@@ -71,7 +71,9 @@ class Replay:
         for number, step in enumerate(rollout.steps):
             if difference and not was_cut_short:  # or go on, to see whether the failure recurs
                 break
-            if workspace and rollout.states and (step.finished or step.state is not None):
+            if workspace and rollout.states and step.state_before is not None:
+                await self._restore(workspace, step.state_before)
+            elif workspace and rollout.states and (step.finished or step.state is not None):
                 await self._restore(workspace, _END_STATE if step.state is None else step.state)
             output = await self._take(episode, workspace, Step(**self._redactor.restore(dict(step))))
             if isinstance(episode.outcome, Invalid):

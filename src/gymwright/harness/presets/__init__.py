@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets import claude_code, codex, mini_swe_agent, opencode, pi
 from gymwright.harness.presets.support import GatewayInfo
 from gymwright.sandbox.guest import Guest
@@ -24,6 +25,12 @@ class Preset(Protocol):
 
     def launch(self, gateway: GatewayInfo) -> Guest:
         """Return the command that has it do the task in the file `PROMPT`, with that folder at /opt/agent."""
+
+    def has_failed(self, tool: str, output: ToolOutput) -> bool:
+        """Return whether a call of one of its own tools failed. OpenAI's APIs have no field for that.
+
+        `tool` is our name for it, if we have one. A command that ran has not failed, whatever its exit code.
+        """
 
 
 PRESETS: dict[str, Preset] = {

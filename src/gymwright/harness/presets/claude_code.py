@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from gymwright.core.errors import GymwrightError
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets.support import CPU, MODEL, NODE_MODULES, PATIENCE_MS, PROMPT, GatewayInfo
 from gymwright.harness.task_tools import SERVER
 from gymwright.sandbox.guest import HOME, Guest
@@ -43,3 +44,7 @@ def launch(gateway: GatewayInfo) -> Guest:
     flags = f"--permission-mode bypassPermissions --mcp-config {HOME}/mcp.json"
     servers = json.dumps({"mcpServers": {SERVER: server} if gateway.has_tools else {}})
     return Guest(f"{NODE_MODULES}/{_PACKAGE}/claude {flags} --print < {PROMPT}", env, {"mcp.json": servers})
+
+
+def has_failed(tool: str, output: ToolOutput) -> bool:
+    return output.is_error and not (tool == "bash" and output.text.startswith("Exit code "))

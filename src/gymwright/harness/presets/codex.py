@@ -1,7 +1,9 @@
 """OpenAI's Codex, which speaks Responses."""
 
+import re
 from pathlib import Path
 
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets.support import (
     CPU,
     MODEL,
@@ -53,3 +55,7 @@ tool_timeout_sec = {PATIENCE_MS // 1000}
     flags = "--skip-git-repo-check --dangerously-bypass-approvals-and-sandbox"
     command = f"{NODE_MODULES}/{_PACKAGE}/vendor/*/bin/codex exec {flags} - < {PROMPT}"
     return Guest(command, {"CODEX_HOME": HOME}, {"config.toml": config + tools * gateway.has_tools})
+
+
+def has_failed(tool: str, output: ToolOutput) -> bool:
+    return bool(re.match(r"failed to parse function arguments|\w+ failed: |unable to ", output.text))

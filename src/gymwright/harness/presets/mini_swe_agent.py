@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from gymwright.core.errors import GymwrightError
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets.support import MODEL, PROMPT, GatewayInfo, run_installer
 from gymwright.sandbox.guest import HOME, Guest
 from gymwright.sandbox.interpreters import interpreter, uv_program
@@ -53,3 +54,7 @@ def launch(gateway: GatewayInfo) -> Guest:
     python = f"{GUEST_FOLDER}/lib/ld-linux* --library-path {GUEST_FOLDER}/lib {GUEST_FOLDER}/bin/python -I"
     flags = f"--model openai/{MODEL} --yolo --exit-immediately"
     return Guest(f"{python} {HOME}/main.py {flags}", env, {"main.py": _MAIN})
+
+
+def has_failed(tool: str, output: ToolOutput) -> bool:
+    return False  # a call that it cannot read gets no result at all

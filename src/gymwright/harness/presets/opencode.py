@@ -1,8 +1,10 @@
 """OpenCode, with its provider for chat completions."""
 
 import json
+import re
 from pathlib import Path
 
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets.support import (
     CPU,
     MODEL,
@@ -22,6 +24,11 @@ HAS_MCP = True
 
 _PACKAGE = f"opencode-linux-{CPU}"
 _SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
+_SUCCESSES = {
+    "view_file": r"<path>|\w+ read successfully",
+    "write_file": "Wrote file successfully",
+    "edit_file": "Edit applied successfully",
+}
 
 
 def install(folder: Path) -> None:
@@ -53,3 +60,9 @@ def launch(gateway: GatewayInfo) -> Guest:
 echo '. "${{BASH_ENV:-/dev/null}}"' >> {restore}
 {exports(moved)} SHELL=$BASH {NODE_MODULES}/{_PACKAGE}/bin/opencode run --model gateway/{MODEL} < {PROMPT}"""
     return Guest(command, env | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
+
+
+def has_failed(tool: str, output: ToolOutput) -> bool:
+    if tool in _SUCCESSES:
+        return not re.match(_SUCCESSES[tool], output.text)
+    return bool(re.match(r"The \w+ tool was called with invalid arguments", output.text))

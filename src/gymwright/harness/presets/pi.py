@@ -1,8 +1,10 @@
 """pi, with its provider for chat completions. It runs on Bun, since an image may have no Node.js."""
 
 import json
+import re
 from pathlib import Path
 
+from gymwright.core.tools import ToolOutput
 from gymwright.harness.presets.support import (
     IS_ARM,
     MODEL,
@@ -66,3 +68,10 @@ def launch(gateway: GatewayInfo) -> Guest:
         },
         {name: json.dumps(content) for name, content in files.items()},
     )
+
+
+def has_failed(tool: str, output: ToolOutput) -> bool:
+    if tool in ("write_file", "edit_file"):
+        return not output.text.startswith("Successfully ")
+    unread = tool == "view_file" and re.match(r"E[A-Z]+: |Offset \d+ is beyond end of file", output.text)
+    return bool(unread) or output.text.startswith("Validation failed for tool ")
