@@ -8,7 +8,7 @@ FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
 .PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
-.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-tinker bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -99,6 +99,9 @@ bench-tasks: programs-test .venv/.installed
 bench-tinker: .tools/trainers/tinker/.installed .tools/trainers/skyrl/.installed
 	@$(BIN)/python $(PIP:install=--python .tools/trainers/skyrl/bin/python install) --no-deps --ignore-requires-python skyrl==0.5.0
 	@.tools/trainers/tinker/bin/python -m benchmarks.tinker.learning .tools/trainers/skyrl/bin/python $(ARGS)
+
+bench-tau: .venv/.core
+	@$(BIN)/python -m benchmarks.tau $(DATA)
 
 bench-verifiers: programs-run .venv/.installed
 	@$(BIN)/python -m benchmarks.verifiers $(DATA)

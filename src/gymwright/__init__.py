@@ -7,6 +7,7 @@ _NAMES = {
     "authoring.tools": "Toolset terminal tool",
     "authoring.environment": "Environment",
     "authoring.sandbox_tools": "SandboxTools",
+    "authoring.user": "SimulatedUser",
     "core.episode": "Episode",
     "core.errors": "EnvironmentFailure GymwrightError ToolError UnknownTask Unsupported",
     "core.gym": "Candidate Gym Resources Split",

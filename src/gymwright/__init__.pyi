@@ -1,6 +1,7 @@
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.sandbox_tools import SandboxTools
 from gymwright.authoring.tools import Toolset, terminal, tool
+from gymwright.authoring.user import SimulatedUser
 from gymwright.core.episode import Episode
 from gymwright.core.errors import EnvironmentFailure, GymwrightError, ToolError, UnknownTask, Unsupported
 from gymwright.core.gym import Candidate, Gym, Resources, Split
@@ -59,6 +60,7 @@ __all__ = [
     "Rubric",
     "SandboxTools",
     "Server",
+    "SimulatedUser",
     "Split",
     "Submission",
     "TaskRef",

@@ -31,9 +31,10 @@ Target = str | os.PathLike[str] | type[Environment] | Gym
 
 _FORMS = (
     "file.py[:Class], a task folder, a data file, http://HOST:PORT, a catalog name (owner/name), "
-    "example:NAME, hf:OWNER/NAME, reasoning-gym:NAME, openenv:URL, nemo:URL, "
+    "example:NAME, hf:OWNER/NAME, reasoning-gym:NAME, tau:DOMAIN, openenv:URL, nemo:URL, "
     "verifiers:ID, skyrl:ID or gymnasium:ID"
 )
+_PREFIXES = ("example:", "hf:", "reasoning-gym:", "tau:")
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
 
@@ -76,7 +77,7 @@ def load(target: Target, **options: Unpack[LoadOptions]) -> Gym:
 
     Args:
         target: `file.py[:Class]`, a task folder or a folder of them, a data file, a URL, a catalog name,
-            `example:NAME`, `hf:OWNER/NAME`, `reasoning-gym:NAME`,
+            `example:NAME`, `hf:OWNER/NAME`, `reasoning-gym:NAME`, `tau:DOMAIN`,
             another framework's `KIND:ID`, an `Environment` class or a Gym. All but a
             folder, URL or catalog name may end in `#setting=value`.
         options: See `LoadOptions`.
@@ -149,6 +150,10 @@ def load_unlocked(
         from gymwright.tasks.data.gym import GeneratedGym
 
         return _named([GeneratedGym(text.partition(":")[2], settings)], env_name, text)
+    if text.startswith("tau:"):
+        from gymwright.tasks.tau import TauGym
+
+        return [TauGym.of(text.removeprefix("tau:"), settings)]
     if path and (file := _PYTHON_FILE.fullmatch(text)):
         return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
     if settings and os.path.isdir(text):  # noqa: PTH112
@@ -183,7 +188,7 @@ def _data_set(
 def local_path(target: Target) -> Path | None:
     """Return the folder, Python file or data file that a target names, or None if it names none."""
     text = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else ""  # noqa: PTH111
-    if _is_url(text) or text.startswith(("example:", "hf:", "reasoning-gym:")) or ForeignTarget.read(text):
+    if _is_url(text) or text.startswith(_PREFIXES) or ForeignTarget.read(text):
         return None
     if os.path.isdir(text):  # noqa: PTH112
         return Path(text)

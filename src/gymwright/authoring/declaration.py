@@ -38,7 +38,7 @@ _EPISODE_HOOKS = {
     "score_group": ("candidates",),
     "teardown": (),
 }
-_AFTER_THE_PROMPT = {"list_task_tools", "grade", "reference", "score_group", "teardown"}
+_AFTER_THE_PROMPT = {"list_task_tools", "grade", "reference", "respond", "score_group", "teardown"}
 
 _RUBRIC_FORM = "a Rubric, or a @classmethod rubric(cls, task) that returns one"
 
@@ -61,13 +61,14 @@ class Declaration:
     def of(cls, environment: type[Environment]) -> Self:
         """Read a class, or raise `DeclarationError` if it cannot be played."""
         tools = tools_of(environment)
-        known = ("__init__", "grade", "reference", *_CLASS_HOOKS, *_EPISODE_HOOKS)
+        known = ("__init__", "grade", "reference", "respond", *_CLASS_HOOKS, *_EPISODE_HOOKS)
         hooks = {hook for hook in known if overrides(environment, hook)}
         grade_reads_message = "grade" in hooks and accepts(bound_hook(environment, "grade", object()), "")
-        # A ported environment may have helpers with the names of our two new hooks.
-        for hook in hooks & ({"reference"} if grade_reads_message else {"grade", "reference"}):
-            if not accepts(bound_hook(environment, hook, object())):
-                form = "grade(self, message)" if hook == "grade" else "reference(self)"
+        # A ported environment may have helpers with the names of our own hooks.
+        forms = {"grade": ["message"] * grade_reads_message, "reference": [], "respond": ["message"]}
+        for hook in sorted(hooks & forms.keys()):
+            if not accepts(bound_hook(environment, hook, object()), *forms[hook]):
+                form = "reference(self)" if hook == "reference" else f"{hook}(self, message)"
                 logger.warning("%s.%s is not used, since the hook is %s", environment.__name__, hook, form)
                 hooks.remove(hook)
         late = [getattr(environment, hook) for hook in hooks & _AFTER_THE_PROMPT]
@@ -142,7 +143,9 @@ def _check_complete(
         raise DeclarationError(f"{name} has no tasks: define list_tasks, or num_tasks and get_task")
     if not hooks & {"get_prompt", "get_messages"}:
         raise DeclarationError(f"{name} has no prompt: define the method get_prompt or get_messages")
-    if not tools and not hooks & {"grade", "rubric", "score_group"}:
+    if "respond" in hooks and any(tool.terminal for tool in tools.values()):
+        raise DeclarationError(f"{name} has respond and a @terminal tool, and only one can take a text turn")
+    if not tools and not hooks & {"grade", "respond", "rubric", "score_group"}:
         raise DeclarationError(f"{name} can give no reward: define a @tool, rubric or grade")
 
 

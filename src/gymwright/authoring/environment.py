@@ -17,7 +17,7 @@ from gymwright.core.messages import (
     user_turn,
 )
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
-from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall
+from gymwright.core.tools import ListToolsOutput, TerminalToolSpec, ToolCall, ToolOutput
 from gymwright.utils.concurrency import EpisodeThread, run_in_thread
 
 T = TypeVar("T")
@@ -171,6 +171,13 @@ class Environment:
         """Return the names or specs of the `@tool(shared=False)` tools that this task has."""
         return ListToolsOutput(tools=[])
 
+    def respond(self, message: str) -> MaybeAwaitable[str | ToolOutput]:
+        """Answer a turn in which the agent calls no tool, as a user would. Otherwise that ends the episode.
+
+        A `ToolOutput` with `finished=True` ends it, and `message` is then graded as the final message.
+        """
+        raise NotImplementedError
+
     def grade(self, message: str) -> MaybeAwaitable[float | Outcome | None]:
         """Return the reward for the state that the agent left, or None to go by the step rewards.
 
@@ -180,7 +187,10 @@ class Environment:
         return None
 
     def reference(self) -> Iterable[ToolCall | str] | AsyncIterable[ToolCall | str]:
-        """Yield the tool calls that earn the highest reward, and then a final message if one is needed."""
+        """Yield the tool calls that earn the highest reward, and then a final message if one is needed.
+
+        With `respond`, every string is a text turn.
+        """
         raise NotImplementedError
 
     def score_group(
@@ -190,8 +200,8 @@ class Environment:
         raise NotImplementedError
 
 
-# Three are left free: ORS has no such hooks, and its environments name tools so.
-_HOOKS = frozenset(vars(Environment)) - {"grade", "reference", "rubric"}
+# Four are left free: ORS has no such hooks, and its environments name tools so.
+_HOOKS = frozenset(vars(Environment)) - {"grade", "reference", "respond", "rubric"}
 
 
 def tools_of(environment: type[Environment]) -> dict[str, DeclaredTool]:

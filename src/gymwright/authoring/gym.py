@@ -53,6 +53,7 @@ class EnvironmentGym(Gym):
             grades_at_end=bool({"grade", "rubric"} & self._declaration.hooks),
             has_reference="reference" in self._declaration.hooks,
             scores_groups="score_group" in self._declaration.hooks,
+            converses="respond" in self._declaration.hooks,
             has_task_tools="list_task_tools" in self._declaration.hooks,
         )
 
@@ -130,8 +131,9 @@ class EnvironmentGym(Gym):
     def world(self, request: EpisodeRequest) -> World:
         check = partial(self._check, request) if request.checked and self.info.has_reference else None
         make = partial(EnvironmentWorld, self._declaration, request, self.task, check)
-        has_rubric = "rubric" in self._declaration.hooks
-        return RubricWorld(make, has_reference=self.info.has_reference) if has_rubric else make()
+        if "rubric" not in self._declaration.hooks:
+            return make()
+        return RubricWorld(make, has_reference=self.info.has_reference, converses=self.info.converses)
 
     async def close(self) -> None:
         await self._checks.aclose()

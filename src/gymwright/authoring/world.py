@@ -104,10 +104,18 @@ class EnvironmentWorld(ObservableWorld):
         run = run_in_thread if tool.access is Access.CONCURRENT else self._thread.run
         return await tool.call(self._instances[tool.owner], arguments, run)
 
+    async def reply(self, text: str) -> ToolOutput:
+        answer = await self._hook("respond", text)
+        if not isinstance(answer, str | ToolOutput):
+            raise EnvironmentFailure(f"respond returned {type(answer).__name__}, not str or ToolOutput")
+        output = ToolOutput.of(answer) if isinstance(answer, str) else answer
+        self.last_word = text if output.finished else ""
+        return output
+
     async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
         if last_call and last_call.reward is not None:
             return None
-        arguments = [message] if self._declaration.grade_reads_message else []
+        arguments = [message or self.last_word] if self._declaration.grade_reads_message else []
         try:
             grade = await self._hook("grade", *arguments)
         except ToolError:

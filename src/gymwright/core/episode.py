@@ -30,7 +30,16 @@ from gymwright.core.outcome import (
 )
 from gymwright.core.secrets import EPISODE_SECRETS, mask_log_records, masked
 from gymwright.core.steps import StepGuard, StepQueue
-from gymwright.core.tools import Refusal, TerminalToolSpec, ToolCall, ToolOutput, ToolSpec, argument_problem
+from gymwright.core.tools import (
+    SAY,
+    Refusal,
+    TerminalToolSpec,
+    ToolCall,
+    ToolOutput,
+    ToolSpec,
+    argument_problem,
+    with_say,
+)
 from gymwright.core.world import Access, EpisodeRequest, GymInfo, World, secret_values
 from gymwright.utils.admission import SET_UP, SetUp
 
@@ -141,7 +150,10 @@ class Episode:
         return self._started
 
     async def call(self, name: str, input: JSONObject | None = None) -> ToolOutput:
-        """Call a tool. The output is always fit to show the model."""
+        """Call a tool. The output is always fit to show the model.
+
+        Where `info.converses`, the tool `say` sends its `message` as a text turn.
+        """
         arguments = {} if input is None else input
         access = self._world.access(name) if isinstance(name, str) else Access.ORDERED
         return await self._in_turn(access, partial(self._call, name, arguments))
@@ -154,8 +166,7 @@ class Episode:
     async def say(self, text: str) -> ToolOutput:
         """Send a plain text turn, and return the reply. Raises `Unsupported` unless `info.converses`."""
         self._require(self.info.converses, "takes tool calls, not text turns")
-        reply = partial(self._world.reply, self._as_graded(text))
-        return await self._in_turn(Access.ORDERED, partial(self._step, "the reply", reply))
+        return await self._in_turn(Access.ORDERED, partial(self._reply, text))
 
     async def finish(self, message: str | None = None) -> Outcome:
         """End the episode with the agent's final message, and grade it. Repeats give the same outcome."""
@@ -171,8 +182,13 @@ class Episode:
 
     async def play_reference(self) -> Outcome:
         """Play the reference to its end, through the same path as an agent."""
-        while isinstance(step := await self.next_reference_step(), ToolCall):
-            await self.call(step.name, step.input)
+        while (step := await self.next_reference_step()) is not None:
+            if isinstance(step, ToolCall):
+                await self.call(step.name, step.input)
+            elif self.info.converses:
+                await self.say(step)
+            else:
+                break
         return await self.finish(step)
 
     async def score_group(self, candidates: Sequence[GroupCandidate]) -> list[GroupScore] | Invalid:
@@ -230,12 +246,19 @@ class Episode:
         problem = argument_problem(arguments) if isinstance(name, str) else "A tool's name must be a string."
         if problem:
             return _too_late() if self._over else Refusal.of(problem, reason="input_validation")
+        if name == SAY.name and self.info.converses and SAY in with_say(self.tools):
+            if not isinstance(text := arguments.get("message"), str):
+                return Refusal.of("say takes one argument, the text `message`.", reason="input_validation")
+            return await self._reply(text)
         answer = None
         if self.terminal and name == self.terminal.name:
             if self.terminal.arg and isinstance(given := arguments.get(self.terminal.arg), str):
                 arguments = {**arguments, self.terminal.arg: strip_reasoning(given)}
             answer = str(arguments.get(self.terminal.arg or "", message))
         return await self._step(f"tool {name!r}", partial(self._world.call, name, arguments), answer)
+
+    async def _reply(self, text: str) -> ToolOutput:
+        return await self._step("the reply", partial(self._world.reply, self._as_graded(text)))
 
     async def _step(
         self, what: str, act: Callable[[], Awaitable[ToolOutput]], answer: str | None = None

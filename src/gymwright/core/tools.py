@@ -1,7 +1,7 @@
 """How tools are described, called and answered."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -27,6 +27,19 @@ class ToolSpec(BaseModel, extra="forbid"):
     def object_schema(self) -> dict[str, Any]:
         """The schema as that of an object. ORS lets a tool have none, and other APIs do not."""
         return {"type": "object", "properties": {}, **(self.input_schema or {})}
+
+
+SAY = ToolSpec(
+    name="say",
+    description="Send a message to the user or the environment, and get the reply.",
+    input_schema={"type": "object", "properties": {"message": {"type": "string"}}, "required": ["message"]},
+)
+"""A text turn as a tool, for a client that can only call tools. A rubric sees text turns as its calls."""
+
+
+def with_say(tools: Sequence[ToolSpec]) -> list[ToolSpec]:
+    """Return the tools and `SAY`, unless one of them has its name."""
+    return [*tools, *[SAY] * all(tool.name != SAY.name for tool in tools)]
 
 
 class TerminalToolSpec(BaseModel, extra="forbid"):

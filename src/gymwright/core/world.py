@@ -65,6 +65,11 @@ class GymInfo:
     has_task_tools: bool = False
     """Some tasks are known to have tools that `Gym.tools` does not list."""
 
+    @property
+    def offers_say(self) -> bool:
+        """Whether a client that can only call tools needs `say`. A whole turn cannot be sent that way."""
+        return self.converses and not self.takes_whole_turns
+
 
 class TaskRef(NamedTuple):
     """A task, by its split and its index in that split."""

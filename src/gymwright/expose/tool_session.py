@@ -5,7 +5,7 @@ import asyncio
 from gymwright.core.episode import Episode
 from gymwright.core.messages import JSONObject
 from gymwright.core.outcome import Invalid
-from gymwright.core.tools import Refusal, ToolOutput, ToolSpec
+from gymwright.core.tools import SAY, Refusal, ToolOutput, ToolSpec
 from gymwright.harness.player import Player
 from gymwright.harness.recorder import Recorder
 
@@ -13,7 +13,6 @@ NO_ARGUMENTS = {"type": "object", "properties": {}}
 ENDED = "The episode is over."
 
 _FINISH = "End the episode, when the task is done. Give your final answer as the message, if it asks for one."
-_SAY = "Send a message to the environment, and get its reply."
 
 
 class ToolSession:
@@ -31,7 +30,9 @@ class ToolSession:
         self._player = Player(self.recording)
         self.tools = [_with_schema(tool) for tool in self.episode.tools]
         self._say = (
-            self._add_message_tool("say", _SAY, required=True) if self.episode.info.converses else None
+            self._add_message_tool(SAY.name, SAY.description, required=True)
+            if self.episode.info.converses
+            else None
         )
         self._finish = self._add_message_tool("finish", _FINISH, required=False)
 

@@ -60,9 +60,9 @@ class NoVerdict(Exception):
         return ". ".join(filter(None, [str(self), one_line(self.output)[-300:]]))
 
 
-def control_episode(world: World, name: str) -> Episode:
+def control_episode(world: World, name: str, *, converses: bool = False) -> Episode:
     """Return an episode that is played on behalf of another, and so never queues for a sandbox."""
-    info = GymInfo(name, grades_at_end=True, has_reference=True)
+    info = GymInfo(name, grades_at_end=True, has_reference=True, converses=converses)
     return Episode(world, info, EpisodeRequest({}, dense=False), _warn, queues=False)
 
 
@@ -80,8 +80,10 @@ async def play_control(episode: Episode, *, has_reference: bool) -> tuple[Outcom
 class Control:
     """A fresh episode of the same task. It is played when first needed, and runs until it is closed."""
 
-    def __init__(self, make: Callable[[OnSubmit], World], *, has_reference: bool) -> None:
-        self._make, self._has_reference = make, has_reference
+    def __init__(
+        self, make: Callable[[OnSubmit], World], *, has_reference: bool, converses: bool = False
+    ) -> None:
+        self._make, self._has_reference, self._converses = make, has_reference, converses
         self._episode: Episode | None = None
         self._submission: Submission | None = None
         self._playing = asyncio.Lock()
@@ -92,7 +94,9 @@ class Control:
             if self._submission is None:
                 await self.aclose()
                 kept: list[Submission] = []
-                self._episode = control_episode(self._make(kept.append), "the control")
+                self._episode = control_episode(
+                    self._make(kept.append), "the control", converses=self._converses
+                )
                 outcome, played = await play_control(self._episode, has_reference=self._has_reference)
                 if not kept:
                     what = "the reference" if played else "the untouched world"

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 from gymwright.core.errors import EnvironmentFailure, ToolError
 from gymwright.core.messages import JSONObject, flatten, text_of, without_reasoning
 from gymwright.core.outcome import GroupCandidate, GroupScore, Invalid, Outcome
-from gymwright.core.tools import Refusal, ToolCall, ToolOutput, ToolSpec
+from gymwright.core.tools import SAY, Refusal, ToolCall, ToolOutput, ToolSpec
 from gymwright.core.world import Access, Opening, World
 from gymwright.grading.control import Control, OnSubmit
 from gymwright.grading.rubric import Rubric, mark_all
@@ -28,6 +28,8 @@ class ObservableWorld(World):
     environment: Any = None
     other_tools: Sequence[ToolSpec] = ()
     """The tools that are hidden, or that may be unlocked later."""
+    last_word = ""
+    """The text turn whose reply ended the episode. It is graded as the final message."""
 
     @abstractmethod
     async def find_rubric(self) -> Rubric | None:
@@ -45,11 +47,18 @@ class RubricWorld(World):
     """Wraps a world: records its tool calls, rewards sub-goals as they are met, and grades its end state."""
 
     def __init__(
-        self, make: Callable[[], ObservableWorld], on_submit: OnSubmit | None = None, *, has_reference: bool
+        self,
+        make: Callable[[], ObservableWorld],
+        on_submit: OnSubmit | None = None,
+        *,
+        has_reference: bool,
+        converses: bool = False,
     ) -> None:
         """`make` builds the wrapped world. It is called again for a control, which is given `on_submit`."""
         self._world, self._on_submit = make(), on_submit
-        self._control = Control(partial(RubricWorld, make, has_reference=False), has_reference=has_reference)
+        self._converses = converses
+        control = partial(RubricWorld, make, has_reference=False, converses=converses)
+        self._control = Control(control, has_reference=has_reference, converses=converses)
         self._rubric: Rubric | None = None
         self._actions: list[Action] = []
         self._reached: dict[str, Mark] = {}
@@ -85,7 +94,12 @@ class RubricWorld(World):
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
         if not self._rubric:
             return await self._world.call(name, arguments)
-        return await self._with_subgoal_reward(name, await self._act(name, arguments))
+        return await self._act(name, arguments, partial(self._world.call, name, arguments))
+
+    async def reply(self, text: str) -> ToolOutput:
+        if not self._rubric:
+            return await self._world.reply(text)
+        return await self._act(SAY.name, {"message": text}, partial(self._world.reply, text))
 
     async def record_external_call(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:
         if not self._rubric:
@@ -107,7 +121,7 @@ class RubricWorld(World):
     async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
         if not self._rubric:
             return await self._world.grade(message, last_call)
-        submission = await self._submission(message, last=True)
+        submission = await self._submission(message or self._world.last_word, last=True)
         if self._on_submit:
             self._on_submit(submission)
             return None
@@ -125,16 +139,18 @@ class RubricWorld(World):
         finally:
             await self._world.close()
 
-    async def _act(self, name: str, arguments: JSONObject) -> ToolOutput:
-        """Run a tool call, and record it as an action unless it was refused."""
+    async def _act(
+        self, name: str, arguments: JSONObject, act: Callable[[], Awaitable[ToolOutput]]
+    ) -> ToolOutput:
+        """Run a tool call or a text turn, and record it as an action unless it was refused."""
         asked = deepcopy(dict(arguments))  # a tool may change what it is given
         try:
-            output = await self._world.call(name, arguments)
+            output = await act()
         except ToolError as mistake:
             output = ToolOutput.of(str(mistake), is_error=True)
         if not isinstance(output, Refusal):
             self._actions.append(Action(name, asked, output.text, output.is_error))
-        return output
+        return await self._with_subgoal_reward(name, output)
 
     async def _subgoal_reward(self, rubric: Rubric) -> float:
         """Check the sub-goals that are not yet met, and return the share of those that are met now."""
@@ -166,7 +182,7 @@ class RubricWorld(World):
             environment=world.environment,
             before=self._before,
             after=after,
-            tools=[*self._opening.tools, *world.other_tools],
+            tools=[*self._opening.tools, *world.other_tools, *[SAY] * self._converses],
             replay=self._replay,
         )
 

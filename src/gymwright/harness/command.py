@@ -1,16 +1,17 @@
 """Your own harness: an unmodified command-line agent, run inside the episode's sandbox."""
 
 import asyncio
+import json
 import math
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gymwright.core.episode import Episode
 from gymwright.core.errors import DeclarationError, EnvironmentFailure, Unsupported, one_line
-from gymwright.core.messages import JSONObject, flatten, text_of
+from gymwright.core.messages import JSONObject, flatten, strip_reasoning, text_of
 from gymwright.core.outages import SessionLost
 from gymwright.core.stopwatch import Stopwatch
 from gymwright.harness import presets
@@ -18,7 +19,7 @@ from gymwright.harness.conversation import Conversation, HarnessSettings
 from gymwright.harness.loop import Harness
 from gymwright.harness.presets.support import PROMPT, GatewayInfo
 from gymwright.harness.recorder import SUBMIT, Recorder, record_episode
-from gymwright.harness.rollout import Agent, Rollout, Stop
+from gymwright.harness.rollout import Agent, Rollout, Step, Stop
 from gymwright.harness.task_tools import is_sandbox_tool, reports_error
 from gymwright.models import Policy
 from gymwright.sandbox import Selection, start_sandbox
@@ -90,7 +91,7 @@ class CommandAgent:
 
         episode, conversation = recorder.episode, Conversation(recorder, self.policy, self.options)
         gateway = Gateway(recorder, conversation, self._preset.has_failed if self._preset else reports_error)
-        prompt = text_of(flatten(episode.messages))
+        prompt = instruction = text_of(flatten(episode.messages))
         if self._preset and gateway.tools.specs and not self._preset.HAS_MCP:
             raise EnvironmentFailure(
                 f"{self._command} has no MCP client, so it cannot use this task's own tools"
@@ -102,13 +103,18 @@ class CommandAgent:
                 info = GatewayInfo(url, gateway.key, self._context_tokens(prompt), bool(gateway.tools.specs))
                 prompt = prompt.replace(CALL_SUBMIT, "", 1)  # its exit does that
                 guest = self._guest(info, prompt)
-                gateway.begin_run(prompt)
+                gateway.begin_run(instruction if episode.info.converses else prompt)
                 stop, message = await self._run(gateway, conversation, starved, workspace, guest)
-                if stop == "time" or gateway.over.done() or workspace.steps_left() <= 1:
+                if stop == "time" or gateway.over.done():
                     break
                 await gateway.tools.record_own_calls()
-                # In a task of several steps, the environment answers `submit` with the next instruction.
-                prompt = (await recorder.call(SUBMIT, {})).text
+                if workspace.steps_left() > 1:  # the environment answers with the next step's instruction
+                    prompt = (await recorder.call(SUBMIT, {})).text
+                elif stop == "agent" and episode.info.converses and strip_reasoning(message).strip():
+                    await recorder.say(message)
+                    prompt = _with_history(instruction, recorder.rollout.steps)
+                else:
+                    break
                 if episode.outcome:
                     return
         await gateway.tools.record_own_calls()
@@ -173,6 +179,18 @@ class CommandAgent:
             reason = f"the agent ended without a reply from the model: {one_line(printed)[-500:]}"
             raise EnvironmentFailure(reason, "the agent never reached the model")
         return "context" if stop == "agent" and gateway.is_full else stop, gateway.final_message(printed)
+
+
+def _with_history(instruction: str, steps: Sequence[Step]) -> str:
+    """Return the prompt on which an agent goes on with a conversation. It has exited, and so forgotten it."""
+    parts = [instruction, "This has happened since. Go on from there."]
+    for step in steps:
+        if step.tool is None:
+            parts.append(f"You said: {strip_reasoning(step.input['text'])}\nReply: {step.output}")
+        elif not step.outside:
+            call = f"{step.tool} {json.dumps(step.input, ensure_ascii=False)}"
+            parts.append(f"You called: {call}\nResult: {step.output}")
+    return "\n\n".join(parts)
 
 
 @asynccontextmanager

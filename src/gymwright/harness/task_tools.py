@@ -9,7 +9,7 @@ from typing import Any
 from gymwright.authoring.sandbox_tools import SandboxTools
 from gymwright.authoring.tools import collect_tools
 from gymwright.core.messages import Block, ImageBlock, JSONObject, encodable
-from gymwright.core.tools import ToolOutput, ToolSpec
+from gymwright.core.tools import ToolOutput, ToolSpec, with_say
 from gymwright.harness.history import ModelCall
 from gymwright.harness.recorder import SUBMIT, Recorder
 from gymwright.version import __version__
@@ -27,11 +27,6 @@ _OUR_ARGUMENTS = {
     **dict.fromkeys(("cmd", "chars"), "command"),
     **{"filepath": "path", "oldstring": "old", "newstring": "new"},
 }
-_SAY = ToolSpec(
-    name="say",
-    description="Send a message to the environment, and get its reply.",
-    input_schema={"type": "object", "properties": {"message": {"type": "string"}}, "required": ["message"]},
-)
 
 
 def is_sandbox_tool(tool: ToolSpec) -> bool:
@@ -65,8 +60,7 @@ class TaskTools:
         self._recorder, self._model_calls, self._has_failed = recorder, model_calls, has_failed
         episode = recorder.episode
         self.specs = [tool for tool in episode.tools if not is_sandbox_tool(tool)]
-        self._converses = episode.info.converses and _SAY.name not in {tool.name for tool in self.specs}
-        self.specs += [_SAY] * self._converses
+        self.specs = with_say(self.specs) if episode.info.converses else self.specs
         self._names = {
             _letters(f"{start}{SERVER}{tool.name}") for tool in self.specs for start in ("", "mcp")
         }
@@ -109,8 +103,6 @@ class TaskTools:
         async with self._turn:
             await self._record_own_calls(has_ended=False)  # first, since this call may end the episode
             self._recorder.has_unsaved_work = True  # an agent may also run commands that are no calls
-            if self._converses and name == _SAY.name:
-                return await self._recorder.say(str(arguments.get("message", "")))
             return await self._recorder.call(name, arguments)
 
     async def _record_own_calls(self, *, has_ended: bool) -> None:

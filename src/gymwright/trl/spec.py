@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from gymwright.core.errors import UnknownTask
 from gymwright.core.outcome import Invalid
-from gymwright.core.tools import ListToolsOutput, ToolSpec
+from gymwright.core.tools import ListToolsOutput, ToolSpec, with_say
 from gymwright.core.world import Secrets, TaskRef
 from gymwright.rollouts.connection import Connection, TrainingOptions
 from gymwright.rollouts.sampling import mix
@@ -172,12 +172,6 @@ class OpenRewardSpec(Trainable):
     async def _discover_tools(self) -> ListToolsOutput:
         """Return the tools to bind. TRL fixes them at the start, so a task's own are found by starting it."""
         gym, warn = await self.connection.gym(), self.connection.warn
-        if gym.info.converses:
-            warn(
-                "%s answers text turns, but TRL's tool loop ends at the model's first text; for more turns, "
-                "use gymwright train --use-harness, or Harnessed",
-                gym.info.name,
-            )
         shared = await gym.tools()
         merged = {tool.name: tool for tool in shared.tools}
         probed, deadline = self._probed, time.monotonic() + PROBE_SECONDS
@@ -190,7 +184,15 @@ class OpenRewardSpec(Trainable):
         for tool in (tool for tools in await for_each(probed, tools_of) for tool in tools):
             if merged.setdefault(tool.name, tool) != tool:
                 warn("the tool %r differs between tasks; every prompt will show the first", tool.name)
-        return shared.model_copy(update={"tools": list(merged.values())})
+        if gym.info.converses:
+            warn(
+                "%s answers text turns, but TRL's tool loop ends at the model's first text%s; for plain text "
+                "turns, use gymwright train, or Harnessed",
+                gym.info.name,
+                ", so the model must call `say`" * gym.info.offers_say,
+            )
+        tools = list(merged.values())
+        return shared.model_copy(update={"tools": with_say(tools) if gym.info.offers_say else tools})
 
     async def _tools_of(self, index: int) -> list[ToolSpec]:
         for _ in range(2):  # a passing fault would cost the whole run these tools

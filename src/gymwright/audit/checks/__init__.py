@@ -3,6 +3,7 @@
 from gymwright.audit.checks import (
     cheap_policies,
     code,
+    conversation,
     fakes,
     guessing,
     incentives,
@@ -19,7 +20,7 @@ from gymwright.audit.trial import checks_in
 
 _KNOWN_SCORES = (known, mutation)
 _ON_WORKSPACES = (tampering, code, fakes, leaks, reward_tampering, network)
-_ON_ANSWERS = (lazy_answers, guessing, cheap_policies, incentives)
+_ON_ANSWERS = (lazy_answers, guessing, cheap_policies, conversation, incentives)
 
 CHECKS = tuple(
     each

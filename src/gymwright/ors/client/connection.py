@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 
 from gymwright.core.errors import EnvironmentFailure, GymwrightError
 from gymwright.core.messages import JSONObject
-from gymwright.core.tools import ListToolsOutput
+from gymwright.core.tools import SAY, ListToolsOutput
 from gymwright.core.world import Secrets, World
 from gymwright.ors import wire
 from gymwright.ors.client.transport import (
@@ -136,6 +136,7 @@ class ServerConnection:
             self.listing = ListToolsOutput.model_validate(listing, extra="ignore")
             if wire.EXTENSION_KEY in listing:
                 self.extension = wire.Extension.model_validate(listing[wire.EXTENSION_KEY])
+                self.listing.tools = [tool for tool in self.listing.tools if tool != SAY]  # we have /say
         except ErrorReply as error:
             remedy = f"; {_CHECK_THE_URL}" if error.status == 404 and not self.endpoint.deployment else ""
             raise GymwrightError(f"cannot list the tools at {url}{remedy} ({error})") from error

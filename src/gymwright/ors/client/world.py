@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from gymwright.core.errors import EnvironmentFailure, UnknownTask, Unsupported
 from gymwright.core.messages import JSONObject, Message
 from gymwright.core.outages import SessionLost
 from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
-from gymwright.core.tools import ListToolsOutput, Refusal, ToolCall, ToolOutput
+from gymwright.core.tools import SAY, ListToolsOutput, Refusal, ToolCall, ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World, secret_values
 from gymwright.ors import wire
 from gymwright.ors.client.connection import ServerConnection
@@ -294,7 +295,8 @@ class ExtendedWorld(RemoteWorld):
 
     async def _opening(self) -> Opening:
         if "messages" not in self._created:
-            return await super()._opening()
+            opening = await super()._opening()
+            return replace(opening, tools=[tool for tool in opening.tools if tool != SAY])
         listing = self._created["tools"]
         tools = (
             ListToolsOutput.model_validate(listing, extra="ignore") if listing else self._connection.listing

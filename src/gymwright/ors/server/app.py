@@ -17,7 +17,7 @@ from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import Unsupported
 from gymwright.core.messages import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject, flatten
 from gymwright.core.outcome import Invalid
-from gymwright.core.tools import ListToolsOutput, ToolOutput
+from gymwright.core.tools import ListToolsOutput, ToolOutput, with_say
 from gymwright.core.world import EpisodeRequest, TaskRef
 from gymwright.ors import sse, wire
 from gymwright.ors.secrets import decode_secrets
@@ -154,7 +154,9 @@ class EpisodeRoutes:
 
     async def task_tools(self, request: Request) -> Response:
         """Answer with the tools of this episode's task."""
-        return reply(_tools((await self._playable_session(request)).episode))
+        listing = _tools(episode := (await self._playable_session(request)).episode)
+        listing.tools = with_say(listing.tools) if episode.info.offers_say else listing.tools
+        return reply(listing)
 
     async def call(self, request: Request) -> Response:
         """Run a tool call, and stream its result."""

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.logs import WarnOnce
-from gymwright.core.tools import ListToolsOutput
+from gymwright.core.tools import ListToolsOutput, with_say
 from gymwright.ors import wire
 from gymwright.ors.server.http import AccessRules, HTTPError, Limits, Routes, read_body, reply, routes_by_name
 from gymwright.version import __version__
@@ -129,7 +129,8 @@ class DiscoveryRoutes:
             takes_timeout=True,
             tools_tag=listing.tag,
         )
-        return reply({**dict(listing.shared), wire.EXTENSION_KEY: extension})
+        tools = with_say(listing.shared.tools) if gym.info.offers_say else listing.shared.tools
+        return reply({**dict(listing.shared), "tools": tools, wire.EXTENSION_KEY: extension})
 
     async def splits(self, request: Request) -> Response:
         """Answer with the environment's splits."""

@@ -35,7 +35,8 @@ def train(plan: Plan, transform: Callable[[Rewards], Rewards] | None = None) -> 
         checkpoint = checkpoint_to_resume(plan)
         _check_harness(plan)
         plan, log = _with_targets_loaded(plan)
-        check_targets(plan)
+        if any(info.converses for info in check_targets(plan)) and plan.harness is None:
+            plan = replace(plan, harness={})  # TRL's own loop ends at the model's first text
         return _train(plan, log, checkpoint, transform)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from gymwright.audit.screening import UntouchedScreen
 from gymwright.cluster import RayGym
 from gymwright.core.errors import GymwrightError
-from gymwright.core.world import TaskRef
+from gymwright.core.world import GymInfo, TaskRef
 from gymwright.distributed import ranks
 from gymwright.interop.target import ForeignTarget
 from gymwright.rollouts.connection import Connection
@@ -28,23 +28,26 @@ def preload(target: Target, plan: Plan) -> Target:
     if ForeignTarget.read(target) or plan.load_options.get("ray"):
         return load(target, **plan.load_options, **_access(plan))
     path = local_path(target)
-    is_slow = path.suffix != ".py" if path else str(target).startswith(("hf:", "reasoning-gym:"))
+    is_slow = path.suffix != ".py" if path else str(target).startswith(("hf:", "reasoning-gym:", "tau:"))
     return load(target, **plan.load_options) if is_slow else target
 
 
-def check_targets(plan: Plan) -> None:
-    """Raise `GymwrightError` for a bad target, split or weight, and warn of unaudited graders."""
+def check_targets(plan: Plan) -> list[GymInfo]:
+    """Return each target's description, and warn of unaudited graders.
 
-    async def reach(target: Target) -> None:
+    Raises `GymwrightError` for a bad target, split or weight.
+    """
+
+    async def reach(target: Target) -> GymInfo:
         async with load(target, **_access(plan)) as gym:
             for split in filter(None, (plan.spec.get("split", "train"), plan.eval_split)):
                 await gym.check_split(split)
             warn_if_unaudited(gym, plan.store)
+            return gym.info
 
     if plan.weights:
         check_weights(plan.weights, len(plan.targets))
-    for target in plan.targets:
-        background().run(reach(target))
+    return [background().run(reach(target)) for target in plan.targets]
 
 
 def _access(plan: Plan) -> dict[str, Any]:
