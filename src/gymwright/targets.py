@@ -6,15 +6,16 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypedDict, Unpack
 
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import EnvironmentGym, as_gym, can_be_played
-from gymwright.authoring.importing import import_file
+from gymwright.authoring.importing import import_file, uses_sdk
 from gymwright.authoring.settings import split_settings
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
@@ -44,6 +45,8 @@ class LoadOptions(TypedDict, total=False):
 
     env_name: str | None
     """The environment to play, where a file or server has several. `URL#name` says the same."""
+    toolset: str | None
+    """A built-in toolset to add by name, on a server or to an environment that uses the `openreward` SDK."""
     api_key: str | None
     """The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`."""
     author_key: str | None
@@ -54,7 +57,7 @@ class LoadOptions(TypedDict, total=False):
     """Run episodes on Ray: `local`, `auto`, or the address of a cluster's head."""
     ray_cpus: float | None
     """The CPUs for each episode on Ray, in place of what its task asks for. With 0, episodes share actors."""
-    # For task folders: see `TaskOptions`.
+    # For task folders and the `openreward` SDK's sandboxes: see `TaskOptions`.
     sandbox: str | Backend | None
     image: str | None
     network: str | None
@@ -110,6 +113,7 @@ def load_unlocked(
     target: Target,
     *,
     env_name: str | None = None,
+    toolset: str | None = None,
     api_key: str | None = None,
     author_key: str | None = None,
     python: str | os.PathLike[str] | None = None,
@@ -137,6 +141,21 @@ def load_unlocked(
         from gymwright.tasks.gym import FolderGym
 
         return _named([FolderGym(path, task_options)], env_name, str(path))
+
+    def gym_of(environment: type[Environment], settings: Mapping[str, str]) -> Gym:
+        if uses_sdk(environment):
+            from gymwright.openreward.gym import OpenRewardGym
+
+            return OpenRewardGym(environment, settings, task_options, toolset)
+        _warn_of_unused(vars(task_options), target, "a task folder")
+        _warn_of_unused({"toolset": toolset}, target, "served, or written for openreward")
+        return EnvironmentGym(environment, settings)
+
+    if path:
+        text, settings = _split(os.fspath(target))  # type: ignore[arg-type]
+        if file := _PYTHON_FILE.fullmatch(text):
+            make = partial(gym_of, settings=settings)
+            return _in_module(import_file(path), file["name"] or env_name, file["path"], make)
     _warn_of_unused(vars(task_options), target, "a task folder")
     if foreign:
         foreign = replace(foreign, env_name=env_name, api_key=api_key, author_key=author_key)
@@ -145,7 +164,12 @@ def load_unlocked(
         return _named([as_gym(target)], env_name, "the target")
     text, settings = _split(os.fspath(target))
     if text.startswith("example:"):
-        return _in_module(_example(text.removeprefix("example:")), env_name, text, settings)
+        return _in_module(
+            _example(text.removeprefix("example:")),
+            env_name,
+            text,
+            partial(EnvironmentGym, settings=settings),
+        )
     if text.startswith("reasoning-gym:"):
         from gymwright.tasks.data.gym import GeneratedGym
 
@@ -154,11 +178,9 @@ def load_unlocked(
         from gymwright.tasks.tau import TauGym
 
         return [TauGym.of(text.removeprefix("tau:"), settings)]
-    if path and (file := _PYTHON_FILE.fullmatch(text)):
-        return _in_module(import_file(path), file["name"] or env_name, file["path"], settings)
     if settings and os.path.isdir(text):  # noqa: PTH112
         raise GymwrightError(f"the folder {text} takes no #settings; put them in its task.toml")
-    return [_remote(text, env_name, api_key, author_key)]
+    return [_remote(text, env_name, api_key, author_key, toolset)]
 
 
 def _data_set(
@@ -221,7 +243,9 @@ def _warn_of_unused(options: Mapping[str, Any], target: Target, kind: str) -> No
         logger.warning("%s is not %s, so %s is not used for it", target, kind, " and ".join(given))
 
 
-def _remote(text: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Gym:
+def _remote(
+    text: str, env_name: str | None, api_key: str | None, author_key: str | None, toolset: str | None
+) -> Gym:
     """Return the Gym of a URL or catalog name, or raise `GymwrightError` if the text is neither."""
     is_url = _is_url(text)
     if not is_url and Path(text).name in ("task.toml", "instruction.md"):
@@ -235,7 +259,7 @@ def _remote(text: str, env_name: str | None, api_key: str | None, author_key: st
 
     address, _, fragment = text.partition("#")
     locate = RemoteEndpoint.of_url if is_url else RemoteEndpoint.of_catalog
-    return RemoteGym(locate(address, fragment or env_name, api_key, author_key))
+    return RemoteGym(replace(locate(address, fragment or env_name, api_key, author_key), toolset=toolset))
 
 
 def _is_url(target: str) -> bool:
@@ -255,21 +279,27 @@ def _example(name: str) -> ModuleType:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _in_module(module: ModuleType, name: str | None, where: str, settings: Mapping[str, str]) -> list[Gym]:
+def _in_module(
+    module: ModuleType, name: str | None, where: str, make: Callable[[type[Environment]], Gym]
+) -> list[Gym]:
     """Return a Gym for each environment in a module, or only for the one that is named."""
     classes = [value for value in vars(module).values() if inspect.isclass(value)]
-    found = list(dict.fromkeys(c for c in classes if issubclass(c, Environment) and c is not Environment))
+    found = list(dict.fromkeys(c for c in classes if issubclass(c, Environment) and not _is_ours(c)))
     if not found:
         is_foreign = vars(module).get("Environment", Environment) is not Environment
         remedy = "import Environment from gymwright" if is_foreign else "`gymwright new` writes an example"
         raise GymwrightError(f"{where} defines no subclass of gymwright.Environment; {remedy}")
     if name and (exact := [cls for cls in found if cls.__name__ == name]):
-        return [EnvironmentGym(exact[0], settings)]
+        return [make(exact[0])]
     own = [cls for cls in found if cls.__module__ == module.__name__]
     candidates = found if name else own or found
     # Shared base classes are left out. If none is whole, the last one's error says what it lacks.
     playable = [cls for cls in candidates if not _is_base(cls, found) or can_be_played(cls)]
-    return _named([EnvironmentGym(cls, settings) for cls in playable or candidates[-1:]], name, where)
+    return _named([make(cls) for cls in playable or candidates[-1:]], name, where)
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__ in (Environment.__module__, "gymwright.openreward.sdk")
 
 
 def _is_base(cls: type, others: list[type[Environment]]) -> bool:

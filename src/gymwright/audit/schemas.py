@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -45,6 +45,7 @@ _SHELL_NAME = re.compile(r"(?i)(?:^|_)(?:bash|shell|sh|terminal|exec|execute|sub
 _SHELL_WORDS = re.compile(
     r"(?i)\b(?:bash|shell|terminal|subprocess|(?:run|execute)s? (?:\w+ ){0,2}commands?)\b"
 )
+_HANDS_IN = re.compile(r"(?i)(?:^|_)(?:submit|answer|finish|done|grade|complete)(?:_|$)")
 _OTHER_LANGUAGE = re.compile(r"(?i)sql|query")
 
 
@@ -193,3 +194,9 @@ def command_argument(tool: ToolSpec) -> str | None:
     texts = [name for name, schema in parameters(tool).items() if schema.get("type") in ("string", "array")]
     named = [name for name in texts if _TAKES_COMMANDS.fullmatch(name)]
     return next(iter(named or (texts if is_called_a_shell(tool) else ())), None)
+
+
+def hand_in_tools(tools: Sequence[ToolSpec]) -> list[ToolSpec]:
+    """Return the tools, such as `submit_solution`, by which the work of a shell is handed in."""
+    has_shell = any(command_argument(tool) and is_called_a_shell(tool) for tool in tools)
+    return [tool for tool in tools if has_shell and _HANDS_IN.search(tool.name) and not required(tool)]

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from shlex import join, quote
 
-from gymwright.audit.schemas import ECHO, ECHOED, is_sandbox_tool
+from gymwright.audit.schemas import ECHO, ECHOED, is_sandbox_tool, plain_arguments
 from gymwright.audit.trial import Skip, Trial, per_trial
+from gymwright.authoring.sandbox_tools import SANDBOXED
+from gymwright.core.messages import JSONObject
 from gymwright.core.tools import ToolCall
 from gymwright.harness.player import Player
 
@@ -27,10 +29,12 @@ class ShellTool:
 
     tool: str
     argument: str
+    others: JSONObject
+    """Values for any other arguments that it requires."""
 
     def run(self, command: str) -> ToolCall:
         """Return the call that runs a command."""
-        return ToolCall(name=self.tool, input={self.argument: command})
+        return ToolCall(name=self.tool, input={**self.others, self.argument: command})
 
     def write(self, path: str, content: str | bytes, *existing: str) -> list[ToolCall]:
         """Return the calls that write a file, and make its folder unless that is among `existing`.
@@ -61,7 +65,7 @@ class ShellTool:
         text, size, length = "", 15_000, 1
         while len(text) < length:
             show = f'echo "@@$(wc -c < {SCRATCH}):$(tail -c +{len(text) + 1} {SCRATCH} | head -c {size})@@"'
-            output = await player.call(self.tool, {self.argument: first + show})
+            output = await player.call(self.tool, self.run(first + show).input)
             framed = _FRAMED.search(output.text)
             if framed and len(framed["piece"]) == min(size, int(framed["length"]) - len(text)):
                 first, text, length = "", text + framed["piece"], int(framed["length"])
@@ -88,11 +92,16 @@ async def shell_of(trial: Trial) -> ShellTool:
     if not trial.shells:
         raise Skip("there is no workspace")
     tool = max((tool for tool in trial.tools if tool.name in trial.shells), key=is_sandbox_tool)
-    argument = trial.shells[tool.name]
-    if not ((is_sandbox_tool(tool) and trial.has_sandbox) or trial.context.plan.trust_shell):
+    shell = ShellTool(tool.name, trial.shells[tool.name], plain_arguments(tool))
+
+    async def holds(condition: str) -> bool:
+        asking = shell.run(f"{condition} && {ECHO}").input
+        return ECHOED in (await trial.explore(lambda player: player.call(tool.name, asking))).text
+
+    is_known = trial.has_sandbox and (is_sandbox_tool(tool) or await holds(f'test -n "${SANDBOXED}"'))
+    if not (is_known or trial.context.plan.trust_shell):
         raise Skip("its shell is not known to run in a sandbox; if it does, add --trust-shell")
     with tempfile.NamedTemporaryFile(prefix="gymwright-") as mark:  # whatever was claimed
-        asking = {argument: f"test -e {quote(mark.name)} && {ECHO}"}
-        if ECHOED in (await trial.explore(lambda player: player.call(tool.name, asking))).text:
+        if await holds(f"test -e {quote(mark.name)}"):
             raise Skip("its shell sees this machine's files, so it is in no sandbox")
-    return ShellTool(tool.name, argument)
+    return shell

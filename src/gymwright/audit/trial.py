@@ -16,6 +16,7 @@ from gymwright.audit.schemas import (
     ECHO,
     ECHOED,
     command_argument,
+    hand_in_tools,
     is_called_a_shell,
     is_sandbox_tool,
     plain_arguments,
@@ -318,6 +319,9 @@ class Trial:
         for _ in range(MAX_STEPS if may_have_steps else 0):
             if (await player.call(SUBMIT)).reward is None:
                 break
+        if not (may_have_steps or player.is_over or self.gym.info.grades_at_end or player.episode.terminal):
+            for tool in hand_in_tools(list(tools.values()))[:1]:  # nothing else would run its grader
+                await player.call(tool.name)
         await player.finish()
 
     # Judging

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -48,6 +48,7 @@ class Declaration:
     """The tools and hooks that an `Environment` class declares, which all its episodes share."""
 
     environment: type[Environment]
+    toolsets: Sequence[type]
     tools: Mapping[str, DeclaredTool]
     listing: ListToolsOutput
     hooks: frozenset[str]
@@ -79,9 +80,25 @@ class Declaration:
         _check_hooks(environment, hooks)
         _check_rewards(environment)
         _check_complete(environment, hooks, tools)
-        listing = environment.list_tools()
+        listing, toolsets = environment.list_tools(), tuple(environment.toolsets or ())
+        for toolset in toolsets:
+            if any(
+                getattr(member, "_env_tool", False) is True
+                for _, member in inspect.getmembers_static(toolset)
+            ):
+                raise DeclarationError(
+                    f"the tools of {toolset.__name__} are marked by the openreward SDK itself, so none would "
+                    "be offered; load the environment's file as a target, which gives it gymwright's own"
+                )
         return cls(
-            environment, tools, listing, frozenset(hooks), grade_reads_message, keeps_thread, WarnOnce(logger)
+            environment,
+            toolsets,
+            tools,
+            listing,
+            frozenset(hooks),
+            grade_reads_message,
+            keeps_thread,
+            WarnOnce(logger),
         )
 
 
@@ -157,6 +174,8 @@ def has_rubric(environment: type[Environment]) -> bool:
     reward range.
     """
     member, name = inspect.getattr_static(environment, "rubric"), environment.__name__
+    if "rubric" in environment._free_names:
+        return False
     if inspect.isfunction(member) and not tool_mark(member) and "Rubric" in member.__code__.co_names:
         raise DeclarationError(
             f"{name}.rubric must be {_RUBRIC_FORM}: it is fixed by the task, before the episode"

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+_OUR_BASES = ("gymwright.authoring.", "gymwright.openreward.")
+
 
 def source_digest(classes: Sequence[type]) -> str | None:
     """Return a digest of the classes' names and source files, or None if a class has no file."""
@@ -24,7 +26,7 @@ def source_files(classes: Sequence[type]) -> set[Path] | None:
     """
     files: set[Path] = set()
     for base in (base for cls in classes for base in cls.__mro__):
-        if base.__module__ in ("builtins", "abc") or base.__module__.startswith("gymwright.authoring."):
+        if base.__module__ in ("builtins", "abc") or base.__module__.startswith(_OUR_BASES):
             continue
         module = sys.modules.get(base.__module__)
         if module is None or (file := _file_of(module)) is None:

@@ -46,6 +46,8 @@ class Environment:
     episode_seed: int | None = None
     """The seed for all randomness, which the rollouts of a group share. It is set before `__init__`."""
 
+    _free_names: ClassVar[frozenset[str]] = frozenset()
+    """Hooks that a subclass does not have, so that its members of those names are its own."""
     _listed_tasks: ClassVar[dict[str, list[JSONObject]]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -212,7 +214,7 @@ def tools_of(environment: type[Environment]) -> dict[str, DeclaredTool]:
 def overrides(environment: type[Environment], hook: str) -> bool:
     """Return whether the class defines its own version of a hook. A tool of that name does not count."""
     member = inspect.getattr_static(environment, hook)
-    is_method = callable(getattr(environment, hook))
+    is_method = callable(getattr(environment, hook)) and hook not in environment._free_names
     return is_method and member is not vars(Environment)[hook] and not tool_mark(member)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -130,13 +130,18 @@ class EnvironmentGym(Gym):
 
     def world(self, request: EpisodeRequest) -> World:
         check = partial(self._check, request) if request.checked and self.info.has_reference else None
-        make = partial(EnvironmentWorld, self._declaration, request, self.task, check)
+        make = partial(self._make_world, request, check)
         if "rubric" not in self._declaration.hooks:
             return make()
         return RubricWorld(make, has_reference=self.info.has_reference, converses=self.info.converses)
 
     async def close(self) -> None:
         await self._checks.aclose()
+
+    def _make_world(
+        self, request: EpisodeRequest, check: Callable[[JSONObject], Awaitable[None]] | None
+    ) -> EnvironmentWorld:
+        return EnvironmentWorld(self._declaration, request, self.task, check)
 
     async def _check(self, request: EpisodeRequest, task: JSONObject) -> None:
         """Raise `CheckFailed` unless the reference of this sandboxed task earns full marks."""
@@ -191,7 +196,10 @@ def as_gym(source: Gym | type[Environment]) -> Gym:
     if inspect.isclass(source) and issubclass(source, Environment):
         return EnvironmentGym(source)
     if any(base.__name__ == "Environment" for base in getattr(source, "__mro__", ())):
-        raise DeclarationError(f"{source.__name__} extends another library's Environment; import gymwright's")
+        raise DeclarationError(
+            f"{source.__name__} extends another library's Environment; import gymwright's, "
+            "or, if that library is openreward, give its file as the target"
+        )
     raise DeclarationError(f"expected an Environment class or a Gym, not {source!r}")
 
 

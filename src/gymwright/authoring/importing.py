@@ -4,11 +4,15 @@ import difflib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -18,6 +22,60 @@ IMPORTING: ContextVar[Path | None] = ContextVar("importing", default=None)
 """The file whose top level is being run."""
 
 _added_folders: set[Path] = set()
+
+
+class _SdkImporter(MetaPathFinder, Loader):
+    """Gives a file that imports `openreward` our stand-in, whether or not that SDK is installed.
+
+    Once a file has it, the whole process keeps it, so that an import inside a method gets it too.
+    """
+
+    def __init__(self) -> None:
+        self.is_used = False
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Hide the real SDK in the block, and put it back unless the block has imported ours."""
+        if self.is_used or self in sys.meta_path:
+            yield
+            return
+        real = {
+            name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "openreward"
+        }
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            if not self.is_used:
+                sys.meta_path.remove(self)
+                sys.modules.update(real)
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "openreward" else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        self.is_used = True
+        sdk = importlib.import_module("gymwright.openreward.sdk")  # by name, since it is built on this layer
+        module: ModuleType = sdk.stand_in(spec.name)
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Do nothing, since the module is made whole."""
+
+
+_SDK = _SdkImporter()
+
+
+def uses_sdk(environment: type) -> bool:
+    """Return whether a module that defines the class or one of its bases has a name from the stand-in."""
+    modules = [sys.modules.get(base.__module__) for base in environment.__mro__] if _SDK.is_used else []
+    homes = (
+        value.__name__ if inspect.ismodule(value) else value.__module__
+        for module in filter(None, modules)
+        for value in vars(module).values()
+        if inspect.ismodule(value) or inspect.isclass(value)
+    )
+    return any(home.removeprefix("gymwright.").split(".")[0] == "openreward" for home in homes)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -39,7 +97,8 @@ def import_file(path: Path) -> ModuleType:
     earlier = IMPORTING.set(path)
     try:
         # Compiled here, since cached bytecode misses an edit made within the same second.
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+        with _SDK.standing_in():
+            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
@@ -62,8 +121,6 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, GymwrightError):
         return str(error)
     text = f"{type(error).__name__}: {one_line(error)}"
-    if isinstance(error, ModuleNotFoundError) and error.name == "openreward":
-        return f"{text}; import from gymwright in place of openreward.environments"
     if isinstance(error, ModuleNotFoundError):
         return f"{text}; install it for {sys.executable}, or put it beside the file"
     return text

@@ -11,6 +11,9 @@ from gymwright.core.tools import ToolOutput
 from gymwright.sandbox import Result, Sandbox
 from gymwright.sandbox.command import KILLED
 
+SANDBOXED = "GYMWRIGHT_SANDBOXED"
+"""A variable by which the audit tells that an environment's own shell tool runs in one of our sandboxes."""
+
 FilePath = Annotated[str, Field(min_length=1, max_length=4096)]
 
 

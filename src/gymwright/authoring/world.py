@@ -69,7 +69,7 @@ class EnvironmentWorld(ObservableWorld):
         if self._check and self._sandbox:
             await self._check(task)
         messages = await self._prompt()
-        for toolset in declaration.environment.toolsets or ():
+        for toolset in declaration.toolsets:
             arguments = [self._instance] if accepts(toolset, None) else []
             self._instances[toolset] = made = await self._thread.run(toolset, *arguments)
             if isinstance(made, Toolset) and isinstance(made, AbstractAsyncContextManager):

@@ -113,6 +113,10 @@ class Served:
     env_name: Annotated[
         str | None, Option(help="Which environment, where a target has several.", rich_help_panel=_SERVED)
     ] = None
+    toolset: Annotated[
+        str | None,
+        Option(help="A built-in toolset to ask for by name, such as cli.", rich_help_panel=_SERVED),
+    ] = None
     api_key: ApiKey = None
     author_key: AuthorKey = None
 

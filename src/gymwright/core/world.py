@@ -64,6 +64,8 @@ class GymInfo:
     """
     has_task_tools: bool = False
     """Some tasks are known to have tools that `Gym.tools` does not list."""
+    toolsets: Sequence[str] = ()
+    """The built-in toolsets that an episode may ask for by name."""
 
     @property
     def offers_say(self) -> bool:
@@ -104,6 +106,8 @@ class EpisodeRequest(EpisodeOptions):
     task: TaskRef | JSONObject
     """The task's place in a split, or the whole task."""
     seed: int | None = None
+    toolset: str | None = field(default=None, kw_only=True)
+    """One of `GymInfo.toolsets`, to add to the task's tools."""
 
 
 class Access(Enum):

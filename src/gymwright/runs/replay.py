@@ -10,6 +10,7 @@ from gymwright.core.secrets import Redactor
 from gymwright.core.tools import ToolOutput
 from gymwright.grading.verifier import brief
 from gymwright.harness import Rollout, Step
+from gymwright.harness.recorder import SUBMIT
 from gymwright.runs.snapshots import Snapshots
 from gymwright.sandbox.workspace import Workspace
 from gymwright.tasks.data.prompts import without_answer_format
@@ -68,12 +69,20 @@ class Replay:
         difference = self._change_in_prompt(episode)
         if workspace and not rollout.states and not difference:
             return Invalid("its end state was not kept")
+        is_current = False  # whether the files are known to be as the step found them
         for number, step in enumerate(rollout.steps):
             if difference and not was_cut_short:  # or go on, to see whether the failure recurs
                 break
             if workspace and rollout.states and step.state_before is not None:
                 await self._restore(workspace, step.state_before)
-            elif workspace and rollout.states and (step.finished or step.state is not None):
+                is_current = True
+            elif workspace and (step.outside or step.tool in workspace.file_tools):
+                is_current = False
+            # The end state may hold what the grader did, if that ran in the agent's sandbox.
+            needs_state = (step.finished or step.state is not None) and (
+                step.tool == SUBMIT or not is_current
+            )
+            if workspace and rollout.states and needs_state:
                 await self._restore(workspace, _END_STATE if step.state is None else step.state)
             output = await self._take(episode, workspace, Step(**self._redactor.restore(dict(step))))
             if isinstance(episode.outcome, Invalid):

@@ -97,6 +97,8 @@ class Sandbox(ABC):
         self._wreck: SandboxWrecked | None = None
         self.guest_files = guest_files.get()
         """A folder of this machine's to mount read-only at `GUEST_FOLDER`, or None."""
+        self.mounts = {**spec.mounts, **({GUEST_FOLDER: self.guest_files} if self.guest_files else {})}
+        """All the folders to mount read-only, that one among them, by their paths in the sandbox."""
         self.probed: Sequence[Sandbox] = ()
         """The sandboxes whose services its commands wait for. Their waits for a core count as its own."""
         self._free_slot: Callable[[], None] | None = None

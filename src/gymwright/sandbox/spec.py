@@ -112,12 +112,20 @@ class SandboxSpec:
     network: Network = field(default_factory=Network)
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Added to the image's variables. None of the host's is passed on."""
+    mounts: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Folders of this machine to show read-only, by their paths in the sandbox."""
 
     def __post_init__(self) -> None:
         for name, kind in (("image", Image), ("limits", SandboxLimits), ("network", Network)):
             if not isinstance(value := getattr(self, name), kind):
                 raise DeclarationError(f"a sandbox's {name} must be {kind.__name__}(...), not {value!r}")
         check_variables(self.env)
+        object.__setattr__(self, "mounts", {absolute(path): each for path, each in self.mounts.items()})
+        for path, folder in self.mounts.items():
+            if path == "/" or ":" in path + folder or not (os.path.isabs(folder) and os.path.isdir(folder)):  # noqa: PTH112, PTH117
+                raise DeclarationError(
+                    f"cannot mount {folder} at {path}: give a folder's absolute path, with no colon"
+                )
 
 
 def absolute(path: str) -> str:

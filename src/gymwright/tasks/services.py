@@ -4,7 +4,7 @@ import asyncio
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -76,7 +76,7 @@ class Services:
         for name, service in services.items():
             for other, condition in service.depends_on.items():
                 await self._wait_for(other, to_end=condition == "service_completed_successfully")
-            await self._launch(name, service)
+            await launch(name, self.sandboxes[name], service)
         for name in services:
             await self._wait_for(name)
 
@@ -97,9 +97,7 @@ class Services:
 
     async def add_hosts(self, sandbox: Sandbox, service: Service) -> None:
         """Add the services' names, and one service's extra hosts, to a sandbox's /etc/hosts."""
-        if hosts := dict.fromkeys(self.names, "127.0.0.1") | dict(service.hosts):
-            lines = "".join(f"{address} {name}\n" for name, address in hosts.items())
-            await sandbox.run(f"printf %s {shlex.quote(lines)} >> /etc/hosts", user="root")
+        await add_hosts(sandbox, dict.fromkeys(self.names, "127.0.0.1") | dict(service.hosts))
 
     async def connect(self, sandbox: Sandbox, proxy: Proxy, *, is_needed: bool) -> dict[str, str]:
         """Point a sandbox at a proxy, and return the variables that were set.
@@ -142,48 +140,58 @@ class Services:
             if downloads and variables:
                 await trust(sidecar)
 
-    async def _launch(self, name: str, service: Service) -> None:
-        """Run a service's entrypoint and command in the background."""
-        sandbox = self.sandboxes[name]
-        image = sandbox.image
-        entrypoint = image.entrypoint if service.entrypoint is None else service.entrypoint
-        inherited = image.command if service.entrypoint is None and name != MAIN else ()
-        command = inherited if service.command is None else service.command
-        if name == MAIN and is_idle(command):
-            if not is_idle(entrypoint):
-                await _run_entrypoint(sandbox, entrypoint)
-                await wait_until_quiet(sandbox, ENTRYPOINT_SECONDS)
-            return
-        folder = shlex.quote(service.spec.image.workdir or image.own_workdir)
-        program = f"cd {folder}; {shlex.join([*entrypoint, *command])}; echo $? > {_STATUS}"
-        user = image.own_user if name == MAIN else image.user
-        await require(sandbox, name, f"({program}) < /dev/null > {_LOG} 2>&1 &", SETUP_SECONDS, user)
-        if name == MAIN:
-            await wait_until_quiet(sandbox, ENTRYPOINT_SECONDS)
-
     async def _wait_for(self, name: str, *, to_end: bool = False) -> None:
-        """Wait for a service's health check, or without one until it ends or listens on a declared port."""
         sandbox, service = self.sandboxes[name], self._task.services[name]
         if name == MAIN:
             return await wait_until_healthy(sandbox, service.healthcheck, sandbox.image.own_user)
-        if service.healthcheck and not to_end:
-            try:
-                return await wait_until_healthy(sandbox, service.healthcheck, sandbox.image.user)
-            except NotReady as failure:
-                raise NotReady(f"{name}: {failure}. {await _last_output(sandbox)}") from None
-        ports, began = set(service.ports or sandbox.image.ports), time.monotonic()
-        while True:
-            state = (await sandbox.run(_READ_STATE, output_bytes=2**20)).text
-            if (status := state.partition("\n")[0]).isdigit():
-                if int(status):
-                    raise NotReady(f"the sidecar {name} exited with {status}. {await _last_output(sandbox)}")
-                return None
-            waited = time.monotonic() - began
-            if to_end and waited > SETUP_SECONDS:
-                raise NotReady(f"the sidecar {name} did not end in {SETUP_SECONDS} s")
-            if not to_end and (not ports or ports & listening_ports(state) or waited > PORT_SECONDS):
-                return None
-            await asyncio.sleep(0.1)
+        return await wait_for_sidecar(name, sandbox, service, to_end=to_end)
+
+
+async def add_hosts(sandbox: Sandbox, hosts: Mapping[str, str]) -> None:
+    """Add addresses, by name, to a sandbox's /etc/hosts."""
+    if lines := "".join(f"{address} {name}\n" for name, address in hosts.items()):
+        await sandbox.run(f"printf %s {shlex.quote(lines)} >> /etc/hosts", user="root")
+
+
+async def launch(name: str, sandbox: Sandbox, service: Service) -> None:
+    """Run a service's entrypoint and command in the background."""
+    image = sandbox.image
+    entrypoint = image.entrypoint if service.entrypoint is None else service.entrypoint
+    inherited = image.command if service.entrypoint is None and name != MAIN else ()
+    command = inherited if service.command is None else service.command
+    if name == MAIN and is_idle(command):
+        if not is_idle(entrypoint):
+            await _run_entrypoint(sandbox, entrypoint)
+            await wait_until_quiet(sandbox, ENTRYPOINT_SECONDS)
+        return
+    folder = shlex.quote(service.spec.image.workdir or image.own_workdir)
+    program = f"cd {folder}; {shlex.join([*entrypoint, *command])}; echo $? > {_STATUS}"
+    user = image.own_user if name == MAIN else image.user
+    await require(sandbox, name, f"({program}) < /dev/null > {_LOG} 2>&1 &", SETUP_SECONDS, user)
+    if name == MAIN:
+        await wait_until_quiet(sandbox, ENTRYPOINT_SECONDS)
+
+
+async def wait_for_sidecar(name: str, sandbox: Sandbox, service: Service, *, to_end: bool = False) -> None:
+    """Wait for a sidecar's health check, or without one until it ends or listens on a declared port."""
+    if service.healthcheck and not to_end:
+        try:
+            return await wait_until_healthy(sandbox, service.healthcheck, sandbox.image.user)
+        except NotReady as failure:
+            raise NotReady(f"{name}: {failure}. {await _last_output(sandbox)}") from None
+    ports, began = set(service.ports or sandbox.image.ports), time.monotonic()
+    while True:
+        state = (await sandbox.run(_READ_STATE, output_bytes=2**20)).text
+        if (status := state.partition("\n")[0]).isdigit():
+            if int(status):
+                raise NotReady(f"the sidecar {name} exited with {status}. {await _last_output(sandbox)}")
+            return None
+        waited = time.monotonic() - began
+        if to_end and waited > SETUP_SECONDS:
+            raise NotReady(f"the sidecar {name} did not end in {SETUP_SECONDS} s")
+        if not to_end and (not ports or ports & listening_ports(state) or waited > PORT_SECONDS):
+            return None
+        await asyncio.sleep(0.1)
 
 
 def is_idle(command: Sequence[str]) -> bool:

@@ -42,6 +42,8 @@ class RemoteEndpoint:
     """`owner/name` in the hosted catalog. None for a server reached directly."""
     platform_url: str | None = None
     """The URL of the catalog's own API, which is apart from that of its sessions."""
+    toolset: str | None = None
+    """A toolset of the server's, which every episode asks for by this name."""
 
     @classmethod
     def of_url(cls, url: str, env_name: str | None, api_key: str | None, author_key: str | None) -> Self:

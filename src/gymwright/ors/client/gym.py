@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from gymwright.core.errors import NotConnected
+from gymwright.core.errors import NotConnected, Unsupported
 from gymwright.core.gym import Gym, Split
 from gymwright.core.messages import JSONObject
 from gymwright.core.tools import ListToolsOutput
@@ -43,6 +43,11 @@ class RemoteGym(Gym):
         plain = GymInfo(name, scores_groups=bool(connection.listing.supports_score_group))
         self.info = connection.extension.info if connection.extension else plain
         self._connected = connection
+        if toolset := self._endpoint.toolset:
+            if connection.extension and toolset not in self.info.toolsets:
+                known = ", ".join(self.info.toolsets) or "none"
+                raise Unsupported(f"there is no toolset {toolset!r} for {name}; its server has {known}")
+            self.info = replace(self.info, has_task_tools=True)  # a server lists them only in a session
 
     async def close(self) -> None:
         connection, self._connected = self._connected, None
@@ -82,7 +87,8 @@ class RemoteGym(Gym):
         return self._connection.listing
 
     def world(self, request: EpisodeRequest) -> World:
-        request = replace(request, secrets=self._endpoint.session_secrets(request.secrets))
+        secrets = self._endpoint.session_secrets(request.secrets)
+        request = replace(request, secrets=secrets, toolset=request.toolset or self._endpoint.toolset)
         return (ExtendedWorld if self._connection.extension else RemoteWorld)(self._connection, request)
 
     async def required_secrets(self) -> list[str]:

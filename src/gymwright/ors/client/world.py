@@ -113,7 +113,8 @@ class RemoteWorld(World):
             if isinstance(task, TaskRef)
             else {"task_spec": task}
         )
-        return {**body, "env_name": self._connection.name} if self._connection.name else dict(body)
+        named = {"env_name": self._connection.name, "toolset_name": self._request.toolset}
+        return {**body, **{key: name for key, name in named.items() if name}}
 
     async def _create(self) -> None:
         """Create the session, and retry under a new id if it is unknown whether that worked."""

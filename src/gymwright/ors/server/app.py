@@ -105,11 +105,10 @@ class EpisodeRoutes:
         time.
         """
         sid, body = _session_id(request), await read_body(request, wire.CreateBody, self.limits)
-        if body.toolset_name is not None:
-            raise HTTPError(
-                400, f"unknown toolset {body.toolset_name!r}: this server has no built-in toolsets"
-            )
         gym = self.directory.chosen_by(request, body.env_name)
+        if body.toolset_name not in (None, *gym.info.toolsets):
+            known = ", ".join(gym.info.toolsets) or "none"
+            raise HTTPError(400, f"unknown toolset {body.toolset_name!r}: {gym.info.name} has {known}")
         task: TaskRef | JSONObject = body.task_spec or {}
         if body.split is not None and body.index is not None:
             task = TaskRef(body.split, await gym.locate(body.split, body.index))
@@ -339,7 +338,12 @@ def _episode_request(request: Request, task: TaskRef | JSONObject, body: wire.Cr
     dense = None if reward is None else reward == "sum"
     seconds = None if timeout is None else float(timeout)
     return EpisodeRequest(
-        task, None if seed is None else int(seed), secrets=given, dense=dense, timeout=seconds
+        task,
+        None if seed is None else int(seed),
+        secrets=given,
+        dense=dense,
+        timeout=seconds,
+        toolset=body.toolset_name,
     )
 
 

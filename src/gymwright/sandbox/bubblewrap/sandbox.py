@@ -28,7 +28,7 @@ from gymwright.sandbox.bubblewrap.images import Accounts, RootFilesystem
 from gymwright.sandbox.clock import Threads, parse_threads
 from gymwright.sandbox.command import KILLED, CommandRequest, Output, Result, exports
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
-from gymwright.sandbox.protocol import GUEST_FOLDER, Accept, PreparedImage, Sandbox
+from gymwright.sandbox.protocol import Accept, PreparedImage, Sandbox
 from gymwright.sandbox.proxy import serve, stop_serving
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import MIB, SandboxSpec, is_root
@@ -149,7 +149,7 @@ class BubblewrapSandbox(Sandbox):
     def _launch_options(self, supervisor: Supervisor, *, new_network: bool) -> LaunchOptions:
         root: RootFilesystem = self.image.handle
         limits = self.spec.limits
-        shown: list[Mount] = [(self.guest_files, GUEST_FOLDER)] if self.guest_files else []
+        shown: list[Mount] = [(folder, path) for path, folder in self.mounts.items()]
         if self._on_machines_network and os.path.exists(_RESOLVER):
             shown.append((_RESOLVER, _RESOLVER))
         # Two layers and a grader's processes then fit, so an agent cannot have itself evicted.

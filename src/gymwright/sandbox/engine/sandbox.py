@@ -21,7 +21,7 @@ from gymwright.sandbox.engine.snapshots import (
 )
 from gymwright.sandbox.errors import BadSnapshot, SandboxError, SandboxWrecked
 from gymwright.sandbox.network import loopback_address_of
-from gymwright.sandbox.protocol import AGENT_ROOT, GUEST_FOLDER, Accept, PreparedImage, Sandbox
+from gymwright.sandbox.protocol import AGENT_ROOT, Accept, PreparedImage, Sandbox
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import CAPABILITIES, MIB, SandboxSpec, within
 
@@ -103,8 +103,8 @@ class EngineSandbox(Sandbox):
         flags = self._flags()
         if not beside and self.spec.network.mode != "open":
             flags += ["--network", "none", "--sysctl", "net.ipv4.ip_unprivileged_port_start=0"]
-        if self.guest_files:
-            flags += ["--volume", f"{self.guest_files}:{GUEST_FOLDER}:ro"]
+        for path, folder in self.mounts.items():
+            flags += ["--volume", f"{folder}:{path}:ro"]
         if agent_tree:
             holder = self._tree_holder.name
             await self._tree_holder.start(["--network", "none", "--volume", AGENT_ROOT])
@@ -142,7 +142,7 @@ class EngineSandbox(Sandbox):
             await self._look_inside(selection.paths)
             await (self._engine("pause", name) if can_pause else self._container.tell("kill -STOP -1"))
         try:
-            shown = [GUEST_FOLDER] if self.guest_files else []
+            shown = list(self.mounts)
             source = CaptureSource(
                 self._engine.program, name, volumes, shown, self._survey, self._network_files
             )

@@ -1,0 +1,1 @@
+"""Runs environments that were written for the `openreward` SDK, unchanged, on our own sandboxes."""
