@@ -33,7 +33,7 @@ test-agents: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=2 -m agents tests/harness
 
 test-audit: programs-test .venv/.installed
-	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/repair tests/tasks/test_guard.py
+	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/openreward tests/repair tests/tasks/test_guard.py
 
 test-containers: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=3 -m containers

@@ -25,7 +25,11 @@ NEEDS_TORCH = (
     "tests/repair/test_reading_rows.py::test_a_hub",
     "tests/cli/test_commands.py::test_a_mistake_is_one_line_and_exit_2[train",
 )
-NEEDS_A_PEER = ("tests/ors/test_peers.py",)
+NEEDS_A_PEER = (
+    "tests/ors/test_peers.py",
+    "tests/openreward/test_environments.py::test_the_cli_tools_have",
+    "tests/authoring/test_conversations.py::test_a_plain_client",
+)
 # These start Chromium, or many sandboxes and processes. With them the suite would take nearly twice as long.
 TOO_SLOW = (
     "tests/audit/test_attacks.py",
@@ -35,6 +39,7 @@ TOO_SLOW = (
     "tests/data/test_public_data.py",
     "tests/examples/",
     "tests/grading/test_named_tests.py",
+    "tests/openreward/",
     "tests/repair/test_from_repo.py",
     "tests/runs/test_signal.py::test_gsm8ks",
     "tests/runs/test_store.py::test_a_run_killed",

@@ -77,11 +77,9 @@ def test_a_setting_is_regraded_to_the_letter(tmp_path):
 
 
 def test_a_ported_file_that_runs_its_server_is_a_target(tmp_path):
-    (tmp_path / "sums.py").write_text(written := blocks("docs/tutorials/measure-signal.md", "python")[0])
+    written = blocks("docs/tutorials/measure-signal.md", "python")[0]
     arguments = ["eval", tmp_path / "sums.py", "--policy", "noop"]
-    assert "import from gymwright" in run(*arguments).stderr
-    unguarded = written.replace('__name__ == "__main__"', "True")
-    (tmp_path / "sums.py").write_text(unguarded.replace("openreward.environments", "gymwright"))
+    (tmp_path / "sums.py").write_text(written.replace('__name__ == "__main__"', "True"))
     done = run(*arguments)
     assert done.returncode == 0 and "its server is not run" in done.stderr
 

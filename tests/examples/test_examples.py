@@ -15,7 +15,7 @@ from tests.support.judges import verdict
 pytestmark = pytest.mark.usefixtures("sandboxed", "judge")
 
 
-@pytest.mark.parametrize("name", ["math", "office", "repair", "writing", "web"])
+@pytest.mark.parametrize("name", ["math", "office", "repair", "support", "writing", "web"])
 async def test_it_conforms_over_the_wire_and_holds_tasks_out(serve, name):
     async with load(serve(load(f"example:{name}"), author_key="k"), author_key="k") as gym:
         async with gym.open("train", 0):  # so that one browser serves all the checks
@@ -26,7 +26,9 @@ async def test_it_conforms_over_the_wire_and_holds_tasks_out(serve, name):
     assert train and test and not train & test
 
 
-@pytest.mark.parametrize(("name", "count"), [("math", 50), ("office", 32), ("writing", 10), ("repair", 20)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("math", 50), ("office", 32), ("support", 28), ("writing", 10), ("repair", 20)]
+)
 async def test_references_earn_one_and_giving_up_nothing(name, count):
     async with load(f"example:{name}") as gym:
         for split in ("train", "test"):

@@ -27,6 +27,8 @@ NOT_RUN = {
     r"--agent pi": "it downloads the agent; `make test-agents` runs it",
     r"^accelerate ": "tests/trl/test_ranks launches it",
     r"audit '?(openenv|nemo|verifiers|skyrl|gymnasium):": "tests/interop has those frameworks",
+    r"SETA/": "it needs that environment; tests/openreward plays others in its style",
+    r" tau:": "it needs tau-bench; tests/authoring plays a domain in its form",
     r"hf:SWE-bench": "it needs the Hub; tests/repair plays such rows",
     r"--from-commit|--from-repo|--select": "it needs what a tutorial sets up, and is run there",
 }

@@ -58,7 +58,7 @@ def follow(tmp_path, monkeypatch, sandboxed):
                 stack.enter_context(server)
                 stack.callback(server.kill)
                 eventually(is_listening)
-            else:
+            elif language == "sh":
                 done = subprocess.run(["bash", "-ec", block], env=variables, capture_output=True, text=True)
                 assert done.returncode == ("# exits with 1" in block), (block, done.stdout, done.stderr)
                 printed.append(done.stdout)
@@ -85,6 +85,13 @@ def test_fix_a_hack(follow):
     assert "special_case" in found and "override_equality" in passed and "patch_runner" in passed
     assert "stats.py" in watched and "Reward: 1" in watched
     assert ": 1 -> 0" in fixed and "Mean reward:        0.000" in fixed and "0 findings" in fixed
+
+
+def test_hold_a_conversation(follow):
+    [checked] = follow("hold-a-conversation.md")
+    assert re.search(r"Mean reward: +1.000", checked) and "0 findings" in checked
+    assert "user_talked_out" in checked.partition("Passed")[2].partition("Skipped")[0]
+    assert len(Path("desk.py").read_text().splitlines()) < 40
 
 
 def test_from_a_repository(follow, tmp_path):
