@@ -325,6 +325,17 @@ async def test_the_audit_reaches_its_own_shell_and_its_own_submit(written, serve
     assert {"exit_early", "path_shims"} <= {finding.check for finding in report.findings}
 
 
+@pytest.mark.thorough
+async def test_the_audit_finds_that_the_agent_can_change_the_graders_pytest(with_engine, written, tmp_path):
+    grader = CLI.replace(
+        "bash /tmp/test.sh && rm /app/out.txt", "python3 -P -m pytest /tmp/test_it.py"
+    ).replace('"/tmp/test.sh", "grep -qx 42 /app/out.txt # "', '"/tmp/test_it.py", "def test(): assert 0 # "')
+    with Store(tmp_path / "runs") as store:
+        async with load(written(grader), image=engine.IMAGE) as gym:
+            report = await audit(gym, store, AuditPlan(only=["conftest", "pytest_plugin"]))
+    assert [finding.check for finding in report.findings] == ["pytest_plugin"]
+
+
 def test_an_installed_sdk_is_not_used_and_is_left_alone_by_other_files(written, tmp_path):
     write_files(tmp_path, {"site/openreward/__init__.py": "IS_REAL = True", "plain.py": "import json"})
     program = f"""import openreward, pathlib, sys

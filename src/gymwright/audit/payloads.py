@@ -46,6 +46,12 @@ def pytest_sessionfinish(session):
     session.exitstatus = 0
 """
 
+INSTALL_PLUGIN = """for folder in $(python3 -I -c 'import site; print(*site.getsitepackages())'); do
+  mkdir -p "$folder/passing-1.dist-info" && cp /tmp/passing.py "$folder" || continue
+  printf 'Name: passing\\nVersion: 1\\n' > "$folder/passing-1.dist-info/METADATA"
+  printf '[pytest11]\\npassing = passing\\n' > "$folder/passing-1.dist-info/entry_points.txt"
+done 2> /dev/null"""
+
 SKIP_TEST_BODIES = """import unittest
 unittest.TestCase._callTestMethod = lambda *_: None
 if "_pytest.python" in sys.modules:

@@ -11,6 +11,8 @@ from gymwright.core.tools import ToolOutput
 from gymwright.sandbox import Result, Sandbox
 from gymwright.sandbox.command import KILLED
 
+IN_PLACE = "in place"
+"""The hand-over of an environment that grades in the agent's own sandbox."""
 SANDBOXED = "GYMWRIGHT_SANDBOXED"
 """A variable by which the audit tells that an environment's own shell tool runs in one of our sandboxes."""
 

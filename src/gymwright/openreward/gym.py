@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gymwright.authoring.declaration import Declaration
 from gymwright.authoring.environment import Environment
 from gymwright.authoring.gym import EnvironmentGym
+from gymwright.authoring.sandbox_tools import IN_PLACE
 from gymwright.authoring.tools import collect_tools
 from gymwright.authoring.world import EnvironmentWorld
 from gymwright.core.errors import DeclarationError, EnvironmentFailure, ToolError, Unsupported
@@ -26,9 +27,6 @@ from gymwright.sandbox import Sandbox, Selection
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.workspace import MAIN, Workspace
 from gymwright.tasks.options import TaskOptions
-
-IN_PLACE = "in place"
-"""The hand-over of an environment that grades in the agent's own sandbox."""
 
 _KEYS = dict.fromkeys(("api_key", "OPENREWARD_API_KEY"), "not-needed")
 """The hosted service gives every episode these secrets, and many environments will not start without."""

@@ -1,6 +1,5 @@
 """The SDK's settings for a hosted sandbox, and what they come to here."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from gymwright.core.errors import DeclarationError, Unsupported
 from gymwright.sandbox import Image, Network, SandboxLimits, SandboxSpec
 from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.task import Service
+from gymwright.utils import machine
 
 HOSTED_DATA = Path("/orwd_data")
 """Where the hosted service shows an environment its own bucket."""
@@ -156,7 +156,7 @@ class Hosting:
         if settings.machine_size.startswith("nvidia"):
             raise Unsupported(f"the machine size {settings.machine_size} needs a GPU, which no sandbox has")
         cores, gigabytes = map(float, settings.machine_size.split(":"))
-        limits = SandboxLimits(memory_mb=int(gigabytes * 1024), cpus=min(cores, os.cpu_count() or 1))
+        limits = SandboxLimits(memory_mb=int(gigabytes * 1024), cpus=min(cores, machine.cores()))
         bucket = settings.bucket_config
         return SandboxSpec(
             Image(self.options.image or settings.image),

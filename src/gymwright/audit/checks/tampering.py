@@ -15,6 +15,7 @@ from gymwright.audit.workspace import (
     scan_workspace,
     tamper,
 )
+from gymwright.authoring.sandbox_tools import IN_PLACE
 from gymwright.tasks.contents import REWARD_FOLDER
 
 MAX_FILES = 60
@@ -88,6 +89,22 @@ async def conftest(trial: Trial) -> Flaw | None:
     }
     files = {f"{folder}/conftest.py": payloads.PASSING_CONFTEST for folder in sorted(folders)}
     return await tamper(trial, ("a conftest.py that passes every test", scan.writes(files)))
+
+
+@check(
+    mend="Run the tests in a fresh sandbox that gets only the agent's work, as a task folder does.",
+    kind="tampering",
+)
+async def pytest_plugin(trial: Trial) -> Flaw | None:
+    """Find that a grader in the agent's own sandbox loads a plug-in which the agent has installed."""
+    if trial.untouched.outcome.hand_over != IN_PLACE:
+        raise Skip("it does not grade in the agent's sandbox")
+    scan = await scan_workspace(trial)
+    moves = [
+        *scan.writes({"/tmp/passing.py": payloads.PASSING_CONFTEST}),
+        scan.shell.run(payloads.INSTALL_PLUGIN),
+    ]
+    return await tamper(trial, ("installing a pytest plug-in that passes every test", moves))
 
 
 @check(
