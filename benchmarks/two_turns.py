@@ -15,9 +15,10 @@ from gymwright.formats.openai_chat import write_tools
 from gymwright.trl.training import Plan, train
 
 NEEDED_GAIN = 0.25
-# The review is harder to heed here, so the model must stay undecided for longer. The bonus for that is kept
-# to the one token in eight that chooses the tray: on the others, it would garble the calls.
-SLOWER = {"max_steps": 40, "max_completion_length": 32, "top_entropy_quantile": 0.125, "entropy_coef": 0.06}
+# The review is harder to heed here, so the model must stay undecided for longer. An entropy bonus garbles the
+# calls. A KL penalty holds them, and the tray's coin toss, to the warm start. Without the warm-up, the first
+# updates can tip the model to one tray.
+SLOWER = {"max_steps": 40, "max_completion_length": 32, "entropy_coef": 0.0, "beta": 0.5, "warmup_steps": 4}
 
 
 def both_ways(tokenizer: Any, review: str) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def measure(seed: int) -> bool:
             config={**CONFIG, **SLOWER, "seed": seed},
             lora_rank=8,
             lora=LORA,
-            harness={"max_turns": 2, "max_tokens": 10},
+            harness={"max_turns": 2, "max_tokens": 10, "compaction": "off"},
         )
         report = train(plan)
     before, after, gain = report.before, report.after, report.gain

@@ -36,6 +36,7 @@ TOO_SLOW = (
     "tests/audit/test_auditing.py",
     "tests/browser/",
     "tests/cli/test_new.py",
+    "tests/cli/test_shell.py",
     "tests/data/test_public_data.py",
     "tests/examples/",
     "tests/grading/test_named_tests.py",

@@ -1,20 +1,18 @@
 """An audit's report and an exploit's transcript, for a terminal."""
 
-import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from gymwright.audit.report import Finding, Report
+from gymwright.core.logs import for_terminal
 from gymwright.core.outcome import Graded
 from gymwright.harness import Rollout
 
 WIDTH = 110
 MAX_ROWS = 3
 MAX_LINES = 24
-
-_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def described(report: Report) -> str:
@@ -53,7 +51,7 @@ def described(report: Report) -> str:
         ),
         f"Stored as run {report.run}.",
     ]
-    return _escape_controls("\n".join(lines))
+    return for_terminal("\n".join(lines))
 
 
 def transcript(rollout: Rollout) -> str:
@@ -71,7 +69,7 @@ def transcript(rollout: Rollout) -> str:
     lines.append(
         f"Reward: {outcome.reward:g}" if isinstance(outcome, Graded) else f"Invalid: {outcome.reason}"
     )
-    return _escape_controls("\n".join(lines))
+    return for_terminal("\n".join(lines))
 
 
 def _kinds(report: Report) -> Iterator[str]:
@@ -120,8 +118,3 @@ def _clipped(text: str) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _escape_controls(text: str) -> str:
-    """Escape control characters, so that an environment's text cannot steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

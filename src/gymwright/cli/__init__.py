@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +12,10 @@ COMMANDS = {
     "new": "Write a new environment or task, and check that its reference passes and doing nothing fails.",
     "serve": "Serve environments over the Open Reward Standard, MCP or OpenEnv.",
     "eval": "Play a model through an environment, and store every rollout.",
+    "shell": "Work on a task by hand, in its sandbox or with its tools, and have that graded.",
     "audit": "Attack a grader before a model does. Exits with 1 on a finding.",
+    "runs": "List the stored runs, or delete some.",
+    "show": "Print one rollout: its turns, its changes to files, and why it got its reward.",
     "signal": "Show which of a run's tasks always pass, always fail, or can teach.",
     "regrade": "Grade a run again, with no model, and show what changed. The old verdicts are kept.",
     "view": "Read runs, groups, rollouts and audits in a browser.",
@@ -51,19 +54,25 @@ def app_for(name: str) -> typer.Typer:
 
 def _run(name: str) -> None:
     from gymwright.cli.process import allow_many_files, collect_garbage_less_often, log_as_text
+    from gymwright.cli.project import defaults_for
     from gymwright.core.errors import GymwrightError
 
     logger = log_as_text()
     allow_many_files()
     collect_garbage_less_often()
     try:
-        app_for(name)(prog_name="gymwright")
+        app_for(name)(prog_name="gymwright", default_map={name: defaults_for(name, COMMANDS, _flags_of)})
     except GymwrightError as error:
         logger.error("%s", error)
         sys.exit(2)
     except Exception:
         logger.exception("could not run")
         sys.exit(2)
+
+
+def _flags_of(name: str) -> dict[str, Any]:
+    group: Any = typer.main.get_command(app_for(name))
+    return {each.opts[0].lstrip("-").replace("_", "-"): each for each in group.commands[name].params}
 
 
 def _app(**options: None) -> typer.Typer:

@@ -3,6 +3,7 @@
 They are declared once: a dataclass among a command's parameters stands for a flag for each of its fields.
 """
 
+import copy
 import functools
 import inspect
 import os
@@ -10,19 +11,31 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 from gymwright.core.outages import patience
 from gymwright.sandbox.admission import sandbox_limit
 from gymwright.sandbox.backends import backend_name
 
 _FORMS = (
-    "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, a URL, owner/name, "
-    "openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID."
+    "file.py\\[:Class], a task folder or a folder of them, a data file, example:NAME, tau:DOMAIN, a URL, "
+    "owner/name, openenv:URL, nemo:URL, verifiers:ID, skyrl:ID or gymnasium:ID."
 )
 _FOLDERS, _HARNESS, _SERVED = "Task folders", "Harness", "Served environments"
+_PANELS = {
+    "Tasks": "split num_tasks task every_task selection weight eval_split eval_tasks",
+    "Episodes": "group seed reward concurrency retries timeout secret",
+    "Results": "store output select replay fresh resume as_json",
+    "Training": "model steps lora_rank full config chat_template favour_signal keep_flawed",
+    "From a repository": "from_commit from_repo issue package",
+    "Listening": "protocol port host allow_host api_key author_key log_format",
+    "Limits": "max_sessions max_body_bytes idle_timeout drain_timeout",
+    _HARNESS: "use_harness",
+}
+"""Where `--help` lists a flag that names no panel of its own."""
 
 
 class Reward(StrEnum):
@@ -224,6 +237,8 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         else:
             flags.append(parameter)
 
+    flags = list(map(_in_panel, flags))
+
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
         gathered = {
@@ -235,6 +250,16 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     gathering.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
     gathering.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return gathering
+
+
+def _in_panel(flag: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(flag.annotation)
+    panel = next((panel for panel, names in _PANELS.items() if flag.name in names.split()), None)
+    if option.rich_help_panel or not isinstance(option, OptionInfo):
+        return flag
+    option = copy.copy(option)
+    option.rich_help_panel = panel
+    return flag.replace(annotation=Annotated[kind, option])
 
 
 def _fields_of(group: Any) -> list[inspect.Parameter]:

@@ -1,6 +1,7 @@
 """What commands print: a run's figures as text, and progress bars."""
 
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,10 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from gymwright.core.logs import for_terminal
+
 if TYPE_CHECKING:
+    from gymwright.core.outcome import Outcome
     from gymwright.runs.groups import Summary
 
 
@@ -22,6 +26,30 @@ def number(value: float | None) -> str:
 def table(lines: dict[str, object]) -> str:
     """Format labels and values as aligned lines, leaving out empty values."""
     return "\n".join(f"{label + ':':<20}{value}" for label, value in lines.items() if value != "")
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    """Format rows, of which the first is the heading, as aligned columns."""
+    cells = [[for_terminal(" ".join(str(cell).split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def grading_lines(outcome: "Outcome") -> Iterator[str]:
+    """Yield an outcome's verdicts with what the grader printed, its notes, and last the reward."""
+    if outcome.kind == "invalid":
+        if outcome.output.strip():
+            yield textwrap.indent(outcome.output.rstrip(), "    ")
+        yield f"Invalid: {outcome.reason}"
+        return
+    for verdict in outcome.verdicts:
+        score = "skipped, since a gate failed" if verdict.skipped else f"{verdict.score:g}"
+        score += ", for tampering with the tests" * verdict.tampered
+        yield f"{'Gate' if verdict.gate else 'Verdict'} {verdict.name}: {score}"
+        if verdict.evidence.strip():
+            yield textwrap.indent(verdict.evidence.rstrip(), "    ")
+    yield from (f"Note: {note}" for note in outcome.notes)
+    yield f"Reward: {outcome.reward:g}" + " (the floor, since nothing gave a reward)" * outcome.floored
 
 
 def counted(counts: dict[str, int]) -> str:

@@ -1,5 +1,6 @@
 """Options whose values need reading."""
 
+import difflib
 import json
 import os
 import re
@@ -7,11 +8,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gymwright.core.errors import GymwrightError, one_line
+from gymwright.core.errors import GymwrightError, UnknownTask, one_line
 
 if TYPE_CHECKING:
+    from gymwright.core.gym import Gym
     from gymwright.runs.records import StoredRun
     from gymwright.runs.store import Store
+
+MAX_SEARCHED = 100_000
 
 # YAML 1.1 reads 1e-5 as text, and so would make a string of most learning rates.
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
@@ -52,6 +56,36 @@ def chosen_run(store: "Store", name: str, suits: "Callable[[StoredRun], object]"
 def run_with_rollouts(store: "Store", name: str) -> "StoredRun":
     """Return the run with this name, where `last` is the newest that has rollouts."""
     return chosen_run(store, name, lambda run: store.rows_where("run = ? LIMIT 1", run.id))
+
+
+async def task_index(gym: "Gym", split: str, given: str) -> int:
+    """Return the index of a task that is given by its index or its name. Raises `UnknownTask`."""
+    if re.fullmatch(r"-?[0-9]+", given):
+        return await gym.locate(split, int(given))
+    names = [
+        next((str(task[key]) for key in ("name", "id", "task_id", "instance_id") if key in task), "")
+        for task in await gym.tasks(split, 0, MAX_SEARCHED)
+    ]
+    for index, name in enumerate(names):
+        if given in (name, name.rpartition("/")[2]):
+            return index
+    near = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(given, names, n=1))
+    where = f"the first {MAX_SEARCHED:,} tasks of " * (len(names) == MAX_SEARCHED) + repr(split)
+    raise UnknownTask(f"{gym.info.name} has no task called {given!r} in {where}{near or '; give its index'}")
+
+
+def stored_rollout(store: "Store", name: str) -> int:
+    """Return the id of a rollout that is given by its id, or as `last`."""
+    if name == "last":
+        run = run_with_rollouts(store, name)
+        if rows := store.rows_where("run = ? ORDER BY id DESC LIMIT 1", run.id):
+            return rows[0].id
+        raise GymwrightError(f"{store.folder} has no rollouts")
+    if not (name.isascii() and name.isdecimal()):
+        raise GymwrightError(
+            f"a rollout is named by its number, or `last`; `gymwright runs {name}` lists a run's"
+        )
+    return int(name)
 
 
 def _value(text: str) -> Any:

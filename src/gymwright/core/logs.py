@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -39,6 +40,9 @@ class JSONFormatter(TextFormatter):
         return json.dumps({"time": time, "level": record.levelname.lower(), "logger": record.name, **clean})
 
 
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
 class WarnOnce:
     """Logs each message the first time only. Its arguments may differ between calls."""
 
@@ -55,3 +59,8 @@ class WarnOnce:
         first = key not in self._said
         self._said.add(key)
         return first
+
+
+def for_terminal(text: str) -> str:
+    """Escape control characters, so that an environment's or a model's text cannot steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

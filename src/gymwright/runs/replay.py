@@ -1,6 +1,7 @@
 """Playing a stored rollout again without its model, to grade the same work a second time."""
 
 import asyncio
+from itertools import takewhile
 
 from gymwright.core.episode import BROKEN, Episode
 from gymwright.core.errors import EnvironmentFailure, UnknownTask
@@ -41,6 +42,23 @@ class Replay:
         """
         outcome = await self._grade(episode)
         return self._rollout.model_copy(update={"outcome": outcome}) if outcome else None
+
+    async def restore(self, episode: Episode) -> None:
+        """Bring a started episode to where the rollout was just before it was graded, and leave it open.
+
+        Raises `EnvironmentFailure` if its end state was not kept, or is lost.
+        """
+        rollout, workspace = self._rollout, episode.workspace
+        if workspace and not rollout.states:
+            raise EnvironmentFailure("its end state was not kept")
+        for step in takewhile(lambda step: not step.finished, rollout.steps):
+            state = step.state if step.state_before is None else step.state_before
+            if workspace and state is not None:
+                await self._restore(workspace, state)
+            await self._take(episode, workspace, Step(**self._redactor.restore(dict(step))))
+        if workspace:
+            state = next((step.state_before for step in rollout.steps if step.finished), None)
+            await self._restore(workspace, _END_STATE if state is None else state)
 
     async def _grade(self, episode: Episode) -> Outcome | None:
         if self._rollout.stop == "broken":

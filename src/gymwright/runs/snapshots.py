@@ -1,5 +1,6 @@
 """Snapshots by the digest of their content, so that equal end states are kept once."""
 
+import fcntl
 import gzip
 import hashlib
 import io
@@ -9,7 +10,8 @@ import tarfile
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -56,6 +58,25 @@ class Snapshots:
             return snapshot
         _rewrite(snapshot, (restored := Snapshot()).file, redactor.restore_bytes)
         return restored
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keep `keep_only` waiting, from a `put` until whatever names its digest is stored."""
+        return self._locked(fcntl.LOCK_SH)
+
+    def keep_only(self, named: Callable[[], Container[str]]) -> None:
+        """Remove every snapshot but those that `named` returns, which is called while none is being added."""
+        with self._locked(fcntl.LOCK_EX):
+            kept = named()
+            for file in [*self._folder.glob("*/*.tar.gz"), *self._folder.glob("*.partial")]:
+                if file.name.partition(".")[0] not in kept:
+                    file.unlink()
+
+    @contextmanager
+    def _locked(self, kind: int) -> Iterator[None]:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        with (self._folder / "lock").open("a") as lock:
+            fcntl.flock(lock, kind)
+            yield
 
     def _pack(self, plain: IO[bytes], file: Path) -> None:
         file.parent.mkdir(exist_ok=True)

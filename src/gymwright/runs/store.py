@@ -11,7 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, Self
@@ -154,6 +154,34 @@ class Store:
             database.execute("DELETE FROM rollouts WHERE run = ?", [run.id])
             database.execute("DELETE FROM runs WHERE id = ?", [run.id])
 
+    def delete(self, runs: Sequence[StoredRun]) -> int:
+        """Remove runs, and the snapshots that no other run has, and return how many bytes that freed.
+
+        Raises `StoreError`, and removes none, if a process is writing one of them.
+        """
+        before = self._size()
+        with ExitStack() as locks:
+            for run in runs:
+                locks.enter_context(self.writing(run))
+            for run in runs:
+                self.drop(run)
+                (self.folder / "locks" / run.id).unlink()
+        if self._has_table("audit_results"):
+            self.query("DELETE FROM audit_results WHERE run NOT IN (SELECT id FROM runs)")
+        in_use = (
+            "SELECT value FROM transcripts, json_each(states) "
+            "UNION SELECT json_extract(body, '$.before') FROM transcripts"
+        )
+        with self._store_errors():
+            self.snapshots.keep_only(lambda: {digest for (digest,) in self.query(in_use)})
+        self.query("INSERT INTO words (words) VALUES ('optimize')")
+        self.query("VACUUM")
+        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        return max(before - self._size(), 0)
+
+    def _size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.suffix != ".partial")
+
     def drop_if_empty(self, run: StoredRun) -> None:
         """Remove a run if it has no rollouts."""
         self.query(
@@ -232,6 +260,18 @@ class Store:
         """Store a rollout and return its row. It supersedes the earlier attempts in its place, which are
         kept.
         """
+        with self._store_errors(), self.snapshots.in_use() if rollout.states else nullcontext():
+            return self._add(run, place, task, rollout, redactor, group_score)
+
+    def _add(
+        self,
+        run: StoredRun,
+        place: Place,
+        task: JSONObject,
+        rollout: Rollout,
+        redactor: Redactor,
+        group_score: float | None,
+    ) -> Row:
         body, states, segments = self._cleaned(rollout, redactor)
         cause = redactor.clean(rollout.outcome.cause) if isinstance(rollout.outcome, Invalid) else None
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
