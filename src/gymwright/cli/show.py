@@ -57,7 +57,7 @@ def _heading(run: "StoredRun", row: "Row", name: object) -> str:
     return table(
         {
             "Run": f"{run.id} ({run.kind})",
-            "Task": f"{place.task}{named} of {place.environment}'s {place.split} split, sample {place.sample}",
+            "Task": f"{place.task}{named} of {place.environment}, {place.split}, sample {place.sample}",
             "Model": run.settings.get("model", ""),
             "Ended by": row.stop,
             "Flagged": row.flags,

@@ -4,7 +4,8 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import Any, NamedTuple
 
 from gymwright.core.messages import Message, ReasoningBlock, ToolCallBlock, ToolResultBlock, text_of
@@ -104,8 +105,8 @@ class History:
         """Return the longest start that these turns share with a recent request."""
         best: list[_Seen] = []
         for earlier in list(self._recent):
-            pairs = takewhile(lambda pair: pair[0].raw == pair[1], zip(earlier, turns, strict=False))
-            if len(shared := [each for each, _ in pairs]) == len(earlier):
+            differences = compress(count(), map(ne, map(attrgetter("raw"), earlier), turns))
+            if len(shared := earlier[: next(differences, len(turns))]) == len(earlier):
                 self._recent.remove(earlier)  # the new request will stand for it
             best = max(best, shared, key=len)
         return best
