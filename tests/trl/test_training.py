@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 
 from gymwright import GymwrightError, ToolCall
 from gymwright.audit import screening
+from gymwright.runs import Store
 from gymwright.testing import assert_passes_audit
 from gymwright.trl.training import Plan, train
-from gymwright.runs import Store
 from tests.authoring.test_conversations import LINES, desk
 from tests.support.lab import EVENTS, Exam, Lab
 from tests.support.tiny import call, save_tiny_model
@@ -203,7 +203,15 @@ def test_a_task_that_passes_untouched_is_replaced_when_it_is_drawn(plan, caplog,
 def test_a_conversation_is_trained_on_the_agents_turns_alone(tmp_path):
     config = save_tiny_model(tmp_path / "model", ["Which order?"])
     config |= {"max_steps": 1, "num_generations": 2, "max_completion_length": 200}
-    train(Plan([desk(script=LINES)], str(tmp_path / "model"), tmp_path / "out", config=config, store=tmp_path / "runs"))
+    train(
+        Plan(
+            [desk(script=LINES)],
+            str(tmp_path / "model"),
+            tmp_path / "out",
+            config=config,
+            store=tmp_path / "runs",
+        )
+    )
     with Store(tmp_path / "runs") as store:
         _, rollout = store.read(1)
     [segment], tokenizer = rollout.segments, AutoTokenizer.from_pretrained(tmp_path / "model")

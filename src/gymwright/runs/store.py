@@ -173,7 +173,7 @@ class Store:
             "UNION SELECT json_extract(body, '$.before') FROM transcripts"
         )
         with self._store_errors():
-            self.snapshots.keep_only(lambda: {digest for (digest,) in self.query(in_use)})
+            self.snapshots.keep_only(lambda: [digest for (digest,) in self.query(in_use) if digest])
         self.query("INSERT INTO words (words) VALUES ('optimize')")
         self.query("VACUUM")
         self.query("PRAGMA wal_checkpoint(TRUNCATE)")
