@@ -20,7 +20,7 @@ from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.secrets import keep_secret
 from gymwright.interop.loader import load_foreign
-from gymwright.interop.target import ForeignTarget
+from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.sandbox import Backend
 from gymwright.tasks.data.options import SUFFIXES, DataOptions, absolute_verifier, is_data_file
 from gymwright.tasks.options import TaskOptions
@@ -35,6 +35,7 @@ _FORMS = (
     "verifiers:ID, skyrl:ID or gymnasium:ID"
 )
 _PYTHON_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>.*))?")
+_CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
 _CATALOG_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(#.+)?")
 
 
@@ -194,7 +195,11 @@ def local_path(target: Target) -> Path | None:
 
 
 def absolute(target: str) -> str:
-    """Return a target with its path, and that of its verifier, made absolute. All else is kept as written."""
+    """Return a target with any paths in it made absolute, so that it means the same from any folder."""
+    if foreign := ForeignTarget.read(target):
+        return str(foreign.absolute())
+    if not (local_path(target) or target.startswith("hf:")):
+        return target
     path, settings = _split(target)
     rest = target.removeprefix(path)
     if verifier := settings.get("verifier"):
@@ -202,6 +207,19 @@ def absolute(target: str) -> str:
     if not path.startswith("hf:"):
         return str(Path(path).expanduser().absolute()) + rest
     return (f"hf:{Path(path[3:]).absolute()}" if Path(path[3:]).is_dir() else path) + rest
+
+
+def absolute_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return keywords of `load` with any paths among them made absolute."""
+    paths = {"verifier": absolute_verifier, "python": absolute_program}
+    return {name: paths[name](value) if value and name in paths else value for name, value in options.items()}
+
+
+def without_credentials(target: str) -> str:
+    """Return a target without the user and password of a URL, or another framework's keys."""
+    if foreign := ForeignTarget.read(target):
+        target = str(foreign.without_credentials())
+    return _CREDENTIALS.sub("", target)
 
 
 def lock_file(path: Path) -> Path:

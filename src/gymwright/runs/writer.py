@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,18 +16,15 @@ from gymwright.core.secrets import Redactor
 from gymwright.core.world import TaskRef
 from gymwright.distributed import ranks
 from gymwright.harness import Rollout
-from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.rollouts import RolloutGroup
 from gymwright.rollouts.connection import Connection, FinalRollout
 from gymwright.runs.records import Origin, Place, Row, StoredRun
 from gymwright.runs.store import Store
 from gymwright.sandbox.backends import backend_name
-from gymwright.targets import Target, absolute, local_path, lock_file
-from gymwright.tasks.data.options import absolute_verifier
+from gymwright.targets import Target, absolute, absolute_options, local_path, lock_file, without_credentials
 from gymwright.utils.background import background
 
 _NOT_STORED = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
-_CREDENTIALS = re.compile(r"(?<=://)[^/@]*@")
 _adding_alone = threading.Lock()
 
 
@@ -39,19 +35,11 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
         kept["sandbox"] = backend_name(kept["sandbox"])
     if not isinstance(target, str | os.PathLike):
         return Origin(info=gym.info, options=kept)
-    text, path = os.fspath(target), local_path(target)
-    if foreign := ForeignTarget.read(text):
-        text = str(foreign.absolute().without_credentials())
-    if "verifier" in kept:
-        kept["verifier"] = absolute_verifier(kept["verifier"])
-    if "python" in kept:
-        kept["python"] = absolute_program(kept["python"])
-    if text.startswith("hf:"):
-        text = absolute(text)
-    if not path:
-        return Origin(info=gym.info, target=_CREDENTIALS.sub("", text), options=kept)
+    text, kept = absolute(os.fspath(target)), absolute_options(kept)
+    if not (path := local_path(target)):
+        return Origin(info=gym.info, target=without_credentials(text), options=kept)
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
-    return Origin(info=gym.info, target=absolute(text), options=kept, lock=lock)
+    return Origin(info=gym.info, target=text, options=kept, lock=lock)
 
 
 class RunWriter:
