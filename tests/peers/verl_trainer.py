@@ -54,6 +54,7 @@ class Client:
         self.server = server
 
     async def generate(self, request_id, *, prompt_ids, sampling_params):
+        assert sampling_params["stop_token_ids"] == [TOKENIZER.eos_token_id]
         return await self.server.generate.remote(prompt_ids, sampling_params["max_tokens"])
 
 
@@ -84,7 +85,12 @@ def generate(manager, config):
     tq.kv_batch_put(keys=list(batch["uid"]), partition_id="train", tags=tags)
     manager.generate_sequences(batch)
     buffer = ReplayBuffer("sync", config.trainer.v1.sync, None, "drop", {}, poll_interval=0.1)
-    return buffer.sample(global_steps=7, partition_id="train", batch_size=len(batch))[0]
+    try:
+        return buffer.sample(global_steps=7, partition_id="train", batch_size=len(batch))[0]
+    except RuntimeError:
+        # Otherwise the next step would take these failed prompts for its own, and not wait for its rollouts.
+        tq.kv_clear(keys=list(batch["uid"]), partition_id="train")
+        raise
 
 
 def training_rows(meta):

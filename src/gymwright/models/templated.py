@@ -144,13 +144,28 @@ def add_call_parser(tokenizer: Any, *, replace: bool = False) -> None:
 
 
 def turn_ends(tokenizer: Any) -> list[int]:
-    """Return the ids that end a model's turn: its end of text, and its chat template's closing token."""
+    """Return the ids that end a model's turn.
+
+    They are its end of text, its chat template's closing token, and those that its generation config stops
+    at. Some models, such as gpt-oss, end a tool call with a token that only the last of these has.
+    """
     mark = uuid.uuid4().hex
     turns = [{"role": "user", "content": "x"}, {"role": "assistant", "content": mark}]
     after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(mark)[2]
     added = {*tokenizer.get_added_vocab().values()}
     closing = [token for token in tokenizer.encode(after, add_special_tokens=False) if token in added]
-    return sorted({tokenizer.eos_token_id, *closing[:1]} - {None})
+    return sorted({tokenizer.eos_token_id, *closing[:1], *_configured_ends(tokenizer.name_or_path)} - {None})
+
+
+def _configured_ends(model: str) -> list[int | None]:
+    with needs_extra("train"):
+        from transformers import GenerationConfig
+
+    try:
+        ends = GenerationConfig.from_pretrained(model).eos_token_id if model else None
+    except (OSError, ValueError):  # a tokenizer need not come with one
+        return []
+    return ends if isinstance(ends, list) else [ends]
 
 
 def template_text(name: str) -> str:

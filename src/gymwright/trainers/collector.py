@@ -46,7 +46,7 @@ class Collector:
             raise GymwrightError(f"the tokenizer of {tokenizer.name_or_path} has no chat template")
         add_call_parser(tokenizer)
         self.ends = turn_ends(tokenizer)
-        """The ids at which a sampler must stop. It must return the one that it stopped at."""
+        """The ids at which a sampler should stop. It must return the one that it stopped at."""
         self._setup, self._tokenizer, self._template_options = setup, tokenizer, template_options or {}
         model = tokenizer.name_or_path
         self._settings = {"model": model, "max_tokens": max_tokens, "context_tokens": context_tokens}
@@ -96,7 +96,8 @@ class Collector:
             TooManyInvalid: If training on the rollouts that are left would mislead.
         """
         task, loop = await run_in_thread(self._pool.choose, task), asyncio.get_running_loop()
-        group = await background().run_async(self._run(task, [partial(_on, loop, each) for each in samplers]))
+        samplers = [partial(_on, loop, each, self.ends) for each in samplers]
+        group = await background().run_async(self._run(task, samplers))
         return replace(group, floor=await run_in_thread(self._pool.record, task, group, step))
 
     def close(self) -> None:
@@ -125,8 +126,10 @@ def _copy(pool: PoolClient, setup: TrainingSetup, tokenizer: Any, options: Mappi
     return _copies[pool]
 
 
-async def _on(loop: asyncio.AbstractEventLoop, sample: Sample, prompt: Sequence[int], limit: int) -> Tokens:
-    """Sample on the trainer's loop, and refuse a result that could not be trained on."""
+async def _on(
+    loop: asyncio.AbstractEventLoop, sample: Sample, ends: Sequence[int], prompt: Sequence[int], limit: int
+) -> Tokens:
+    """Sample one turn on the trainer's loop, and refuse a result that could not be trained on."""
 
     async def sampling() -> Tokens:
         return await sample(prompt, limit)
@@ -134,4 +137,6 @@ async def _on(loop: asyncio.AbstractEventLoop, sample: Sample, prompt: Sequence[
     tokens = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(sampling(), loop))
     if not tokens.sampled or (tokens.logprobs is not None and len(tokens.logprobs) != len(tokens.sampled)):
         raise ChatError("the sampler gave no tokens, or not one log-probability for each")
-    return tokens._replace(prompt=prompt)
+    # A sampler that knows only the end of text goes on to invent the environment's answer.
+    length = next((number for number, token in enumerate(tokens.sampled, 1) if token in ends), None)
+    return Tokens(prompt, tokens.sampled[:length], tokens.logprobs and tokens.logprobs[:length])

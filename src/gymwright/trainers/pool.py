@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -132,6 +133,8 @@ class TaskPool:
         self.held_out: list[Task] = []
         self._screens: dict[int, UntouchedScreen] = {}
         self._lock, self._log = threading.Lock(), None
+        self._in_play = Counter[tuple[int, str]]()
+        """How many groups of each target and split have been chosen, and not yet recorded."""
         if setup.store is not None:
             Store(setup.store).close()  # so that a folder that cannot be written is found now
             loaded = zip(self.environments.gyms, setup.targets, strict=True)
@@ -156,17 +159,10 @@ class TaskPool:
 
     def choose(self, task: Task) -> Task:
         """Return the task to play when this one is drawn: itself, unless it is unfit or lacks signal."""
-        if task.is_held_out:
-            return task
         with self._lock, ranks.alone():
-            if self._setup.favour_signal and task in self._places:
-                task = self.tasks[self._signal.draw(self._places[task])]
-            if self._is_fit(task):
-                return task
-            own = [each for each in self.tasks if each.target == task.target]
-            if spare := next(filter(self._is_fit, self._spares.sample(own, len(own))), None):
-                return spare
-        raise GymwrightError(f"every task of {self._setup.targets[task.target]} pays for doing nothing")
+            task = task if task.is_held_out else self._in_place_of(task)
+            self._in_play[task.target, task.split] += 1
+            return task
 
     def record(self, task: Task, group: RolloutGroup, step: int | None) -> float:
         """Count and store a group, and return its environment's floor. Raises `TooManyInvalid`."""
@@ -174,6 +170,9 @@ class TaskPool:
         with self._lock, ranks.alone():
             background().run(connection.gym())
             outcomes = [rollout.outcome for rollout in group.rollouts]
+            # Broken tasks end before the rest of their batch, and those that time out end after it.
+            connection.monitor.widen_for(self._in_play[task.target, task.split] * len(outcomes))
+            self._in_play[task.target, task.split] -= 1
             connection.monitor.record(outcomes, group.floor)
             rewards = replace(group, floor=connection.monitor.floor).rewards
             if not task.is_held_out:
@@ -192,6 +191,16 @@ class TaskPool:
             if self._log:
                 self._log.finish()
             self.environments.close()
+
+    def _in_place_of(self, task: Task) -> Task:
+        if self._setup.favour_signal and task in self._places:
+            task = self.tasks[self._signal.draw(self._places[task])]
+        if self._is_fit(task):
+            return task
+        own = [each for each in self.tasks if each.target == task.target]
+        if spare := next(filter(self._is_fit, self._spares.sample(own, len(own))), None):
+            return spare
+        raise GymwrightError(f"every task of {self._setup.targets[task.target]} pays for doing nothing")
 
     def _is_fit(self, task: Task) -> bool:
         screen = self._screens.get(task.target)

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from gymwright.core.errors import GymwrightError, needs_extra
@@ -96,8 +97,8 @@ class _Sampler:
     versions: list[int] = field(default_factory=list)
     """The steps whose weights sampled it, by which verl judges how stale it is."""
 
-    async def __call__(self, prompt: Sequence[int], max_tokens: int) -> Tokens:
-        parameters = {**self.parameters, "max_tokens": max_tokens}
+    async def __call__(self, prompt: Sequence[int], max_tokens: int, *, ends: list[int]) -> Tokens:
+        parameters = {**self.parameters, "max_tokens": max_tokens, "stop_token_ids": ends}
         output = await self.client.generate(self.name, prompt_ids=list(prompt), sampling_params=parameters)
         if output.stop_reason in ("aborted", "abort"):
             raise ChatError("verl's server aborted the reply")
@@ -145,7 +146,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             collector = await attempt_once(
                 _collectors, AGENT_NAME, lambda: asyncio.to_thread(self._collector, pool)
             )
-            return await collector.play(task, samplers, step)
+            return await collector.play(task, [partial(each, ends=collector.ends) for each in samplers], step)
         except Exception as error:
             await pool.host.fail.remote(str(getattr(error, "cause", None) or error))
             raise
