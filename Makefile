@@ -38,7 +38,7 @@ test-audit: programs-test .venv/.installed
 test-containers: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=3 -m containers
 
-test-interop: .venv/.reasoning-gym $(FRAMEWORKS) .tools/interop/tasksets/.installed
+test-interop: .venv/.reasoning-gym $(FRAMEWORKS) .tools/interop/tasksets/.installed .tools/interop/verifiers-early/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
 test-trainers: programs-test $(TRAINERS)
@@ -107,7 +107,7 @@ bench-viewer: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.viewer
 
 # What the tests need beside .venv. Each test target installs its own share, but CI installs all while it lints.
-tools: programs-test .venv-peers/.installed .tools/agents/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed $(TRAINERS)
+tools: programs-test .venv-peers/.installed .tools/agents/.installed $(FRAMEWORKS) .tools/interop/tasksets/.installed .tools/interop/verifiers-early/.installed $(TRAINERS)
 
 # First, so that nobody waits for an installation only to be asked for root.
 programs-run programs-test:
@@ -171,4 +171,9 @@ programs-run programs-test:
 	@rm -rf $(@D) && mkdir -p $(@D)
 	@$(BIN)/python -m pip download --quiet --no-deps --no-binary verifiers --dest $(@D) "$$(grep '^verifiers==' $<)"
 	@tar -xf $(@D)/verifiers-*.tar.gz -C $(@D) --strip-components=4 --wildcards '*/tests/v1/fixtures/*'
+	@touch $@
+
+# A release from before Verifiers rewrote its loop. It goes on PYTHONPATH, and shares verifiers-classic's packages.
+.tools/interop/verifiers-early/.installed: | .venv/.installed
+	@$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(@D) verifiers==0.1.5.post0
 	@touch $@

@@ -19,7 +19,7 @@ from gymwright.authoring.settings import split_settings
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.secrets import keep_secret
-from gymwright.interop.loader import load_foreign
+from gymwright.interop.loader import load_foreign, load_hosted_file
 from gymwright.interop.target import ForeignTarget
 from gymwright.sandbox import Backend
 from gymwright.tasks.data.options import SUFFIXES, DataOptions, absolute_verifier, is_data_file
@@ -48,7 +48,7 @@ class LoadOptions(TypedDict, total=False):
     author_key: str | None
     """The key with which a gymwright server gives its reference and evidence."""
     python: str | os.PathLike[str] | None
-    """The interpreter, or virtual environment, that has Verifiers, SkyRL Gym or Gymnasium."""
+    """The interpreter, or virtual environment, for a Python file, Verifiers, SkyRL Gym or Gymnasium."""
     ray: str | None
     """Run episodes on Ray: `local`, `auto`, or the address of a cluster's head."""
     ray_cpus: float | None
@@ -123,6 +123,9 @@ def load_unlocked(
     task_options = TaskOptions(**options)
     keep_secret(keys=[api_key, author_key], variables=task_options.allow_env, url=target)
     path, foreign = local_path(target), ForeignTarget.read(target)
+    if python and path and path.suffix == ".py" and not path.is_dir():
+        _warn_of_unused(for_data, target, "a data file")
+        return [load_hosted_file(absolute(str(target)), python, {**options, "env_name": env_name})]
     if python and not (foreign and foreign.runs_here):
         logger.warning("%s needs no other Python, so python is not used for it", target)
     is_hub = isinstance(target, str) and target.startswith("hf:")

@@ -87,3 +87,48 @@ def test_the_other_python_ends_when_ours_is_killed():
         assert is_alive(host)
         parent.kill()
     eventually(lambda: not is_alive(host))
+
+
+ENVIRONMENTS = """
+import importlib.util
+
+import gymnasium
+from gymwright import Environment, ToolOutput, tool
+
+
+class Dice(Environment):
+    sides = 6
+
+    @classmethod
+    def list_splits(cls):
+        return ["train"]
+
+    @classmethod
+    def list_tasks(cls, split):
+        return [{}]
+
+    def get_prompt(self):
+        return "Name a side."
+
+    @tool
+    def pick(self, side: int) -> ToolOutput:
+        "Name a side of the die."
+        import gymwright.ors.client  # which needs a package that only our Python has
+
+        assert not importlib.util.find_spec("torch")
+        return ToolOutput.of("Named.", reward=side in gymnasium.spaces.Discrete(self.sides), finished=True)
+
+
+class Coin(Dice):
+    sides = 2
+"""
+
+
+@pytest.mark.interop
+async def test_a_python_file_runs_with_the_other_pythons_packages(tmp_path, monkeypatch):
+    (tmp_path / "dice.py").write_text(ENVIRONMENTS)
+    monkeypatch.chdir(tmp_path)
+    async with pickle.loads(pickle.dumps(load("dice.py:Dice#sides=20", python=CLASSIC))) as gym:
+        assert [(await play(gym, 0, [("pick", {"side": side})])).reward for side in (19, 20)] == [1, 0]
+    with pytest.raises(GymwrightError, match=r"several environments \(dice, coin\); choose one"):
+        await load("dice.py", python=CLASSIC).connect()

@@ -74,8 +74,8 @@ OtherPython = Annotated[
     str | None,
     Option(
         metavar="PATH",
-        help="The Python, or virtual environment, that has the framework.",
-        rich_help_panel="Verifiers, SkyRL Gym and Gymnasium",
+        help="The Python, or virtual environment, that has the environment's packages.",
+        rich_help_panel="Python files, Verifiers, SkyRL Gym and Gymnasium",
     ),
 ]
 HarnessOptions = Annotated[

@@ -1,8 +1,9 @@
-"""Run as a script by the framework's Python, which need not have gymwright. It serves one Gym.
+"""Run as a script by the environment's Python, which need not have gymwright. It serves one Gym.
 
 Until the version is checked, this must run on any Python 3, and so uses no newer syntax.
 """
 
+import asyncio
 import atexit
 import importlib.util
 import json
@@ -12,13 +13,14 @@ import socket
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
-    from gymwright.ors.server.listener import Listener
+    from gymwright.core.gym import Gym
 
 PACKAGE = Path(__file__).absolute().parents[1]
 STOP_GRACE = 10
@@ -34,12 +36,17 @@ def main() -> None:
     told_to_stop, ready = threading.Event(), threading.Event()
     threading.Thread(target=_watch, args=(commands, told_to_stop, ready), daemon=True).start()
     os.set_inheritable(config["answer_to"], False)
+    # The parent learns of our death when this pipe closes, so a pool's forked workers must not hold it.
+    os.register_at_fork(after_in_child=lambda: os.dup2(0, config["answer_to"], inheritable=False))
     with os.fdopen(config["answer_to"], "w", buffering=1) as answers:
+
+        def wait() -> None:
+            ready.set()
+            print(json.dumps({"ready": True}), file=answers)
+            told_to_stop.wait()
+
         try:
-            with _listener(config):
-                ready.set()
-                print(json.dumps({"ready": True}), file=answers)
-                told_to_stop.wait()
+            _serve(config, wait)
         except Exception as error:
             is_ours = any(kind.__name__ == "GymwrightError" for kind in type(error).__mro__)
             why = str(error) if is_ours or type(error) is RuntimeError else f"{type(error).__name__}: {error}"
@@ -62,31 +69,80 @@ def _end_group() -> None:
         os.killpg(0, 9)
 
 
-def _listener(config: Any) -> "Listener":
-    """Import gymwright, and return a listener that serves the target on the parent's socket."""
+def _serve(config: Any, wait: "Callable[[], None]") -> None:
+    """Serve the target on the parent's socket, until `wait` returns.
+
+    The server has a thread of its own. The main thread runs a loop for environments that must run there.
+    """
     if sys.version_info < (3, 11):  # noqa: UP036
         raise RuntimeError(
             f"{sys.executable} is Python {sys.version.split()[0]}; gymwright needs 3.11 or newer"
         )
+    main_loop = asyncio.new_event_loop()
     with _with_parent_packages(config["packages"]):
         _import_gymwright()
         import jsonschema  # noqa: F401
 
+        from gymwright.ors.server import Limits, Server
+        from gymwright.utils.concurrency import run_in_thread
+
+    gym = _file_gym(config) if "file" in config else _framework_gym(config, main_loop)
+    with _with_parent_packages(config["packages"]):
+        server = Server([gym], limits=Limits(max_body_bytes=2**28, max_values=2**28), **config["keys"])
+        (bound := socket.socket(fileno=config["socket"])).set_inheritable(False)
+        listener = server.listen_on(bound)
+        listener.load()
+    logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the parent reports each failure
+
+    def serve() -> None:
+        with listener:
+            wait()
+
+    asyncio.set_event_loop(main_loop)
+    main_loop.run_until_complete(run_in_thread(serve))
+
+
+def _framework_gym(config: Any, main_loop: asyncio.AbstractEventLoop) -> "Gym":
+    with _with_parent_packages(config["packages"]):
         from gymwright.interop.loader import load_adapter
         from gymwright.interop.target import ForeignTarget
-        from gymwright.ors.server import Limits, Server
 
         target = ForeignTarget(**config["target"])
         if any(str(file).endswith(".parquet") for file in target.written.values()):
             with suppress(ImportError):  # the reader will say what is missing
                 importlib.import_module("pyarrow.parquet")
-        limits = Limits(max_body_bytes=2**28, max_values=2**28)
-        server = Server([load_adapter(target)], limits=limits, **config["keys"])
-        (bound := socket.socket(fileno=config["socket"])).set_inheritable(False)
-        listener = server.listen_on(bound)
-        listener.load()
-    logging.getLogger("gymwright.core").setLevel(logging.ERROR)  # the parent reports each failure
-    return listener
+        gym = load_adapter(target)
+    if hasattr(gym, "load"):
+        gym.load(main_loop)
+    return gym
+
+
+def _file_gym(config: Any) -> "Gym":
+    """Return the Gym of an author's file, which may use any part of gymwright at any time."""
+    with _with_parent_packages(config["packages"]):
+        from gymwright.core.errors import GymwrightError
+        from gymwright.targets import load_unlocked  # the parent checks the lock
+
+    sys.meta_path.append(_ParentPackages(config["packages"]))
+    gyms = load_unlocked(config["file"]["text"], **config["file"]["options"])
+    if len(gyms) > 1:
+        file, names = config["file"]["text"].partition("#")[0], ", ".join(gym.info.name for gym in gyms)
+        raise GymwrightError(f"{file} has several environments ({names}); choose one, as {file}:NAME")
+    return gyms[0]
+
+
+class _ParentPackages:
+    """An import hook that lends the parent's packages to gymwright, but not to the author's code."""
+
+    def __init__(self, folders: "list[str]") -> None:
+        self._folders = [folder for folder in folders if folder not in sys.path]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen")):
+            frame = frame.f_back
+        is_ours = frame.f_code.co_filename.startswith((f"{PACKAGE}/", *self._folders))
+        return PathFinder.find_spec(name, self._folders) if is_ours and path is None else None
 
 
 @contextmanager

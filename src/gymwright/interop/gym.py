@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -126,10 +126,10 @@ class ForeignGym(Gym):
                 f"the floor {self.info.floor:g} must be below the maximum {self.info.maximum:g}"
             )
 
-    def _digest(self, framework: ModuleType, environment: type) -> str | None:
-        """Return a digest of the framework's version, the files beside the class, the settings and rows.
+    def _digest(self, framework: ModuleType, environment: Callable[..., Any]) -> str | None:
+        """Return a digest of the framework's version, the environment's files, the settings and rows.
 
-        Returns None if the class's source cannot be read.
+        `environment` is its class, or the function that makes it. Returns None if that source cannot be read.
         """
         try:
             file = Path(inspect.getfile(environment))

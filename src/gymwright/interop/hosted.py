@@ -1,4 +1,4 @@
-"""A framework's Gym in another Python, behind an ORS server that lives as long as this Gym is connected."""
+"""A Gym in another Python, behind an ORS server that lives as long as this Gym is connected."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from typing import Any
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import AuditHints
-from gymwright.interop.target import ForeignTarget
+from gymwright.interop.target import FileTarget, ForeignTarget
 from gymwright.ors.client import RemoteEndpoint, RemoteGym
 from gymwright.ors.server.listener import bind
 
@@ -36,7 +36,7 @@ class HostedGym(RemoteGym):
     If that process dies, its open episodes are lost and another is started at the same address.
     """
 
-    def __init__(self, target: ForeignTarget, python: str) -> None:
+    def __init__(self, target: ForeignTarget | FileTarget, python: str) -> None:
         super().__init__(RemoteEndpoint(""))
         self._target = target
         self._python = Path(python, "bin/python") if Path(python).is_dir() else Path(python)
@@ -104,8 +104,9 @@ class HostedGym(RemoteGym):
                 self._host = host = self._spawn([writing, self._socket.fileno()])
             finally:
                 os.close(writing)
+            target = {name: value for name, value in asdict(self._target).items() if "_key" not in name}
             config = {
-                "target": asdict(self._target) | {"api_key": None, "author_key": None},
+                "file" if isinstance(self._target, FileTarget) else "target": target,
                 "keys": {"api_key": self._endpoint.api_key, "author_key": self._endpoint.author_key},
                 "answer_to": writing,
                 "socket": self._socket.fileno(),

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from gymwright.authoring.settings import parse_settings
 from gymwright.core.errors import DeclarationError
 from gymwright.core.secrets import keep_secret
+from gymwright.interop.verifiers_release import is_classic_file
 
 
 class Framework(NamedTuple):
@@ -35,6 +36,7 @@ FRAMEWORKS = {
 }
 
 _TARGET = re.compile(rf"({'|'.join(FRAMEWORKS)}):([^#]*)(?:#(.*))?", re.DOTALL)
+_PYTHON_FILE = re.compile(r"([^#]+\.py)(#.*)?", re.DOTALL)
 _FILES = ("data", "test_data")
 _CREDENTIAL = re.compile(
     r"(api_?key|secret_key|client_secret|(api|access|auth|hf)_token|password)$", re.IGNORECASE
@@ -72,7 +74,13 @@ class ForeignTarget:
 
     @classmethod
     def read(cls, target: object) -> Self | None:
-        """Parse a target, or return None if it names no framework. Raises `DeclarationError` if malformed."""
+        """Parse a target, or return None if it names no framework. Raises `DeclarationError` if malformed.
+
+        A Python file that holds a classic Verifiers environment is read as `verifiers:FILE`.
+        """
+        target = os.fspath(target) if isinstance(target, os.PathLike) else target
+        if isinstance(target, str) and (file := _PYTHON_FILE.fullmatch(target)) and is_classic_file(file[1]):
+            target = f"verifiers:{target}"
         if not (isinstance(target, str) and (match := _TARGET.fullmatch(target))):
             return None
         framework, address, settings = match.groups()
@@ -133,7 +141,22 @@ class ForeignTarget:
             for name, text in self.written.items()
             if name in (*_FILES, "python")
         }
-        return replace(self, written={**self.written, **paths})
+        is_file = self.framework == "verifiers" and self.address.endswith(".py")
+        address = str(Path(self.address).expanduser().absolute()) if is_file else self.address
+        return replace(self, address=address, written={**self.written, **paths})
+
+
+@dataclass(frozen=True)
+class FileTarget:
+    """A Python file with `Environment` classes, which another Python is to import."""
+
+    text: str
+    """`FILE.py[:Class][#name=value]`, with an absolute path."""
+    options: Mapping[str, Any]
+    """The keyword arguments of `load`, as plain data."""
+
+    def __str__(self) -> str:
+        return self.text.partition("#")[0]
 
 
 def absolute_program(program: str | os.PathLike[str]) -> str:

@@ -22,6 +22,7 @@ from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
 from gymwright.formats.openai_responses import read_prompt
 from gymwright.formats.turns import WrittenCall
 from gymwright.interop.gym import ForeignGym, add_working_folder_to_path, import_framework
+from gymwright.interop.verifiers_release import is_classic_module, needs_older
 from gymwright.interop.verifiers_tools import Toolsets
 from gymwright.interop.worlds import MALFORMED_ARGUMENTS, WholeTurnWorld
 from gymwright.utils.concurrency import run_in_thread
@@ -38,7 +39,7 @@ class VerifiersGym(ForeignGym):
     async def _connect(self) -> None:
         if self.settings.data or self.settings.test_data:
             raise DeclarationError("a taskset has its own tasks; if it has a setting `data`, write env.data")
-        await run_in_thread(import_framework, "verifiers.v1", "'verifiers>=0.4'")
+        await run_in_thread(import_framework, "verifiers.v1", "verifiers and the environment")
         taskset, self._tasks = await run_in_thread(self._load)
         self._splits = {"train": _TaskData(self._tasks)}
         first, name = self._tasks[0], self.target.address.rpartition("/")[2].partition("@")[0]
@@ -98,6 +99,8 @@ class VerifiersGym(ForeignGym):
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
             raise DeclarationError(f"cannot load the taskset {name}: {problems}") from error
         except Exception as error:
+            if is_classic_module(name):
+                raise needs_older(name) from error
             cause = error.__cause__ if isinstance(error, ModuleNotFoundError) and error.__cause__ else error
             raise GymwrightError(
                 f"cannot load the taskset {name}: {type(cause).__name__}: {cause}"

@@ -25,7 +25,7 @@ _SELECTION = ("split", "num_tasks", "indices", "selection")
 
 def preload(target: Target, plan: Plan) -> Target:
     """Load a folder, a data file or another framework's tasks once, for both training and evaluation."""
-    if ForeignTarget.read(target) or plan.load_options.get("ray"):
+    if ForeignTarget.read(target) or plan.load_options.get("ray") or plan.load_options.get("python"):
         return load(target, **plan.load_options, **_access(plan))
     path = local_path(target)
     is_slow = path.suffix != ".py" if path else str(target).startswith(("hf:", "reasoning-gym:"))
