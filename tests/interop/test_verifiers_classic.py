@@ -17,7 +17,7 @@ pytestmark = pytest.mark.interop
 
 PYTHON = FOLDER / "verifiers-classic" / "bin" / "python"
 FILE = SCRIPTS / "foreign" / "fairground.py"
-QUIZ, BUGGY_QUIZ, SHOP, GAME = range(4)
+SHOP, QUIZ, BUGGY_QUIZ, GAME = range(4)
 NAILS = ("price", {"item": "nail", "count": 2})
 
 SAME_AS_ITS_OWN_LOOP = [
@@ -69,7 +69,7 @@ async def test_it_pays_what_its_own_loop_pays_unless_something_broke(packages, d
         theirs = own_loop({"bonus": 0.25}, [(index, [script]) for index, script, _ in SAME_AS_ITS_OWN_LOOP])
         assert await conforms(gym)
         assert (gym.info.name, gym.info.floor, await gym.num_tasks("train")) == ("fairground", -0.125, 4)
-        assert (await play(gym, 0, ["<answer>5</answer>"], split="test")).reward == 1
+        assert (await play(gym, QUIZ, ["<answer>5</answer>"], split="test")).reward == 1
 
         ours = await asyncio.gather(*(play(gym, index, script) for index, script, _ in SAME_AS_ITS_OWN_LOOP))
         assert [[each.reward] for each in ours] == await theirs == [[r] for *_, r in SAME_AS_ITS_OWN_LOOP]
@@ -77,7 +77,7 @@ async def test_it_pays_what_its_own_loop_pays_unless_something_broke(packages, d
             ("read_off", 1, 1),
             ("turns", 2, -0.125),
         ]
-        assert ours[5].steps[0].output == "Not for sale."
+        assert (ours[5].steps[0].output, ours[5].steps[0].is_error) == ("Not for sale.", True)
         assert [step.output for step in ours[7].steps] == ["Higher.", "Not higher.", ""]
 
         for index, script, cause in BROKEN:
@@ -112,7 +112,6 @@ async def test_group_rewards_add_up_to_those_of_its_own_loop(monkeypatch):
             PYTHON,
             "cannot be played here: it continues a text .*; it has no reward",
         ),
-        (f"{FILE}#knd=shop", PYTHON, "unexpected keyword argument 'knd'; its settings are kind, bonus"),
         (FILE, VERIFIERS, r"is a classic Verifiers environment, and .* has verifiers 0\.4\.0"),
         (FILE, None, "has no module verifiers; install the environment .* --python"),
     ],

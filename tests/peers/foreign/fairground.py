@@ -1,4 +1,4 @@
-"""Classic Verifiers environments of each kind. They are written to run on any release from 0.1.3 to 0.3."""
+"""Classic Verifiers environments of each kind. They are written to run on any release from 0.1.5 to 0.3."""
 
 import json
 import signal
@@ -67,7 +67,11 @@ def shop():
         return len(said(completion))
 
     return vf.ToolEnv(
-        tools=[price], max_turns=4, dataset=rows("6"), rubric=vf.Rubric([read_off, turns], [1, -0.125])
+        tools=[price],
+        max_turns=4,
+        dataset=rows("6"),
+        eval_dataset=rows("3"),
+        rubric=vf.Rubric([read_off, turns], [1, -0.125]),
     )
 
 
@@ -106,11 +110,11 @@ def contest():
 
 def load_environment(kind="all", bonus=0.5, judge_url=None):
     if kind == "all":
-        group = vf.EnvGroup([quiz(bonus, judge_url), store := shop(), game()])
+        group = vf.EnvGroup([store := shop(), quiz(bonus, judge_url), game()])
         if RETURNS_STATE:  # these releases offer the model only the group's own tools
             group.oai_tools = store.oai_tools
         return group
     if kind == "completion":
         prompts = Dataset.from_list([{"prompt": "Once"}])
         return vf.SingleTurnEnv(dataset=prompts, message_type="completion")
-    return {"contest": contest, "shop": shop}[kind]()
+    return contest()

@@ -15,6 +15,7 @@ from gymwright.core.messages import (
     ToolCallBlock,
     empty_reasoning,
     strip_reasoning,
+    text_of,
 )
 from gymwright.core.outcome import Graded, GroupCandidate, GroupScore
 from gymwright.core.tools import ToolOutput
@@ -149,7 +150,11 @@ class _ClassicWorld(WholeTurnWorld):
         *_, last = blocks.values()
         for message in messages:  # what answers no call, such as a user's message, follows the last result
             blocks.get(message.get("tool_call_id", ""), last).extend(read_content(message.get("content")))
-        return [ToolOutput(blocks=each, finished=self._is_over and each is last) for each in blocks.values()]
+        errors = [text_of(each[:1]) in self._rollout.errors_shown for each in blocks.values()]
+        return [
+            ToolOutput(blocks=each, is_error=is_error, finished=self._is_over and each is last)
+            for each, is_error in zip(blocks.values(), errors, strict=True)
+        ]
 
     async def reply(self, text: str) -> ToolOutput:
         messages = await self._take(Turn(self.as_read(text)))

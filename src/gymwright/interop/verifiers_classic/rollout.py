@@ -31,6 +31,7 @@ MODEL = "gymwright"
 CLEANUP_SECONDS = 30.0
 """How long an abandoned rollout may take to run its environment's cleanup."""
 
+_CONTEXT_FULL = """{"error":{"message":"This model's maximum context length is reached."}}"""
 _ROLLOUT: ContextVar["Rollout | None"] = ContextVar("rollout", default=None)
 
 
@@ -57,6 +58,8 @@ class Rollout:
         self._environment, self._row, self._options = environment, row, options
         self.tools: list[ToolSpec] = []
         self.turns: list[Turn] = []
+        self.errors_shown: list[Any] = []
+        """The tools' errors in the latest turn, as the environment words them for the model."""
         self.state: Any = None
         self.reward = 0.0
         self.scoring = Scoring()
@@ -87,6 +90,7 @@ class Rollout:
             turn = Turn(" ")  # it has no other way to accept an empty reply; see `_run_with_state`
         if not self._reply.done():  # or the environment's own time limit has passed
             self.turns.append(turn)
+            self.errors_shown.clear()
             self._reply.set_result(turn)
         return await self._next_messages()
 
@@ -104,13 +108,13 @@ class Rollout:
         from openai import BadRequestError
 
         assert self._reply
-        text = json.dumps({"error": {"message": "This model's maximum context length is reached."}})
-        response: Any = SimpleNamespace(
-            text=text.replace(": ", ":"), status_code=400, request=None, headers={}
-        )
+        error: Any = BadRequestError.__new__(
+            BadRequestError, _CONTEXT_FULL
+        )  # `__init__` wants an HTTP response
+        error.response = SimpleNamespace(text=_CONTEXT_FULL)
         self._asked = asyncio.get_running_loop().create_future()
         if not self._reply.done():
-            self._reply.set_exception(BadRequestError(text, response=response, body=None))
+            self._reply.set_exception(error)
         self._is_forfeited |= await self._next_messages() is not None
 
     async def close(self) -> None:
@@ -130,6 +134,13 @@ class Rollout:
         await _score_group(self._environment.rubric, states)
         await scoring.check(None, zero_on_error=self._options.zero_on_error)
         return [float(state["reward"]) - each.reward for state, each in zip(states, group, strict=True)]
+
+    def note_tool_error(self, error: Exception, text: Any) -> None:
+        """Fail the rollout unless the model may be shown this text of a tool's exception."""
+        if self._may_be_shown(error):
+            self.errors_shown.append(text)
+        else:
+            self._fail(failure("a tool", error, "to show the model such errors, set show_errors=true"))
 
     async def _next_messages(self) -> list[dict[str, Any]] | None:
         assert self._task and self._asked
@@ -153,7 +164,7 @@ class Rollout:
             await (self._run_with_state() if self._options.release >= (0, 1, 8) else self._run_as_batch())
         except (Exception, SystemExit) as error:
             # Before 0.1.5, a full context is an error like any other.
-            if self._is_agents(error) or "maximum context length is reached" in str(error):
+            if self._is_agents(error) or error.args == (_CONTEXT_FULL,):
                 self._is_forfeited = True
             else:
                 self._fail(failure("the environment", error))
@@ -257,9 +268,10 @@ def watch_tool_errors(environment: Any) -> None:
         return
 
     def watched(error: Exception) -> Any:
-        if (rollout := _ROLLOUT.get()) and not rollout._may_be_shown(error):
-            rollout._fail(failure("a tool", error, "to show the model such errors, set show_errors=true"))
-        return format_error(error)
+        text = format_error(error)
+        if rollout := _ROLLOUT.get():
+            rollout.note_tool_error(error, text)
+        return text
 
     environment.error_formatter = watched
 
