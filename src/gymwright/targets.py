@@ -19,7 +19,7 @@ from gymwright.authoring.settings import split_settings
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.secrets import keep_secret
-from gymwright.interop.loader import load_foreign, load_hosted_file
+from gymwright.interop.loader import load_foreign, load_hosted_file, with_lock
 from gymwright.interop.target import ForeignTarget
 from gymwright.sandbox import Backend
 from gymwright.tasks.data.options import SUFFIXES, DataOptions, absolute_verifier, is_data_file
@@ -95,7 +95,8 @@ def load_all(target: Target, **options: Unpack[LoadOptions]) -> list[Gym]:
     if (path := local_path(target)) and (file := lock_file(path)).exists():
         from gymwright.tasks.lock import LockedGym
 
-        gyms = [LockedGym(gym, file.absolute()) for gym in gyms]
+        is_hosted = options.get("python") and _is_python_file(path)
+        gyms = [with_lock(gym) if is_hosted else LockedGym(gym, file.absolute()) for gym in gyms]
     if address:
         from gymwright.cluster import RayGym
 
@@ -123,7 +124,7 @@ def load_unlocked(
     task_options = TaskOptions(**options)
     keep_secret(keys=[api_key, author_key], variables=task_options.allow_env, url=target)
     path, foreign = local_path(target), ForeignTarget.read(target)
-    if python and path and path.suffix == ".py" and not path.is_dir():
+    if python and _is_python_file(path):
         _warn_of_unused(for_data, target, "a data file")
         return [load_hosted_file(absolute(str(target)), python, {**options, "env_name": env_name})]
     if python and not (foreign and foreign.runs_here):
@@ -234,6 +235,10 @@ def _remote(text: str, env_name: str | None, api_key: str | None, author_key: st
     address, _, fragment = text.partition("#")
     locate = RemoteEndpoint.of_url if is_url else RemoteEndpoint.of_catalog
     return RemoteGym(locate(address, fragment or env_name, api_key, author_key))
+
+
+def _is_python_file(path: Path | None) -> bool:
+    return bool(path and path.suffix == ".py" and not path.is_dir())
 
 
 def _is_url(target: str) -> bool:

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from gymwright import GymwrightError, load
+from gymwright.tasks.lock import Lock
 from tests.support.frameworks import CLASSIC, NEMO, play
 from tests.support.tasks import eventually
 
@@ -132,3 +133,6 @@ async def test_a_python_file_runs_with_the_other_pythons_packages(tmp_path, monk
         assert [(await play(gym, 0, [("pick", {"side": side})])).reward for side in (19, 20)] == [1, 0]
     with pytest.raises(GymwrightError, match=r"several environments \(dice, coin\); choose one"):
         await load("dice.py", python=CLASSIC).connect()
+    Lock(seed=0, pins={"coin": {"code": {"dice.py": "earlier"}}}).write(tmp_path / "dice.lock")
+    with pytest.raises(GymwrightError, match="coin has drifted"):
+        await load("dice.py:Coin", python=CLASSIC).connect()

@@ -121,10 +121,11 @@ def _file_gym(config: Any) -> "Gym":
     """Return the Gym of an author's file, which may use any part of gymwright at any time."""
     with _with_parent_packages(config["packages"]):
         from gymwright.core.errors import GymwrightError
-        from gymwright.targets import load_unlocked  # the parent checks the lock
+        from gymwright.targets import load_all, load_unlocked
 
     sys.meta_path.append(_ParentPackages(config["packages"]))
-    gyms = load_unlocked(config["file"]["text"], **config["file"]["options"])
+    load = load_all if config["file"]["is_locked"] else load_unlocked
+    gyms = load(config["file"]["text"], **config["file"]["options"])
     if len(gyms) > 1:
         file, names = config["file"]["text"].partition("#")[0], ", ".join(gym.info.name for gym in gyms)
         raise GymwrightError(f"{file} has several environments ({names}); choose one, as {file}:NAME")

@@ -38,15 +38,15 @@ class HostedGym(RemoteGym):
 
     def __init__(self, target: ForeignTarget | FileTarget, python: str) -> None:
         super().__init__(RemoteEndpoint(""))
-        self._target = target
-        self._python = Path(python, "bin/python") if Path(python).is_dir() else Path(python)
+        self.target = target
+        self.python = Path(python, "bin/python") if Path(python).is_dir() else Path(python)
         self._host: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._connecting = asyncio.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HostedGym, (self._target, str(self._python))
+        return HostedGym, (self.target, str(self.python))
 
     async def connect(self) -> None:
         async with self._connecting:
@@ -81,12 +81,12 @@ class HostedGym(RemoteGym):
             while True:
                 await self._host_once(ready)
                 status = await self._end_host(grace=0)
-                logger.warning("%s ended with status %s; its open episodes are lost", self._python, status)
+                logger.warning("%s ended with status %s; its open episodes are lost", self.python, status)
         except GymwrightError as error:
             if not ready.done():
                 ready.set_exception(error)
             elif self._socket:
-                logger.error("cannot start %s again: %s", self._target, error)
+                logger.error("cannot start %s again: %s", self.target, error)
                 self._socket.close()
                 if self._connected:
                     self._connected.transport.waits = False
@@ -104,9 +104,9 @@ class HostedGym(RemoteGym):
                 self._host = host = self._spawn([writing, self._socket.fileno()])
             finally:
                 os.close(writing)
-            target = {name: value for name, value in asdict(self._target).items() if "_key" not in name}
+            target = {name: value for name, value in asdict(self.target).items() if "_key" not in name}
             config = {
-                "file" if isinstance(self._target, FileTarget) else "target": target,
+                "file" if isinstance(self.target, FileTarget) else "target": target,
                 "keys": {"api_key": self._endpoint.api_key, "author_key": self._endpoint.author_key},
                 "answer_to": writing,
                 "socket": self._socket.fileno(),
@@ -121,7 +121,7 @@ class HostedGym(RemoteGym):
             answer = json.loads(await answers.readline() or b"{}")
             if "ready" not in answer:
                 raise GymwrightError(
-                    answer.get("error") or f"{self._python} ended before it served {self._target}"
+                    answer.get("error") or f"{self.python} ended before it served {self.target}"
                 )
             if not ready.done():
                 ready.set_result(None)
@@ -129,10 +129,10 @@ class HostedGym(RemoteGym):
 
     def _spawn(self, descriptors: list[int]) -> "subprocess.Popen[bytes]":
         variables = {name: value for name, value in os.environ.items() if name not in _OUR_VARIABLES}
-        variables["PATH"] = os.pathsep.join([str(self._python.parent), os.environ.get("PATH", os.defpath)])
+        variables["PATH"] = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)])
         try:
             return subprocess.Popen(
-                [self._python, _BOOTSTRAP],
+                [self.python, _BOOTSTRAP],
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is the report's
                 bufsize=0,
@@ -142,7 +142,7 @@ class HostedGym(RemoteGym):
             )
         except OSError as error:
             raise GymwrightError(
-                f"cannot run {self._python}: {error.strerror}; name a Python or a virtual environment"
+                f"cannot run {self.python}: {error.strerror}; name a Python or a virtual environment"
             ) from None
 
     async def _stop(self, grace: float) -> None:
@@ -163,7 +163,7 @@ class HostedGym(RemoteGym):
             if grace:
                 await asyncio.to_thread(host.wait, grace)
         except subprocess.TimeoutExpired:
-            logger.warning("%s did not stop, and is killed", self._python)
+            logger.warning("%s did not stop, and is killed", self.python)
         if host.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(host.pid, signal.SIGKILL)

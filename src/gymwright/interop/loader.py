@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gymwright.core.gym import Gym
@@ -38,6 +39,14 @@ def load_hosted_file(target: str, python: str | os.PathLike[str], options: Mappi
     if "sandbox" in given:
         given["sandbox"] = backend_name(given["sandbox"])
     return HostedGym(FileTarget(target, given), absolute_program(python))
+
+
+def with_lock(gym: Gym) -> Gym:
+    """Return a Gym like this one from `load_hosted_file`, whose Python also checks the file's lock."""
+    from gymwright.interop.hosted import HostedGym
+
+    assert isinstance(gym, HostedGym) and isinstance(gym.target, FileTarget)
+    return HostedGym(replace(gym.target, is_locked=True), str(gym.python))
 
 
 def load_adapter(target: ForeignTarget) -> Gym:

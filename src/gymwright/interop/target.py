@@ -154,6 +154,8 @@ class FileTarget:
     """`FILE.py[:Class][#name=value]`, with an absolute path."""
     options: Mapping[str, Any]
     """The keyword arguments of `load`, as plain data."""
+    is_locked: bool = False
+    """Whether that Python checks the file's lock, which only it can do."""
 
     def __str__(self) -> str:
         return self.text.partition("#")[0]
