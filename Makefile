@@ -38,7 +38,7 @@ test-audit: programs-test .venv/.installed
 test-containers: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=3 -m containers
 
-test-interop: .venv/.reasoning-gym $(FRAMEWORKS) .tools/interop/tasksets/.installed .tools/interop/verifiers-early/.installed
+test-interop: programs-test .venv/.reasoning-gym $(FRAMEWORKS) .tools/interop/tasksets/.installed .tools/interop/verifiers-early/.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m interop tests/interop
 
 test-trainers: programs-test $(TRAINERS)

@@ -95,6 +95,7 @@ import importlib.util
 
 import gymnasium
 from gymwright import Environment, ToolOutput, tool
+from gymwright.sandbox import start_sandbox
 
 
 class Dice(Environment):
@@ -112,11 +113,13 @@ class Dice(Environment):
         return "Name a side."
 
     @tool
-    def pick(self, side: int) -> ToolOutput:
+    async def pick(self, side: int) -> ToolOutput:
         "Name a side of the die."
         import gymwright.ors.client  # which needs a package that only our Python has
 
         assert not importlib.util.find_spec("torch")
+        async with await start_sandbox() as sandbox:  # whose supervisor imports gymwright
+            side = int((await sandbox.run(f"echo {side}")).text)
         return ToolOutput.of("Named.", reward=side in gymnasium.spaces.Discrete(self.sides), finished=True)
 
 

@@ -122,7 +122,9 @@ def _file_gym(config: Any) -> "Gym":
     with _with_parent_packages(config["packages"]):
         from gymwright.core.errors import GymwrightError
         from gymwright.targets import load_all, load_unlocked
+        from gymwright.utils.own_python import OwnPython
 
+    OwnPython.program, OwnPython.path = config["python"]
     sys.meta_path.append(_ParentPackages(config["packages"]))
     load = load_all if config["file"]["is_locked"] else load_unlocked
     gyms = load(config["file"]["text"], **config["file"]["options"])

@@ -110,6 +110,7 @@ class HostedGym(RemoteGym):
                 "keys": {"api_key": self._endpoint.api_key, "author_key": self._endpoint.author_key},
                 "answer_to": writing,
                 "socket": self._socket.fileno(),
+                "python": [sys.executable, [str(Path(path).absolute()) for path in sys.path]],
                 "packages": [
                     *site.getsitepackages(),
                     *(path for path in sys.path if path.endswith("-packages")),

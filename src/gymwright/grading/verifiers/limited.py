@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gymwright.core.errors import EnvironmentFailure
+from gymwright.utils.own_python import OwnPython
 
 
 class TooSlow(Exception):
@@ -50,7 +50,7 @@ class WorkerPool:
         try:
             worker = self.idle.pop()
         except IndexError:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("limited_worker.py"))]
+            command = [OwnPython.program, "-P", str(Path(__file__).with_name("limited_worker.py"))]
             worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from gymwright.sandbox.errors import BadSnapshot, Evicted, NoTemporarySpace, SandboxError
 from gymwright.sandbox.renaming import Copies
+from gymwright.utils.own_python import OwnPython
 
 CONTROL = "/dev/.control"
 """A folder through which commands get their input and output. The sandbox cannot write to it."""
@@ -96,14 +97,15 @@ class Supervisor:
         """Start the supervisor and wait for it. Raises `SandboxError` if it cannot make its namespaces."""
         self._parent = os.getpid()
         self._socket, theirs = _pair()
+        module, path = "gymwright.sandbox.bubblewrap.supervisor", OwnPython.path or sys.path
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gymwright.sandbox.bubblewrap.supervisor", str(theirs.fileno())],
+                [OwnPython.program, "-P", "-m", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd="/",
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in path)},
                 start_new_session=True,  # Ctrl-C is for the parent, which may still want to tidy up
             )
         hello = receive(self._socket)[0] or {"error": "its supervisor did not start"}
