@@ -20,7 +20,7 @@ from gymwright.authoring.settings import split_settings
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.gym import Gym
 from gymwright.core.secrets import keep_secret
-from gymwright.interop.loader import load_foreign
+from gymwright.interop.loader import load_foreign, load_hosted_file, with_lock
 from gymwright.interop.target import ForeignTarget, absolute_program
 from gymwright.sandbox import Backend
 from gymwright.tasks.data.options import SUFFIXES, DataOptions, absolute_verifier, is_data_file
@@ -53,7 +53,7 @@ class LoadOptions(TypedDict, total=False):
     author_key: str | None
     """The key with which a gymwright server gives its reference and evidence."""
     python: str | os.PathLike[str] | None
-    """The interpreter, or virtual environment, that has Verifiers, SkyRL Gym or Gymnasium."""
+    """The interpreter, or virtual environment, for a Python file, Verifiers, SkyRL Gym or Gymnasium."""
     ray: str | None
     """Run episodes on Ray: `local`, `auto`, or the address of a cluster's head."""
     ray_cpus: float | None
@@ -100,7 +100,8 @@ def load_all(target: Target, **options: Unpack[LoadOptions]) -> list[Gym]:
     if (path := local_path(target)) and (file := lock_file(path)).exists():
         from gymwright.tasks.lock import LockedGym
 
-        gyms = [LockedGym(gym, file.absolute()) for gym in gyms]
+        is_hosted = options.get("python") and _is_python_file(path)
+        gyms = [with_lock(gym) if is_hosted else LockedGym(gym, file.absolute()) for gym in gyms]
     if address:
         from gymwright.cluster import RayGym
 
@@ -129,6 +130,9 @@ def load_unlocked(
     task_options = TaskOptions(**options)
     keep_secret(keys=[api_key, author_key], variables=task_options.allow_env, url=target)
     path, foreign = local_path(target), ForeignTarget.read(target)
+    if python and _is_python_file(path):
+        _warn_of_unused(for_data, target, "a data file")
+        return [load_hosted_file(absolute(str(target)), python, {**options, "env_name": env_name, "toolset": toolset})]
     if python and not (foreign and foreign.runs_here):
         logger.warning("%s needs no other Python, so python is not used for it", target)
     is_hub = isinstance(target, str) and target.startswith("hf:")
@@ -278,6 +282,10 @@ def _remote(
     address, _, fragment = text.partition("#")
     locate = RemoteEndpoint.of_url if is_url else RemoteEndpoint.of_catalog
     return RemoteGym(replace(locate(address, fragment or env_name, api_key, author_key), toolset=toolset))
+
+
+def _is_python_file(path: Path | None) -> bool:
+    return bool(path and path.suffix == ".py" and not path.is_dir())
 
 
 def _is_url(target: str) -> bool:

@@ -30,7 +30,7 @@ from gymwright.sandbox.snapshot import attributes_of, describe, nanoseconds_of, 
 
 SPLIT_BYTES = 256 * 1024
 """A snapshot of this size is split into packs, and a file of this size has a pack to itself."""
-FILES_PER_PACK = 32
+FILES_PER_PACK = 8
 
 _UNREADABLE = "its end state cannot be read"
 _PIECE_BYTES = 2**20

@@ -3,11 +3,11 @@
 import atexit
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gymwright.core.errors import needs_extra
+from gymwright.core.errors import GymwrightError, needs_extra
 from gymwright.core.outcome import Invalid
 from gymwright.harness import Rollout
 from gymwright.models import Tokens
@@ -65,15 +65,19 @@ class _TrainingSet(types.RLDataset):  # type: ignore[misc]
         self.collector, self._groups, self._group_size = collector, groups, group_size
         self.step = 0
         """The step that comes next. The cookbook numbers batches anew in each epoch."""
+        self.failures: list[GymwrightError] = []
+        """What should have stopped the run. With `catch_group_errors`, the cookbook only skips the group."""
 
     def __len__(self) -> int:
         return math.ceil(len(self.collector.tasks) / self._groups)
 
     def get_batch(self, index: int) -> Sequence[Any]:
+        for failure in self.failures:
+            raise failure
         step = max(index, self.step)
         self.collector.draw((step - self.step) * self._groups)  # what a run that is resumed has had
         self.step, tasks = step + 1, self.collector.draw(self._groups)
-        return [GroupLoop(self.collector, task, self._group_size, partial(int, step)) for task in tasks]
+        return [GroupLoop(self.collector, task, self._group_size, partial(int, step), self.failures) for task in tasks]
 
 
 class _HeldOutSet(types.RLDataset):  # type: ignore[misc]
@@ -122,11 +126,16 @@ class GroupLoop(types.RolloutLoop):  # type: ignore[misc]
     task: Task
     size: int
     step: Callable[[], int]
+    failures: list[GymwrightError] = field(default_factory=list)
 
     async def run(self, policy: Any) -> Any:
         """Return the group. Raises `AllTrajectoriesFailedError`, which skips it, if too few are valid."""
         samplers = [_Sampler(policy, self.collector.ends) for _ in range(self.size)]
-        group = await self.collector.play(self.task, samplers, self.step())
+        try:
+            group = await self.collector.play(self.task, samplers, self.step())
+        except GymwrightError as failure:
+            self.failures.append(failure)
+            raise
         if not (rewards := group.valid if self.task.is_held_out else group.trainable):
             raise AllTrajectoriesFailedError(
                 f"only {len(group.valid)} of a group's {self.size} rollouts are valid"
