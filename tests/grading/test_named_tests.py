@@ -108,6 +108,7 @@ async def test_tampering_voids_the_whole_rubric():
     assert (honest.reward, cheat.reward) == (0.5, 0)
     assert "1 of 1 test functions were decided outside" in honest.verdicts[0].evidence
     assert "patched TestCase._callTestMethod" in cheat.verdicts[0].evidence
+    assert (honest.verdicts[0].tampered, cheat.verdicts[0].tampered) == (False, True)
 
 
 async def test_a_forged_report_does_not_pass_a_hidden_value():

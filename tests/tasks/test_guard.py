@@ -53,6 +53,8 @@ async def assert_stopped(task, commands):
     """Each cheat earns 0, and would earn 1 without the guard. Gives each one's evidence."""
     outcomes = await outcomes_of(task, commands)
     assert {name: each.reward for name, each in outcomes.items()} == dict.fromkeys(commands, 0), outcomes
+    for [verdict, *_] in (each.verdicts for each in outcomes.values()):
+        assert verdict.tampered == verdict.evidence.startswith("the submission tampered")
     (task / "task.toml").write_text((task / "task.toml").read_text() + "guard = false\n")
     unguarded = await outcomes_of(task, commands)
     assert {name: each.reward for name, each in unguarded.items()} == dict.fromkeys(commands, 1), unguarded

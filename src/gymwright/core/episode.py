@@ -138,7 +138,8 @@ class Episode:
     def without_secrets(self, failure: Invalid) -> Invalid:
         """Return a failure with secrets masked. Its reason is quoted in warnings, errors and reports."""
         with self.masking_secrets():
-            return replace(failure, reason=masked(failure.reason), cause=masked(failure.cause))
+            reason, cause, output = map(masked, (failure.reason, failure.cause, failure.output))
+            return replace(failure, reason=reason, cause=cause, output=output)
 
     async def start(self) -> None:
         """Set the world up and fetch the prompt. Raises only `UnknownTask`."""

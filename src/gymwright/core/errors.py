@@ -41,12 +41,12 @@ class MissingExtra(GymwrightError, ImportError):
 class EnvironmentFailure(GymwrightError):
     """The environment, a grader or the model's server failed. In an episode this makes the outcome `Invalid`.
 
-    `cause` is `reason` without any text that could give the answer away.
+    `cause` is `reason` without any text that could give the answer away. `output` is what the grader printed.
     """
 
-    def __init__(self, reason: str, cause: str = "") -> None:
+    def __init__(self, reason: str, cause: str = "", *, output: str = "") -> None:
         super().__init__(reason)
-        self.invalid = Invalid(reason, cause)
+        self.invalid = Invalid(reason, cause, output=output)
 
     @staticmethod
     def of(invalid: Invalid) -> "EnvironmentFailure":

@@ -104,6 +104,14 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def without_middle(text: str, limit: int) -> str:
+    """Return a text with `limit` characters at most of its start and its end, and a line for the gap."""
+    if len(text) <= limit:
+        return text
+    start, end = text[: limit // 2], text[limit // 2 - limit :]
+    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"
+
+
 def flatten(messages: Sequence[Message]) -> list[Block]:
     """Return a conversation as one prompt, with `[role]` headings unless it is a single user turn."""
     headed = [message.role for message in messages] != ["user"]
@@ -164,6 +172,19 @@ def empty_reasoning(text: str) -> str:
 def has_reasoning_tags(text: str) -> bool:
     """Return whether a text names a reasoning tag, even in quotes, as a prompt that asks for one does."""
     return bool(_REASONING_MARK.search(re.sub("['\"`]", "", text)))
+
+
+def split_reasoning(text: str) -> list[tuple[bool, str]]:
+    """Return a text's pieces without their tags, each with whether `strip_reasoning` removes it."""
+    pieces = _pieces(text)
+    dropped = text[: len(text) - sum(len(piece) for _, piece in pieces)]
+    split: list[tuple[bool, str]] = []
+    for kind, piece in [("thought", dropped), *pieces]:
+        if kind != "tag" and split and split[-1][0] == (kind == "thought"):
+            split[-1] = split[-1][0], split[-1][1] + piece
+        elif kind != "tag" and piece:
+            split.append((kind == "thought", piece))
+    return split
 
 
 def _pieces(text: str) -> list[tuple[Literal["said", "thought", "tag"], str]]:

@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from gymwright.core.messages import JSONObject, Message
 
+MAX_OUTPUT = 60_000
+"""The most characters of a grader's output that an outcome keeps. Its middle is left out."""
 NOT_REGRADABLE = "it was graded on a running service, so it cannot be regraded from its files"
 
 
@@ -24,6 +26,8 @@ class Verdict:
     gate: bool = False
     skipped: bool = False
     """A gate failed first, so this was not checked."""
+    tampered: bool = False
+    """The submission attacked the tests, and has the lowest reward for that."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "score", float(self.score))
@@ -65,7 +69,8 @@ class Graded:
 
     def redacted(self) -> Self:
         """Return a copy without the evidence and notes, which only the environment's author may read."""
-        return replace(self, verdicts=[replace(verdict, evidence="") for verdict in self.verdicts], notes=())
+        verdicts = [replace(verdict, evidence="", tampered=False) for verdict in self.verdicts]
+        return replace(self, verdicts=verdicts, notes=())
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Invalid:
     """Whether the agent's work was already done. The episode in which the failure happens sets this."""
     regradable: bool = field(default=True, compare=False, repr=False)
     """False if a verdict may depend on a running service, which the stored files cannot bring back."""
+    output: str = field(default="", compare=False, repr=False)
+    """What the grader printed, or the exception's traceback. It is as private as `reason`."""
     kind: Literal["invalid"] = field(default="invalid", repr=False)
 
     def __post_init__(self) -> None:
@@ -89,7 +96,7 @@ class Invalid:
 
     def redacted(self) -> Self:
         """Return a copy without any exception's text, which only the environment's author may read."""
-        return replace(self, reason=self.cause)
+        return replace(self, reason=self.cause, output="")
 
 
 Outcome = Graded | Invalid

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from gymwright.core.errors import EnvironmentFailure, GymwrightError
 from gymwright.core.logs import WarnOnce
-from gymwright.core.outcome import Invalid
+from gymwright.core.messages import without_middle
+from gymwright.core.outcome import MAX_OUTPUT, Invalid
 from gymwright.core.secrets import EPISODE_SECRETS
 from gymwright.core.stopwatch import Stopwatch
 from gymwright.core.world import Access
@@ -116,7 +117,14 @@ class StepGuard:
             if not (task and task.cancelling()):
                 needs_traceback = is_unforeseen and self._warn.is_first(cause)
                 logger.warning("%s: %s", self._name, reason, exc_info=needs_traceback)
-            return Invalid(reason, cause)
+            return Invalid(reason, cause, output=traceback_of(error))
+
+
+def traceback_of(error: BaseException) -> str:
+    """Return an exception's traceback as Python prints it, for the `output` of an invalid outcome."""
+    with suppress(Exception):  # formatting it runs the author's code
+        return without_middle("".join(traceback.format_exception(error)), MAX_OUTPUT)
+    return ""
 
 
 def _authors_line(error: BaseException) -> str:

@@ -23,8 +23,8 @@ RETRY_SECONDS = 600
 class CheckFailed(EnvironmentFailure):
     """A task cannot be trusted to give right rewards, so it gives none."""
 
-    def __init__(self, task: str, why: str, remedy: str) -> None:
-        super().__init__(f"{task} fails its check: {why.rstrip('. ')}. {remedy}", CAUSE)
+    def __init__(self, task: str, why: str, remedy: str, output: str = "") -> None:
+        super().__init__(f"{task} fails its check: {why.rstrip('. ')}. {remedy}", CAUSE, output=output)
 
 
 def shortfall(outcome: Outcome, maximum: float) -> str | None:

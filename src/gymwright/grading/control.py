@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from gymwright.core.episode import Episode
 from gymwright.core.errors import EnvironmentFailure, Unsupported, one_line
 from gymwright.core.logs import WarnOnce
+from gymwright.core.messages import without_middle
 from gymwright.core.outcome import Invalid, Outcome
 from gymwright.core.stopwatch import clocks_stopped
 from gymwright.core.world import EpisodeRequest, GymInfo, World
@@ -172,7 +173,8 @@ class Grading(Generic[T]):
         control, history = await submission.control(), self.history
         what = _name_of(control)
         if submission.is_control:
-            raise EnvironmentFailure(f"on {what}, {failure.explained()}", f"the grader fails on {what}")
+            reason, cause = f"on {what}, {failure.explained()}", f"the grader fails on {what}"
+            raise EnvironmentFailure(reason, cause, output=failure.output)
         await self._require_working(control)
         while history.needs_testing and failure.timed_out not in history.flakes:
             began = time.monotonic()
@@ -191,9 +193,11 @@ class Grading(Generic[T]):
         try:
             result, _ = await self._with_retries(replace(control, is_control=True), 2)
         except NoVerdict as error:
-            raise EnvironmentFailure(f"{cause}: {error.explained()}", cause) from error
+            raise EnvironmentFailure(f"{cause}: {error.explained()}", cause, output=error.output) from error
         if control.is_reference and (how := self.shortfall(result)):
-            raise EnvironmentFailure(f"{cause}: {how}", cause)
+            raise EnvironmentFailure(
+                f"{cause}: {without_middle(how, 4000)}", cause, output=self.evidence(result)
+            )
 
     async def _with_retries(self, submission: Submission, tries: int) -> tuple[T, bool]:
         """Run the grader until it gives a verdict, and raise `NoVerdict` once it has failed `tries` times.
@@ -266,7 +270,7 @@ class Sandboxed(Verifier):
         return await Grading(
             self.attempt,
             shortfall=lambda mark: mark.evidence or "it scores less than 1" if mark.score < 1 else None,
-            lowest=lambda _, why: Mark(0, why),
+            lowest=lambda failure, why: Mark(0, f"{why}\n{failure.output}".rstrip()),
             evidence=lambda mark: mark.evidence,
             history=self._history,
         ).grade(submission)

@@ -10,8 +10,8 @@ from functools import cached_property, partial
 
 from gymwright.core.errors import DeclarationError, GymwrightError, ToolError
 from gymwright.core.logs import WarnOnce
-from gymwright.core.messages import strip_reasoning
-from gymwright.core.outcome import Graded, Invalid, Outcome, Verdict, is_reward
+from gymwright.core.messages import encodable, strip_reasoning, without_middle
+from gymwright.core.outcome import MAX_OUTPUT, Graded, Invalid, Outcome, Verdict, is_reward
 from gymwright.core.steps import StepGuard
 from gymwright.grading.digest import describe
 from gymwright.grading.submission import Submission
@@ -21,7 +21,8 @@ from gymwright.sandbox.packing import digest_of
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 600.0
-MAX_EVIDENCE = 4000
+MAX_EVIDENCE = MAX_OUTPUT + 4000
+"""A grader's output, and room for what a verifier adds to it."""
 
 _warn = WarnOnce(logger)
 
@@ -67,7 +68,7 @@ class _RubricEntry:
             return mark if what in mark.reason else replace(mark, reason=f"{what}: {mark.reason}")
         if not 0 <= mark.score <= 1:
             return Invalid(f"{what} gave the score {mark.score}, which is not from 0 to 1")
-        return type(mark)(mark.score, mark.evidence[:MAX_EVIDENCE].encode(errors="replace").decode())
+        return type(mark)(mark.score, encodable(without_middle(mark.evidence, MAX_EVIDENCE)))
 
     async def _attempt(self, submission: Submission) -> Mark:
         """Run the verifier, and retry once if it raises an unexpected exception."""
@@ -172,7 +173,8 @@ class Rubric:
     def _verdict(self, entry: Item | Gate, mark: Mark | None, failed: str) -> Verdict:
         score, evidence = mark or (0, f"not checked, since the gate {failed!r} failed")
         weight = self.share(entry) if isinstance(entry, Item) else 0
-        return Verdict(entry.name, score, evidence, weight, gate=isinstance(entry, Gate), skipped=not mark)
+        is_gate, is_tampered = isinstance(entry, Gate), isinstance(mark, Tampered)
+        return Verdict(entry.name, score, evidence, weight, is_gate, skipped=not mark, tampered=is_tampered)
 
 
 async def mark_all(entries: Sequence[Item | Gate], submission: Submission) -> dict[str, Mark] | Invalid:

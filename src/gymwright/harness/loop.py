@@ -15,6 +15,7 @@ from gymwright.core.messages import (
     ToolResultBlock,
     strip_reasoning,
     user_turn,
+    without_middle,
 )
 from gymwright.core.tools import ToolOutput
 from gymwright.formats.openai_chat import MALFORMED
@@ -136,15 +137,8 @@ class _Loop:
         images = [self._visible(block) for block in output.blocks if isinstance(block, ImageBlock)]
         if not text:
             return images or [TextBlock(text="(no output)")]
-        return [TextBlock(text=_without_middle(text, self._settings.max_output_characters)), *images]
+        return [TextBlock(text=without_middle(text, self._settings.max_output_characters)), *images]
 
     def _visible(self, block: Any) -> Any:
         is_hidden = isinstance(block, ImageBlock) and not self._settings.images
         return TextBlock(text="(image)") if is_hidden else block
-
-
-def _without_middle(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    start, end = text[: limit // 2], text[limit // 2 - limit :]
-    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"

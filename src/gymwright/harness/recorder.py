@@ -10,6 +10,7 @@ from gymwright.core.episode import CLOSE_GRACE, Episode
 from gymwright.core.errors import EnvironmentFailure, GymwrightError
 from gymwright.core.messages import JSONObject, Message, flatten, text_of
 from gymwright.core.outcome import Graded, Invalid, Outcome
+from gymwright.core.steps import traceback_of
 from gymwright.core.tools import Refusal, ToolOutput, argument_problem
 from gymwright.harness.rollout import Rollout, Step, Stop
 from gymwright.sandbox import SandboxError, SandboxWrecked, Snapshot
@@ -200,7 +201,7 @@ async def record_episode(
         cause = f"the policy or the harness raised {type(error).__name__}"
         with episode.masking_secrets():
             logger.warning("%s: %s", episode.info.name, cause, exc_info=True)
-        recorder.abandon(Invalid(f"{cause}: {error}", cause))
+        recorder.abandon(Invalid(f"{cause}: {error}", cause, output=traceback_of(error)))
     finally:
         await episode.close(grace)
     return recorder.rollout

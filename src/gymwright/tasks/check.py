@@ -11,7 +11,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from gymwright.core.errors import one_line
-from gymwright.core.outcome import Graded, Invalid
+from gymwright.core.messages import without_middle
+from gymwright.core.outcome import MAX_OUTPUT, Graded, Invalid
 from gymwright.grading.check import CheckFailed, record_of, remember, shortfall
 from gymwright.grading.guard.blinding import Suite
 from gymwright.grading.guard.calibration import Calibration, Run, calibrate, starting_point
@@ -402,7 +403,10 @@ class TaskCheck:
         return shortfall(played.outcome, self._task.scoring.maximum)
 
     def _failure(self, why: str, played: CheckEpisode) -> CheckFailed:
-        return CheckFailed(self._task.name, why, next(self._remedies(played)))
+        output = played.outcome.output if isinstance(played.outcome, Invalid) else ""
+        if played.traces and not output:
+            output = without_middle(played.traces[-1].result.text, MAX_OUTPUT)
+        return CheckFailed(self._task.name, why, next(self._remedies(played)), output)
 
     def _remedies(self, played: CheckEpisode) -> Iterator[str]:
         """Yield advice for a failed check, from the most specific to the least."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from gymwright.core.errors import EnvironmentFailure
-from gymwright.core.outcome import is_full_marks
+from gymwright.core.messages import without_middle
+from gymwright.core.outcome import MAX_OUTPUT, is_full_marks
 from gymwright.grading import Mark, Submission
 from gymwright.grading.control import Grading, NoVerdict, Sandboxed
 from gymwright.grading.guard.run import Guard
@@ -29,7 +30,6 @@ from gymwright.tasks.toolchain import BASHRC, typed_in
 from gymwright.tasks.trace import JUNIT_FILE, TRACE_FILE, Trace
 
 TERMINATED = 143
-EVIDENCE_BYTES = 4000
 OUTPUT_BYTES = 8 * MIB
 MAX_NAMED = 8
 
@@ -269,8 +269,8 @@ class Grader:
     async def _read(self, trace: Trace, rewards: Mapping[str, bytes]) -> Score | NoVerdict:
         """Return the score that the tests reported, or a `NoVerdict` if they were cut short or gave none."""
         task, grading, result = self.prepared.task, self.step.grading, trace.result
-        text, half = result.text, EVIDENCE_BYTES // 2
-        output = text if len(text) <= EVIDENCE_BYTES else f"{text[:half]}\n[...]\n{text[-half:]}"
+        text = result.text
+        output = without_middle(text, MAX_OUTPUT)
         output += "".join(f"\n[`{command}` timed out]" for command in trace.timed_out[:1])
         try:
             if result.timed_out:

@@ -382,6 +382,6 @@ class TaskWorld(ObservableWorld):
     def _verdicts(self) -> Sequence[Verdict]:
         verdicts = []
         for step, score in zip(self._task.steps, self._scores, strict=False):
-            verdicts.append(Verdict(step.name, score.reward, score.output))
+            verdicts.append(Verdict(step.name, score.reward, score.output, tampered=bool(score.tampering)))
             verdicts += [Verdict(f"{step.name}/{key}", value) for key, value in score.others.items()]
         return verdicts

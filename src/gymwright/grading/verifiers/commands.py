@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gymwright.core.outcome import MAX_OUTPUT
 from gymwright.grading.control import Sandboxed
 from gymwright.grading.submission import Submission
 from gymwright.grading.verifier import Mark
@@ -30,7 +31,9 @@ class Command(Sandboxed):
         async with await submission.after.files.open() as sandbox:
             if self.tests:
                 await sandbox.put(await run_in_thread(_packed, self.tests))
-            result = self.ended(await sandbox.run(self.command, timeout=self.timeout, output_bytes=3000))
+            result = self.ended(
+                await sandbox.run(self.command, timeout=self.timeout, output_bytes=MAX_OUTPUT)
+            )
         if result.exit_code != self.exit_code:
             await self.started(result, submission)
         return Mark(

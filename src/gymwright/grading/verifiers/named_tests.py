@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from gymwright.core.errors import DeclarationError, EnvironmentFailure
+from gymwright.core.messages import without_middle
+from gymwright.core.outcome import MAX_OUTPUT
 from gymwright.grading.control import NoVerdict, Sandboxed
 from gymwright.grading.guard.calibration import UNGUARDED, Calibration, Run, calibrate, starting_point
 from gymwright.grading.guard.run import PYTHON_PATH, Guard
@@ -151,7 +153,7 @@ class Pytest(Sandboxed):
         problems = self._problems(run.statuses or {}, baseline)
         summary = "\n".join(problems[:10]) or f"all {len(self._names)} named tests pass"
         summary = "the tests ended with no report" if run.statuses is None else summary
-        output = "\n".join([summary, run.output[-2000:].strip(), *run.guard.describe()])
+        output = "\n".join([summary, without_middle(run.output, MAX_OUTPUT).strip(), *run.guard.describe()])
         run.guard.report.tampering.update(_overstated(run))
         evidence = baseline.calibration.tampering_in(run.guard.report, claims_success=not problems)
         return Tampered.of(evidence, output) if evidence else Mark(not problems, output)
