@@ -132,7 +132,11 @@ def load_unlocked(
     path, foreign = local_path(target), ForeignTarget.read(target)
     if python and _is_python_file(path):
         _warn_of_unused(for_data, target, "a data file")
-        return [load_hosted_file(absolute(str(target)), python, {**options, "env_name": env_name, "toolset": toolset})]
+        return [
+            load_hosted_file(
+                absolute(str(target)), python, {**options, "env_name": env_name, "toolset": toolset}
+            )
+        ]
     if python and not (foreign and foreign.runs_here):
         logger.warning("%s needs no other Python, so python is not used for it", target)
     is_hub = isinstance(target, str) and target.startswith("hf:")

@@ -77,7 +77,10 @@ class _TrainingSet(types.RLDataset):  # type: ignore[misc]
         step = max(index, self.step)
         self.collector.draw((step - self.step) * self._groups)  # what a run that is resumed has had
         self.step, tasks = step + 1, self.collector.draw(self._groups)
-        return [GroupLoop(self.collector, task, self._group_size, partial(int, step), self.failures) for task in tasks]
+        return [
+            GroupLoop(self.collector, task, self._group_size, partial(int, step), self.failures)
+            for task in tasks
+        ]
 
 
 class _HeldOutSet(types.RLDataset):  # type: ignore[misc]
