@@ -154,7 +154,8 @@ def turn_ends(tokenizer: Any) -> list[int]:
     after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(mark)[2]
     added = {*tokenizer.get_added_vocab().values()}
     closing = [token for token in tokenizer.encode(after, add_special_tokens=False) if token in added]
-    return sorted({tokenizer.eos_token_id, *closing[:1], *_configured_ends(tokenizer.name_or_path)} - {None})
+    ends = {tokenizer.eos_token_id, *closing[:1], *_configured_ends(tokenizer.name_or_path)}
+    return sorted(end for end in ends if end is not None)
 
 
 def _configured_ends(model: str) -> list[int | None]:
