@@ -8,7 +8,7 @@ FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
 .PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
-.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-sizes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -91,6 +91,9 @@ bench-rows: programs-run .venv/.dev
 
 bench-sandboxes: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.sandboxes --harbor $(HARBOR)
+
+bench-sizes: programs-run .venv/.core
+	@$(BIN)/python -m benchmarks.sizes $(ARGS)
 
 bench-tasks: programs-test .venv/.installed
 	@$(BIN)/python -m benchmarks.tasks $(DATA) $(ARGS)

@@ -16,6 +16,7 @@ from gymwright.core.errors import DeclarationError, GymwrightError, require_extr
 from gymwright.tasks.data import csv_reader, json_reader, parquet_reader
 from gymwright.tasks.data.columns import Columns
 from gymwright.tasks.data.hub_reader import HubData
+from gymwright.tasks.data.index_cache import IndexCache
 from gymwright.tasks.data.options import DataOptions
 from gymwright.tasks.data.pins import pinned
 from gymwright.tasks.data.problems import Problem, problem_of
@@ -68,21 +69,32 @@ class Index:
         self._left_out: dict[str, Tally] = defaultdict(Tally)
         self._flawed, self._unsuited = Tally(), Tally()
         self._verifiers: Counter[str] = Counter()
-        self._copy = tempfile.TemporaryFile(dir=_roomy_folder())  # noqa: SIM115
-        weakref.finalize(self, self._copy.close)
-        digest, written = hashlib.sha256(), 0
         with naming_file(source):
-            for split, problem in self._read():
-                self.offsets.setdefault(split, array("Q")).append(written)
-                written += self._copy.write(json.dumps(problem).encode() + b"\n")
-                kind, line = pinned(problem, is_chosen=bool(options.verifier))
-                digest.update(split.encode(errors="replace") + line)
-                self.kinds[kind] += 1
-                self.has_reference = self.has_reference or problem.reference is not None
-            self._copy.flush()
-        self.digest = digest.hexdigest()
+            cache = IndexCache(source, options) if isinstance(source, Path) else None
+            if found := cache and cache.load():
+                self._copy, state = found
+                vars(self).update(state)
+            else:
+                self._copy = tempfile.TemporaryFile(dir=_roomy_folder())  # noqa: SIM115
+            weakref.finalize(self, self._copy.close)
+            if not found:
+                self._build()
         self.sizes = {split: len(offsets) for split, offsets in self.offsets.items()}
         self._report()
+        if cache and not found:
+            cache.save(self._copy, {name: value for name, value in vars(self).items() if name != "_copy"})
+
+    def _build(self) -> None:
+        digest, written = hashlib.sha256(), 0
+        for split, problem in self._read():
+            self.offsets.setdefault(split, array("Q")).append(written)
+            written += self._copy.write(json.dumps(problem).encode() + b"\n")
+            kind, line = pinned(problem, is_chosen=bool(self._options.verifier))
+            digest.update(split.encode(errors="replace") + line)
+            self.kinds[kind] += 1
+            self.has_reference = self.has_reference or problem.reference is not None
+        self._copy.flush()
+        self.digest = digest.hexdigest()
 
     def problem(self, split: str, index: int) -> Problem:
         """Read one problem from the copy."""

@@ -1,0 +1,80 @@
+"""What a large end state costs to store, and a large data file to open.
+
+python -m benchmarks.sizes [store] [rows]
+"""
+
+import asyncio
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gymwright import ToolCall, load
+from gymwright.harness import Harness
+from gymwright.models import Scripted
+from gymwright.runs import Evaluation, Store, evaluate
+from gymwright.tasks.data.index_cache import SETTLED_NS
+from gymwright.tasks.scaffold import new_task
+
+ROLLOUTS, ROWS = 8, 1_000_000
+INSTALL = """set -e; python3 -m venv --without-pip .venv
+cp -r "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')" .venv/lib/copied
+echo $RANDOM$RANDOM > .venv/lib/own; du -sm .venv"""
+
+
+def store(folder: Path) -> None:
+    """Store one rollout that fills a virtual environment, and then a group of them."""
+
+    async def stored_bytes(group: int) -> tuple[int, str]:
+        agent = Harness(Scripted([ToolCall(name="bash", input={"command": INSTALL})]))
+        with Store(folder / str(group)) as kept:
+            async with load(folder / "task") as gym:
+                await evaluate(gym, agent, kept, Evaluation(group=group, concurrency=1))
+            written = kept.read(1)[1].steps[0].output.split()[0]
+        return sum(path.stat().st_size for path in kept.folder.rglob("*") if path.is_file()), written
+
+    new_task(folder / "task")
+    (one, written), (group, _) = (asyncio.run(stored_bytes(count)) for count in (1, ROLLOUTS))
+    print(
+        f"{written} MB written: one rollout takes {one / 1e6:.1f} MB, and {ROLLOUTS} take {group / 1e6:.1f}, "
+        f"which is {group / one:.2f} times that"
+    )
+
+
+def rows(folder: Path) -> None:
+    """Play one task of a large file twice, each time in a new process."""
+    with (file := folder / "sums.jsonl").open("w") as out:
+        out.writelines(f'{{"question": "What is {n} plus one?", "answer": "{n + 1}"}}\n' for n in range(ROWS))
+    time.sleep(SETTLED_NS / 1e9)
+    began = time.process_time()
+    with file.open() as lines:
+        assert sum(bool(json.loads(line)) for line in lines) == ROWS
+    parsing = time.process_time() - began
+    command = [
+        sys.executable,
+        "-m",
+        "gymwright",
+        "eval",
+        str(file),
+        "--policy",
+        "reference",
+        "--num-tasks",
+        "1",
+    ]
+    variables = {**os.environ, "XDG_CACHE_HOME": str(folder), "GYMWRIGHT_STORE": str(folder / "runs")}
+    for which in ("first", "second"):
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        subprocess.run(command, env=variables, check=True, capture_output=True)
+        seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        print(f"{ROWS:,} rows, {which} time: {seconds:.1f} CPU s, {seconds / parsing:.1f} times json.loads")
+
+
+if __name__ == "__main__":
+    for case in (store, rows):
+        if case.__name__ in (sys.argv[1:] or [case.__name__]):
+            with tempfile.TemporaryDirectory() as name:
+                case(Path(name))
