@@ -17,8 +17,8 @@ from gymwright.sandbox import SandboxSpec, Selection, Snapshot, get_backend
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, opened
 from gymwright.sandbox.engine.snapshots import split_for_cp
 from gymwright.sandbox.errors import BadSnapshot
+from gymwright.sandbox.originals import Contents
 from gymwright.sandbox.snapshot import SnapshotWriter
-from gymwright.sandbox.workspace import files_of
 from tests.support.fuzzing import assert_one_line, damaged, fuzz
 
 FILE, DIRECTORY, LINK, HARD_LINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
@@ -69,7 +69,8 @@ def read_every_way(content, folder):
         assert_one_line(refusal)
         return None
     found, store = contents(snapshot), Snapshots(folder)
-    assert files_of(store.get(store.put(snapshot, redactor, set()), redactor)) == files_of(snapshot)
+    restored = store.get(store.put(snapshot, redactor, set()), redactor)
+    assert Contents(restored).entries == Contents(snapshot).entries
     for line in split_for_cp(snapshot, io.BytesIO(), "/place").listing:  # what an engine is told to clear
         assert ".." not in line[:-1].split("/") and line.count("\0") == 1
     return found

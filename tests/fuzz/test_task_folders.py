@@ -131,7 +131,7 @@ def task_folder(files):
 def refusal_of(folder):
     """None if it loads, and then it must have the same pins each time."""
     try:
-        first, second = (pins_of(*read_tasks(folder, TaskOptions())) for _ in range(2))
+        first, second = (pins_of(*read_tasks(folder, TaskOptions())[0]) for _ in range(2))
     except GymwrightError as error:
         assert_one_line(error)
         return error
@@ -191,7 +191,7 @@ def test_weights_too_large_to_add_up():
 def test_at_least_counts_the_words_of_a_words_verifier(gate):
     long = {"name": "long", "verifier": "words", "at_least": 50, "gate": gate}
     with task_folder({"task.toml": document(with_rubric(long, ITEMS[0]))}) as folder:
-        [task] = read_tasks(folder, TaskOptions())
+        [task], _ = read_tasks(folder, TaskOptions())
     assert task.rubric.entries[0].check.at_least == 50
 
 

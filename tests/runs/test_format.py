@@ -1,6 +1,8 @@
 """`format-1` is a store as the first release wrote it. Never write it again: it must always open."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from gymwright.audit.report import Report
 from gymwright.core.secrets import Redactor
 from gymwright.runs import Store, signal_of
+from gymwright.runs.index import phrase
+from gymwright.runs.store import StoreError
 from tests.support import commands
 
 
@@ -28,6 +32,23 @@ def test_a_store_of_format_1_opens_whole(old):
         _, rollout = store.read(store.rows(repair)[0].id)
         assert rollout.steps[-1].finished and rollout.messages[0].role == "user" and rollout.outcome.verdicts
         assert store.snapshots.get(rollout.states[-1], Redactor({})).changes()
+
+
+def test_upgrading_it_indexes_every_rollout_and_a_failed_upgrade_changes_nothing(old, monkeypatch):
+    def fail(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="full"):
+        patch.setattr("gymwright.runs.index.add", fail)
+        Store(old)
+    with closing(sqlite3.connect(old / "runs.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchall() == [(1,)]
+        assert database.execute("SELECT count(*) FROM words WHERE words MATCH 'tests'").fetchall() == [(2,)]
+    with Store(old) as store:
+        assert store.query("SELECT count(*) FROM scores") == store.query("SELECT count(*) FROM rollouts")
+        for run, left in zip(store.runs()[2:], (1, 0), strict=True):
+            store.drop(run)
+            assert store.query("SELECT count(*) FROM words WHERE words MATCH ?", phrase("<=")) == [(left,)]
 
 
 def test_it_can_be_exported_and_added_to(old, tmp_path):

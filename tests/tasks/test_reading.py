@@ -14,7 +14,7 @@ def composed(text):
 
 
 def read(folder, **options):
-    return read_tasks(folder, TaskOptions(**options))
+    return read_tasks(folder, TaskOptions(**options))[0]
 
 
 def test_old_spellings_mean_what_new_ones_do(tmp_path, caplog):

@@ -1,6 +1,8 @@
 import json
+import re
 import shutil
-from itertools import compress
+import urllib.request
+from itertools import compress, count
 
 import pytest
 from transformers import AutoTokenizer
@@ -10,7 +12,9 @@ from gymwright.audit import screening
 from gymwright.runs import Store
 from gymwright.testing import assert_passes_audit
 from gymwright.trl.training import Plan, train
+from gymwright.viewer import Viewer
 from tests.authoring.test_conversations import LINES, desk
+from tests.support import commands
 from tests.support.lab import EVENTS, Exam, Lab
 from tests.support.tiny import call, save_tiny_model
 
@@ -27,6 +31,12 @@ class Patchy(Lab):
         yield ToolCall(name="pay", input={"reward": self.task_spec["id"] != "train-2"})
 
 
+def viewed(path):
+    """Return the text of one of the viewer's pages."""
+    with Viewer().listen() as url, urllib.request.urlopen(url + path) as reply:
+        return " ".join(re.sub("<[^>]*>", " ", reply.read().decode()).split())
+
+
 @pytest.fixture
 def plan(tmp_path):
     config = save_tiny_model(tmp_path / "model", [call("pay", reward=1, finished=True)])
@@ -38,8 +48,9 @@ def plan(tmp_path):
     return build
 
 
-def test_tasks_whose_reference_fails_are_left_out_and_passes_are_remembered(plan, caplog):
-    report = train(plan(Patchy, eval_tasks=0, fields={"max_steps": 7}))
+def test_tasks_whose_reference_fails_are_left_out_and_passes_are_remembered(plan, caplog, tmp_path):
+    report = train(plan(Patchy, eval_tasks=0, fields={"max_steps": 7}, store=tmp_path / "store"))
+    assert "task 2 of train it fails its check: the reference earned 0 of 1" in viewed(f"/runs/{report.run}")
     assert (report.tasks_left_out, report.before, EVENTS.count("reference")) == (1, None, 8)
     assert "leaving out 1 of 8 tasks" in caplog.text and "task 2: the reference earned 0 of 1" in caplog.text
     assert [EVENTS.count(task) for task in ("train-1", "train-2")] == [1 + 4, 1]
@@ -82,7 +93,9 @@ def test_full_training_on_a_weighted_mix(plan, tmp_path):
     assert report.after.samples == 6 and (tmp_path / "out" / "model.safetensors").exists()
 
 
-def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
+def test_the_held_out_mean_is_over_graded_rollouts_and_the_viewer_has_the_printed_figures(plan, tmp_path):
+    trained, alive = count(), []
+
     class Fixed(Lab):
         def setup(self):
             assert self.task_spec["id"] != "test-0"
@@ -90,10 +103,33 @@ def test_the_held_out_mean_is_over_graded_rollouts_whatever_the_batches(plan):
         pay = reference = None
 
         def grade(self, message):
-            return int(self.task_spec["id"][-1])
+            split, _, number = self.task_spec["id"].partition("-")
+            if split == "train":  # the first group differs within itself, and the second always fails
+                EVENTS.append("trained")
+                with Store() as store:
+                    alive.append(store.is_running(store.run("last").id))
+                return next(trained) in (0, 2)
+            return int(number) / (8 if "trained" in EVENTS and number == "7" else 1)
 
-    report = train(plan(Fixed, fields={"per_device_eval_batch_size": 5}))
+    fields = {"per_device_eval_batch_size": 5}
+    report = train(plan(Fixed, fields=fields, store=tmp_path / "store", keep_flawed=True))
     assert (report.before.reward, report.before.invalid) == (pytest.approx(4), 1)
+    assert report.after.reward == pytest.approx(3.125)
+    with Store() as store:
+        assert set(alive) == {True} and not store.is_running(report.run)
+
+    page, signal = viewed(f"/runs/{report.run}"), commands.run("signal").stdout
+    for when, step in (("before", 0), ("after", report.steps)):
+        mean, counts = re.search(rf"reward {when}: +(\S+) +\((.*)\)", str(report)).groups()
+        assert f"Held-out reward {when} {mean} step {step}, {counts}" in page
+    invalid = re.search(r"Invalid rollouts: +(.*)", str(report))[1]
+    assert re.search(rf"Invalid \S+ {invalid} ", page) and re.search(rf"Invalid: +{invalid}", signal)
+    for label in ("Can teach", "Always pass", "Always fail", "Unknown"):
+        printed = re.search(rf"{label}: +(\d+)", signal)[1]
+        assert f"{label} {printed} " in page
+    assert re.search(r"Can teach: +1 .*Always fail: +1", signal, re.S) and "Training reward 0.25 " in page
+    mean = re.search(r"counted once, the mean is ([\d.]+)", page)[1]
+    assert re.search(rf"Mean reward: +{float(mean):.2f} ", signal)
 
 
 @pytest.mark.parametrize(

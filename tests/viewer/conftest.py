@@ -31,6 +31,7 @@ from gymwright.models import Reply, Scripted
 from gymwright.runs import Evaluation, Store, evaluate, regrade
 from gymwright.viewer import Viewer
 from tests.support.tasks import write_task
+from tests.viewer.misleading import add_runs
 
 HOSTILE = (
     "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'></pre></td></option></title>"
@@ -117,6 +118,7 @@ async def fill(store, folder):
             return (await evaluate(gym, agent, store, Evaluation(retries=0, concurrency=1, **plan))).run
 
     runs = SimpleNamespace(quiz=await play(Quiz, quizzed(), group=4))
+    await add_runs(store, folder, runs)
     async with load(Lenient) as gym:
         runs.regrade = (await regrade(store, store.run(runs.quiz), gym)).summary.run
     runs.silent = await play(Quiz, Harness(Scripted([])))
@@ -154,7 +156,11 @@ def site(tmp_path_factory, shared_cache):
         patch.setenv("XDG_CACHE_HOME", str(shared_cache))
         runs = asyncio.run(fill(store, folder))
         with Viewer(store.folder).listen() as url:
-            yield SimpleNamespace(url=url, runs=runs, first=lambda run: store.rows(store.run(run))[0].id)
+
+            def rows(run):
+                return store.rows(store.run(run))
+
+            yield SimpleNamespace(url=url, runs=runs, rows=rows, first=lambda run: rows(run)[0].id)
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,7 @@
+import random
+import subprocess
+import sys
+
 import pytest
 
 from gymwright import ToolCall, load
@@ -5,49 +9,57 @@ from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
 from gymwright.viewer.diff import diff_of
-from tests.support.tasks import write_task
+from gymwright.viewer.lines import NO_NEWLINE, compare_lines
 from tests.tasks.test_steps import two_steps
 
-pytestmark = pytest.mark.usefixtures("sandboxed")
 
-
-async def diff_after(task, *commands):
+@pytest.mark.usefixtures("sandboxed")
+async def test_a_later_steps_files_are_not_the_agents_work(tmp_path):
+    task = two_steps(tmp_path, files={"steps/two/workdir/kept": "x\n", "steps/two/workdir/edited": "x\n"})
     calls = [
-        ToolCall(name="submit", input={})
-        if each == "submit"
-        else ToolCall(name="bash", input={"command": each})
-        for each in commands
+        ToolCall(name="bash", input={"command": "touch a"}),
+        ToolCall(name="submit", input={}),
+        ToolCall(name="bash", input={"command": "echo y >> edited"}),
     ]
     async with load(task) as gym:
         with Store() as store:
             await evaluate(gym, Harness(Scripted(calls)), store, Evaluation())
             found = diff_of(store.read(1)[1], store.snapshots)
-    return {each.path.removeprefix("/app/"): each for each in found.changes}, found.cached
+    assert {each.path: each.how for each in found.changes} == {"/app/a": "added", "/app/edited": "changed"}
 
 
-async def test_a_change_that_has_no_lines_says_what_it_is(tmp_path):
-    files = {"big": "line\n" * 80_000, "run": "x\n", "end": "x\n", "same": "x\n", "zz": "a\nb\n"}
-    files["rows"] = "".join(f"{number}\n" for number in range(20_000))
-    task = write_task(tmp_path / "task", files={f"environment/{name}": text for name, text in files.items()})
-    changes, cached = await diff_after(
-        task,
-        "echo short > big; chmod +x run; printf x > end; touch same",
-        "sed -i s/b/B/ zz; sed -i '1~2s/^/x/' rows",
-        "mkdir __pycache__; touch __pycache__/{1..2010}.pyc",
-    )
-    assert {name: (each.how, each.note) for name, each in changes.items()} == {
-        "big": ("changed", "what it held is too large to compare"),
-        "end": ("changed", "only its last newline, or bytes that are not UTF-8"),
-        "rows": ("changed", "too many changes to show"),
-        "run": ("changed", "now executable"),
-        "zz": ("changed", ""),
-    }
-    assert changes["zz"].lines[1:] == [" a", "-b", "+B"] and len(cached) == 2010
+def test_a_command_can_import_the_diff_without_a_web_framework():
+    code = "import sys, gymwright.viewer.diff; print({'starlette', 'jinja2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-async def test_a_later_steps_files_are_not_the_agents_work(tmp_path):
-    given = {"steps/two/workdir/kept": "x\n", "steps/two/workdir/edited": "x\n"}
-    changes, _ = await diff_after(
-        two_steps(tmp_path / "task", files=given), "touch a", "submit", "echo y >> edited"
-    )
-    assert {name: each.how for name, each in changes.items()} == {"a": "added", "edited": "changed"}
+def patched(old, lines):
+    """Apply a unified diff, checking each line that it says the old text has."""
+    result, place = [], 0
+    for line in lines:
+        if line.startswith("@@"):
+            start, count = map(int, line.split()[1][1:].split(","))
+            result += old[place : (place := start - bool(count))]
+        elif line[0] == "+":
+            result.append(line[1:])
+        else:
+            assert old[place] == line[1:]
+            result, place = result + [line[1:]] * (line[0] == " "), place + 1
+    return result + old[place:]
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(0, 5), (20, 3), (1500, 4), (1500, 900), (1500, 10**9)])
+def test_a_diff_turns_the_old_text_into_the_new(size, kinds):
+    draw = random.Random(size)
+    old = [str(draw.randrange(kinds)) for _ in range(size)]
+    new = [*(line if draw.random() < 0.9 else "edit" for line in old if draw.random() < 0.95), "end"]
+    found = compare_lines(*("".join(f"{line}\n" for line in text) for text in (old, new)), 10**6)
+    assert patched(old, found.lines) == new and found.added - found.removed == len(new) - len(old)
+
+
+def test_counts_are_of_the_whole_diff_and_a_long_line_shows_where_it_differs():
+    old = "".join(f"{number}\n" for number in range(20_000))
+    found = compare_lines(old, old.replace("0\n", "0x\n"), 100)
+    assert (found.added, found.removed, found.is_cut) == (2000, 2000, True) and len(found.lines) < 120
+    _, gone, first, come, second = compare_lines("x" * 5000 + "a", "x" * 5000 + "b", 100).lines
+    assert (gone[-2:], come[-2:], first, second) == ("xa", "xb", NO_NEWLINE, NO_NEWLINE)

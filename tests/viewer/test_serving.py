@@ -8,12 +8,13 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from benchmarks import viewer as benchmark
 from gymwright import Graded, GymwrightError, Invalid, Message, TextBlock, Verdict
 from gymwright.core.secrets import Redactor
 from gymwright.core.world import GymInfo
-from gymwright.harness import Rollout
+from gymwright.harness import Rollout, Segment
 from gymwright.runs import Store
 from gymwright.runs.records import Origin, Place
 from gymwright.viewer import Viewer
@@ -138,11 +139,16 @@ def test_a_group_shows_every_prompt_once(made):
     assert (page.count("the usual"), page.count("an odd one")) == (1, 1)
 
 
-def test_coloured_output_is_found_and_long_evidence_links_to_its_end(made):
+def test_coloured_output_is_found_and_long_evidence_shows_its_end(made):
     made.add(0, prompted("\x1b[31mFAILED\x1b[0m", Graded(0, [Verdict("tests", 0, "." * 9000 + "the end")])))
     assert 'title="task 0"' in made.page("/runs/last/tasks?q=failed")
-    [link] = re.findall(r'class="more" href="(.*?)"', made.page("/rollouts/1"))
-    assert made.page(link).endswith("the end")
+    assert made.page("/rollouts/1").count("the end</pre>") == 2
+
+
+def test_a_long_text_is_not_cut_inside_a_colour_code(made):
+    made.add(0, prompted("\x1b[31mab" * 9000))
+    page = made.page("/rollouts/1")
+    assert "more characters" in page and "ESC" not in page and "1m" not in page
 
 
 def test_a_groups_scores_are_news_and_a_damaged_rollout_is_named(made):
@@ -151,6 +157,18 @@ def test_a_groups_scores_are_news_and_a_damaged_rollout_is_named(made):
     assert made.page("/version") != before
     made.store.query("UPDATE transcripts SET segments = x'00' WHERE rollout = 2")
     assert re.search("rollout 2 in .* is damaged", made.page("/rollouts/2"))
+
+
+def test_a_tokenizer_that_lacks_an_id_is_not_used_and_an_unforeseen_error_has_a_page(tmp_path, monkeypatch):
+    Tokenizer(models.WordLevel({"ask": 0}, "ask")).save(str(tmp_path / "tokenizer.json"))
+    with Store() as store, Viewer(tokenizer=str(tmp_path)).listen() as url:
+        rollout = Rollout(outcome=Graded(1), segments=[Segment(ids=[0, 9], mask=[0, 1], logprobs=None)])
+        store.add(store.new_run("eval", {}, {}), Place("e", "train", 0, 0, 0, 0), {}, rollout, Redactor())
+        page = get(f"{url}/rollouts/1/tokens")[1]
+        assert "has no token 9" in page and "this run did no training" in page
+        monkeypatch.setattr("gymwright.viewer.pages.token_spans", None)
+        status, page, _ = get(f"{url}/rollouts/1/tokens")
+        assert status == 500 and "The viewer failed with TypeError" in page
 
 
 def test_comparing_unlike_tasks_warns(site):

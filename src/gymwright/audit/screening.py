@@ -24,6 +24,7 @@ from gymwright.utils.concurrency import for_each
 
 logger = logging.getLogger(__name__)
 
+PASSES_UNTOUCHED = "it gives full marks for doing nothing"
 UNTOUCHED_SECONDS = 20
 """After this long, no more tasks are played untouched before a run. The rest are played when drawn."""
 
@@ -57,6 +58,8 @@ def tasks_with_findings(connection: Connection, indices: Sequence[int], folder: 
     if ranks.is_main():  # an audit may be adding to the store, so two ranks could read it differently
         flawed = background().run(flawed_tasks(gym, connection.options.split, distinct, folder))
     flawed = ranks.gather(flawed)[0]
+    for index, checks in flawed.items():
+        connection.left_out[index] = f"the audit has a finding on it: {', '.join(dict.fromkeys(checks))}"
     counts = Counter(check for checks in flawed.values() for check in dict.fromkeys(checks))
     found = ", ".join(f"{check} on {count}" for check, count in counts.most_common(4))
     _announce(gym, list(flawed), len(distinct), f"have a finding of gymwright audit ({found})")
@@ -101,6 +104,7 @@ class UntouchedScreen:
                 *(gym.info.name, len(self.untried)),
             )
         passing = [each.task for each in results if each.passes]
+        self._connection.left_out |= dict.fromkeys(passing, PASSES_UNTOUCHED)
         _announce(gym, passing, len(distinct), "give full marks for doing nothing")
         return set(passing)
 
@@ -115,6 +119,7 @@ class UntouchedScreen:
             self.untried.difference_update(new)
             for task in (each.task for each in results if each.passes):
                 self.found_late.add(task)
+                self._connection.left_out[task] = PASSES_UNTOUCHED
                 logger.warning(
                     "%s: leaving out task %d, which gives full marks for doing nothing; "
                     "--keep-flawed keeps it",

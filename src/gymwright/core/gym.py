@@ -19,7 +19,7 @@ from gymwright.core.logs import WarnOnce
 from gymwright.core.messages import JSONObject
 from gymwright.core.outcome import is_reward
 from gymwright.core.tools import ListToolsOutput, ToolCall
-from gymwright.core.world import EpisodeRequest, GymInfo, Secrets, TaskRef, World
+from gymwright.core.world import EpisodeRequest, Exclusion, GymInfo, Secrets, TaskRef, World
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,8 @@ class Gym(ABC):
     """A set of tasks, and a way to open an episode of each. Use it with `async with`, on one event loop."""
 
     info: GymInfo
+    left_out: Sequence[Exclusion] = ()
+    """The tasks in its source that it does not offer. A stored run records them."""
     """Its description, which is known once it is connected."""
 
     async def __aenter__(self) -> Self:

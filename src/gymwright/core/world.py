@@ -73,6 +73,14 @@ class GymInfo:
         return self.converses and not self.takes_whole_turns
 
 
+class Exclusion(NamedTuple):
+    """Tasks that are not played, and the reason."""
+
+    what: str
+    why: str
+    tasks: int = 1
+
+
 class TaskRef(NamedTuple):
     """A task, by its split and its index in that split."""
 

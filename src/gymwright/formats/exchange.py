@@ -18,6 +18,9 @@ Event = tuple[str | None, Mapping[str, Any] | str]
 RawTurn = list[Mapping[str, Any]]
 """The items of a request that make up one message."""
 
+NOT_RUN = "not_run"
+"""In a reply's `detail`: its calls, if it was cut off."""
+
 
 class Tokens(NamedTuple):
     """Token ids and log-probabilities, exactly as the sampler gave them."""
@@ -79,7 +82,7 @@ class Reply:
         if not (calls := self.calls):
             return self
         blocks = [block for block in self.message.blocks if not isinstance(block, ToolCallBlock)]
-        detail = {**(self.message.detail or {}), "not_run": [call.model_dump() for call in calls]}
+        detail = {**(self.message.detail or {}), NOT_RUN: [call.model_dump() for call in calls]}
         return replace(self, message=Message(role="assistant", blocks=blocks, detail=detail), problem=problem)
 
 

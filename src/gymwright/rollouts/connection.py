@@ -109,6 +109,10 @@ class Connection:
     def __init__(self, options: TrainingOptions) -> None:
         self.options = options
         self.warn = WarnOnce(logger)
+        self.left_out: dict[int, str] = {}
+        """Why each task that was found unfit is not trained on, by its index."""
+        self.is_held_out = False
+        """Whether its split is only measured, where the trainer has said."""
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:

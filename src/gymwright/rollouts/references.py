@@ -51,6 +51,7 @@ def failing_tasks(connection: Connection, indices: Sequence[int]) -> set[int]:
     own = background().run(_check_all(connection, passed, share))
     results = sorted(each for part in ranks.gather(own) for each in part)
     failures = {each.task: each.failure for each in results if each.failure}
+    connection.left_out |= {index: f"it fails its check: {why}" for index, why in failures.items()}
     unchecked = sum(not each.key for each in results)
     if record and ranks.is_main():
         passed |= {each.key for each in results if each.key}

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from gymwright.core.world import GymInfo
+from gymwright.core.world import Exclusion, GymInfo
 
 
 class Origin(BaseModel):
@@ -17,6 +17,10 @@ class Origin(BaseModel):
     options: dict[str, Any] = {}
     """Keywords of `load`, without keys."""
     lock: dict[str, Any] | None = None
+    left_out: list[Exclusion] = []
+    """The tasks that could not be loaded, or that were found unfit to train on."""
+    held_out: str | None = None
+    """The split on which a training is only measured, if its trainer said."""
 
 
 class StoredRun(BaseModel):

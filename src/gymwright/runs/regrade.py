@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gymwright.core.episode import Episode
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Gym
-from gymwright.core.outcome import Graded, Invalid, Outcome
+from gymwright.core.outcome import Invalid
 from gymwright.core.secrets import Redactor
 from gymwright.harness import Rollout
 from gymwright.rollouts import run_group
@@ -18,6 +18,7 @@ from gymwright.runs.groups import Summary, groups_of, mean_reward
 from gymwright.runs.records import Origin, Row, StoredRun
 from gymwright.runs.replay import DIVERGED, Replay
 from gymwright.runs.store import Store
+from gymwright.runs.verdicts import changed_scores, scores_of
 from gymwright.runs.writer import RunWriter, origin_of
 from gymwright.utils.concurrency import for_each
 
@@ -80,7 +81,7 @@ async def regrade(
         new_rows[row.id] = await writer.add(place, task, graded)
         watch(new, len(rows), [new_rows[row.id]])
         reason = redactor.clean(outcome.reason) if isinstance(outcome, Invalid) else None
-        verdicts = {} if reason else _changed_verdicts(rollout.outcome, outcome)
+        verdicts = {} if reason else changed_scores(scores_of(rollout.outcome), scores_of(outcome))
         found[row.id] = Change(row.id, place.task, place.sample, row.reward, None, verdicts, reason)
         return graded
 
@@ -99,13 +100,3 @@ async def regrade(
     changes = [found[row.place.source]._replace(after=row.reward) for row in store.rows(new)]
     changes = [change for change in changes if change.verdicts or change.before != change.after]
     return Regraded(summary, run.id, mean_reward(rows), changes, summary.causes.get(DIVERGED, 0))
-
-
-def _changed_verdicts(before: Outcome, after: Outcome) -> dict[str, tuple[float | None, float | None]]:
-    old, new = _scores(before), _scores(after)
-    return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
-
-
-def _scores(outcome: Outcome) -> dict[str, float]:
-    verdicts = outcome.verdicts if isinstance(outcome, Graded) else ()
-    return {verdict.name: verdict.score for verdict in verdicts if not verdict.skipped}

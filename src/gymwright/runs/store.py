@@ -3,31 +3,36 @@
 import errno
 import fcntl
 import json
+import logging
 import os
-import re
 import secrets
 import sqlite3
 import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import astuple, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from gymwright.core.errors import GymwrightError
 from gymwright.core.messages import JSONObject, encodable
-from gymwright.core.outcome import Graded, Invalid, Outcome
+from gymwright.core.outcome import Invalid
 from gymwright.core.secrets import Redactor
 from gymwright.harness import Rollout
+from gymwright.runs import index
 from gymwright.runs.flags import flags_of
 from gymwright.runs.records import Origin, Place, Row, StoredRun
 from gymwright.runs.snapshots import Snapshots
+from gymwright.runs.verdicts import failed_items
 from gymwright.sandbox import Snapshot
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_FOLDER = ".gymwright"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs only in the tables of `index`, so it is upgraded by making those again."""
 PHASES = ("setup", "model", "tools", "grading")
 
 SCHEMA = f"""
@@ -50,16 +55,11 @@ CREATE TABLE IF NOT EXISTS transcripts (
     rollout INTEGER PRIMARY KEY REFERENCES rollouts,
     task TEXT NOT NULL, body TEXT NOT NULL, states TEXT NOT NULL, segments BLOB NOT NULL
 );
-CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (text, content = '', columnsize = 0);
-PRAGMA user_version = {FORMAT};
 """
 
 # These tables are made when they are first written, so that older stores need no upgrade.
 _AUDIT_RESULTS = "CREATE TABLE IF NOT EXISTS audit_results (key TEXT PRIMARY KEY, run TEXT, body BLOB)"
 _USAGE = "CREATE TABLE IF NOT EXISTS usage (rollout INTEGER PRIMARY KEY, cached_tokens INTEGER, cost REAL)"
-
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_NOT_WORDS = ("data", "detail", "signature", "type", "role", "id", "tool_call_id", "kind", "rubric")
 
 _PLACE = [f'"{field.name}"' for field in fields(Place)]
 _MEASURES = Row._fields[2:]
@@ -106,13 +106,39 @@ class Store:
                 self._database = _connect(file)
                 if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                     raise StoreError(f"{self.folder} has format {found}; upgrade gymwright to read it")
-                if not found:
-                    self._database.executescript(
-                        f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT"
-                    )
+                self._is_indexed = found == FORMAT or self._upgrade(is_new=not found)
             self._database.execute("PRAGMA synchronous = NORMAL")
             # A thread may still be adding a rollout when its run is stopped and dropped.
             self._database.execute("PRAGMA foreign_keys = ON")
+
+    def _upgrade(self, *, is_new: bool) -> bool:
+        """Bring the store to the present format in one transaction, or return False if it is read-only."""
+        database = self._database
+        try:
+            with database:
+                database.executescript(
+                    f"{'PRAGMA journal_mode = WAL;' * is_new} BEGIN IMMEDIATE; {SCHEMA} "
+                    f"PRAGMA user_version = {FORMAT}; DROP TABLE IF EXISTS words"
+                )
+                [(count,)] = database.execute("SELECT count(*) FROM rollouts")
+                if count > 5000:
+                    logger.warning("upgrading %s, which indexes its %d rollouts again", self.folder, count)
+                index.create(database)
+        except sqlite3.OperationalError as error:
+            if is_new or getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_READONLY:
+                raise
+            return False
+        return True
+
+    def require_index(self) -> None:
+        """Make the tables of `index` ready to query.
+
+        A store of format 1 that cannot be written gets temporary ones, which last until it is closed.
+        """
+        with self._lock, self._store_errors():
+            if not self._is_indexed:
+                index.create(self._database, "temp")
+                self._is_indexed = True
 
     def __enter__(self) -> Self:
         return self
@@ -143,11 +169,8 @@ class Store:
     def drop(self, run: StoredRun) -> None:
         """Remove a run and its rollouts. Snapshots stay, since other runs may share them."""
         its_own = "rollout IN (SELECT id FROM rollouts WHERE run = ?)"
-        # The index keeps no text, so it must be told what it is to forget.
-        forget = "INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)"
         with self._transaction() as database:
-            bodies = database.execute(f"SELECT rollout, body FROM transcripts WHERE {its_own}", [run.id])
-            database.executemany(forget, ((number, _searchable(json.loads(body))) for number, body in bodies))
+            index.remove_run(database, run.id)
             database.execute(f"DELETE FROM transcripts WHERE {its_own}", [run.id])
             database.execute(_USAGE)
             database.execute(f"DELETE FROM usage WHERE {its_own}", [run.id])
@@ -219,13 +242,19 @@ class Store:
             (self.folder / "locks").mkdir(exist_ok=True)
             lock = (self.folder / "locks" / run.id).open("w")
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StoreError(
-                    f"another process is still running {run.id}; wait for it, or stop it"
-                ) from None
+            for pause in (0.01, 0.05, 0.2, 0):  # `is_running` may hold it for a moment
+                if _try_lock(lock, fcntl.LOCK_EX):
+                    break
+                time.sleep(pause)
+            else:
+                raise StoreError(f"another process is still running {run.id}; wait for it, or stop it")
             yield
+
+    def is_running(self, run: str) -> bool:
+        """Return whether a process is writing the run with this id."""
+        with suppress(OSError), (self.folder / "locks" / run).open() as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH)
+        return False
 
     def save_audit_results(self, run: str, key: str, body: bytes) -> None:
         """Keep what an audit learnt of one task under a key, in place of anything that it held."""
@@ -277,10 +306,11 @@ class Store:
         spent = (sum(rollout.seconds.values()), rollout.prompt_tokens, rollout.completion_tokens)
         reward = None if rollout.reward is None else rollout.reward + (group_score or 0)
         measures = (reward, cause, rollout.stop, *spent, group_score, " ".join(flags_of(rollout)))
-        failed = encodable(redactor.clean(_failed_items(rollout.outcome)))
+        failed = encodable(redactor.clean("\n".join(failed_items(rollout.outcome))))
         phases = [rollout.seconds.get(phase, 0) for phase in PHASES]
         texts = [json.dumps(each, default=str) for each in (redactor.clean(task, keys=True), body, states)]
-        packed, words = zlib.compress(json.dumps(segments).encode(), 1), _searchable(body)
+        packed = zlib.compress(json.dumps(segments).encode(), 1)
+        entry = index.entry_of(json.loads(texts[0]), body)
         with self._transaction() as database:
             database.execute(
                 'UPDATE rollouts SET superseded = 1 WHERE run = ? AND "group" = ? AND sample = ?',
@@ -290,13 +320,13 @@ class Store:
                 _INSERT, [run.id, *astuple(place), *measures, failed, *phases]
             ).lastrowid
             database.execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?)", [number, *texts, packed])
-            database.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [number, words])
+            assert number
+            index.add(database, number, entry)
             if rollout.cached_tokens or rollout.cost is not None:
                 database.execute(_USAGE)
                 database.execute(
                     "REPLACE INTO usage VALUES (?, ?, ?)", [number, rollout.cached_tokens, rollout.cost]
                 )
-        assert number
         return Row(number, place, *measures)
 
     def _cleaned(self, rollout: Rollout, redactor: Redactor) -> tuple[dict[str, Any], list[str], list[Any]]:
@@ -418,6 +448,14 @@ def _exclusively(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def _connect(file: Path) -> sqlite3.Connection:
     # SQLite reads through a write-ahead log only if it can make that log's files, or finds them there. With
     # neither, no process has the store open, and the database alone holds all of it.
@@ -435,28 +473,3 @@ def _remedy(error: OSError | sqlite3.Error) -> str:
     if code == sqlite3.SQLITE_BUSY:
         return "end the program that is holding it"
     return "give --store a folder on a local disk that you can write in"
-
-
-def _failed_items(outcome: Outcome) -> str:
-    """Return the names of the rubric items that scored under 1, one to a line."""
-    verdicts = outcome.item_verdicts if isinstance(outcome, Graded) else ()
-    return "\n".join(each.name for each in verdicts if each.score < 1 and not each.skipped)
-
-
-def _searchable(body: Mapping[str, Any]) -> str:
-    """Return a transcript's text, for the search index."""
-    outside = [step for step in body["steps"] if step["outside"]]
-    return encodable(_COLOUR.sub("", "\n".join(_texts([body["messages"], outside, body["outcome"]]))))
-
-
-def _texts(value: Any, is_ours: bool = True) -> Iterator[str]:
-    """Yield the texts in JSON data. Within a call's input the keys are the model's, so none is left out."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item, is_ours)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if not (is_ours and key in _NOT_WORDS):
-                yield from _texts(item, is_ours and key != "input")

@@ -4,16 +4,18 @@ import asyncio
 import json
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from gymwright.core.gym import Gym
 from gymwright.core.messages import JSONObject
 from gymwright.core.outcome import Invalid
 from gymwright.core.secrets import Redactor
-from gymwright.core.world import TaskRef
+from gymwright.core.world import Exclusion, TaskRef
 from gymwright.distributed import ranks
 from gymwright.harness import Rollout
 from gymwright.rollouts import RolloutGroup
@@ -26,6 +28,8 @@ from gymwright.utils.background import background
 
 _NOT_STORED = ("api_key", "author_key", "ray", "ray_cpus")  # where a run was played is no part of it
 _adding_alone = threading.Lock()
+_locks: dict[str, ExitStack] = {}
+"""The lock of each training that this process writes. A log does not hold its own, since logs are pickled."""
 
 
 def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any] | None = None) -> Origin:
@@ -33,13 +37,16 @@ def origin_of(gym: Gym, target: Target | None = None, options: Mapping[str, Any]
     kept = {name: value for name, value in (options or {}).items() if value and name not in _NOT_STORED}
     if "sandbox" in kept:
         kept["sandbox"] = backend_name(kept["sandbox"])
+    clean = Redactor({}, kept).clean
+    left_out = [each._replace(why=clean(each.why)) for each in gym.left_out]
+    origin = partial(Origin, info=gym.info, left_out=left_out)
     if not isinstance(target, str | os.PathLike):
-        return Origin(info=gym.info, options=kept)
+        return origin(options=kept)
     text, kept = absolute(os.fspath(target)), absolute_options(kept)
     if not (path := local_path(target)):
-        return Origin(info=gym.info, target=without_credentials(text), options=kept)
+        return origin(target=without_credentials(text), options=kept)
     lock = json.loads(file.read_bytes()) if (file := lock_file(path)).exists() else None
-    return Origin(info=gym.info, target=text, options=kept, lock=lock)
+    return origin(target=text, options=kept, lock=lock)
 
 
 class RunWriter:
@@ -86,6 +93,10 @@ class RunWriter:
         self.run = self.store.save_run(self.run.model_copy(update=fields))
 
 
+def _unlock(run: str) -> None:
+    _locks.pop(run, ExitStack()).close()
+
+
 @dataclass
 class TrainingLog:
     """The stored run of a training, which is made at its first rollout. Several specs may share one.
@@ -104,12 +115,16 @@ class TrainingLog:
         default_factory=dict, init=False, repr=False
     )
     """The number and size of each group that `add_alone` has begun."""
+    _noted: dict[Connection, int] = field(default_factory=dict, init=False, repr=False)
+    """For each connection, how many of the tasks that it has left out are in the stored run."""
 
     def register(self, connection: Connection) -> None:
         """Add an environment to the run, if it is new. Every rank calls this, and the main one writes."""
         if (target := connection.options.target) not in self._names:
             name = background().run(self._add_environment(connection)) if ranks.is_main() else ""
             self.run, self._names[target] = ranks.gather((self.run, name))[0]
+        if ranks.is_main():
+            self._note_tasks(connection)
 
     def add(
         self, connection: Connection, task: TaskRef, step: int | None, own: Mapping[int, FinalRollout]
@@ -162,14 +177,33 @@ class TrainingLog:
     def finish(self) -> None:
         """Mark the run as finished."""
         if self.run and ranks.is_main():
+            for connection in self._noted:
+                self._note_tasks(connection)
             with Store(self.folder) as store:
                 RunWriter(store, self.run, Redactor()).save(finished=True)
+            _unlock(self.run.id)
+
+    def _note_tasks(self, connection: Connection) -> None:
+        """Store whether a connection's split is held out, and the tasks that it has newly left out."""
+        new = list(connection.left_out.items())[self._noted.get(connection, 0) :]
+        is_first, split = connection not in self._noted, connection.options.split
+        self._noted[connection] = self._noted.get(connection, 0) + len(new)
+        if self.run and (new or (is_first and connection.is_held_out)):
+            origin = self.run.environments[self._names[connection.options.target]]
+            clean = self._redactor(connection).clean
+            origin.left_out += [Exclusion(f"task {index} of {split}", clean(why)) for index, why in new]
+            origin.held_out = split if connection.is_held_out else origin.held_out
+            with Store(self.folder) as store:
+                store.save_run(self.run)
 
     async def _add_environment(self, connection: Connection) -> str:
         gym = await connection.gym()
         settings = self._redactor(connection).clean({**self.settings, "dense": connection.options.dense})
         with Store(self.folder) as store:
-            self.run = self.run or store.new_run("train", {}, settings)
+            if not self.run:
+                self.run = store.new_run("train", {}, settings)
+                _locks.setdefault(self.run.id, ExitStack()).enter_context(store.writing(self.run))
+                weakref.finalize(self, _unlock, self.run.id)
             if (name := gym.info.name) in self.run.environments:
                 name += f"-{len(self._names)}"
             self.run.environments[name] = origin_of(gym, *self._source(connection))

@@ -4,18 +4,14 @@ A run uses them to save and restore a state, to find what changed files held bef
 """
 
 import asyncio
-import io
 import os
-import tarfile
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gymwright.core.errors import DeclarationError
 from gymwright.sandbox.guest import Guest, run_guest
+from gymwright.sandbox.originals import originals
 from gymwright.sandbox.packing import Packer, is_tool_cache
 from gymwright.sandbox.protocol import Accept, Sandbox, guest_files
 from gymwright.sandbox.snapshot import Selection, Snapshot, is_removal
@@ -99,43 +95,11 @@ def _missing_from(wanted: Snapshot, now: Snapshot) -> list[str]:
     return [f"/{name}" for name in sorted(names)]
 
 
-MAX_FILES = 200
-MAX_FILES_READ = 2000
-MAX_FILE_BYTES = 256 * 1024
-MAX_CACHED = 1024
-
 _KINDS = """while IFS= read -r -d '' path; do
   if [[ -d $path && ! -L $path ]]; then printf d
   elif [[ -e $path || -L $path ]]; then printf f
   else printf .; fi
 done"""
-_UNREAD = tarfile.FIFOTYPE  # no true snapshot has one
-
-
-class SnapshotFile(NamedTuple):
-    """A plain file as a snapshot holds it."""
-
-    content: bytes | None
-    """None if the file is too large, or if there are too many files to read them all."""
-    is_executable: bool
-
-
-_cache: OrderedDict[tuple[str, str], SnapshotFile | None] = OrderedDict()
-"""Files by image and path, so that all rollouts of a task share one extra sandbox to read them."""
-_cache_lock = threading.Lock()
-
-
-async def originals(
-    sandbox: Sandbox, set_ups: Sequence[tuple[Snapshot, Snapshot]], end: Snapshot
-) -> Snapshot:
-    """Return a snapshot of what the files in `end` held when the agent began.
-
-    `set_ups` has the states before and after each time that the task itself wrote files. Other files are read
-    from a fresh sandbox on the same image.
-    """
-    given = await asyncio.to_thread(_written_by_set_up, set_ups)
-    written = [path for path in await asyncio.to_thread(files_of, end) if path not in given]
-    return await asyncio.to_thread(_packed, await _in_image(sandbox, sorted(written)[:MAX_FILES]) | given)
 
 
 async def kinds_of(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
@@ -149,56 +113,6 @@ async def kinds_of(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
     return {path: kind for path, kind in zip(paths, result.text[-len(paths) :], strict=True) if kind != "."}
 
 
-def files_of(snapshot: Snapshot) -> dict[str, SnapshotFile]:
-    """Return a snapshot's plain files by absolute path, without those in tools' caches."""
-    files: dict[str, SnapshotFile] = {}
-    with snapshot.open() as archive:
-        for entry in archive:
-            if (entry.isreg() or entry.type == _UNREAD) and not is_in_tool_cache(entry.name):
-                is_read = entry.size <= MAX_FILE_BYTES and len(files) < MAX_FILES_READ
-                reader = archive.extractfile(entry) if is_read else None
-                files[f"/{entry.name}"] = SnapshotFile(
-                    reader.read() if reader else None, bool(entry.mode & 0o100)
-                )
-    return files
-
-
 def is_in_tool_cache(path: str) -> bool:
     """Return whether a path lies in a tool's cache, such as `__pycache__`."""
     return any(map(is_tool_cache, path.split("/")))
-
-
-def _written_by_set_up(set_ups: Sequence[tuple[Snapshot, Snapshot]]) -> dict[str, SnapshotFile]:
-    given: dict[str, SnapshotFile] = {}
-    for before, after in set_ups:
-        given.update(files_of(after).items() - files_of(before).items())
-    return given
-
-
-async def _in_image(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, SnapshotFile]:
-    """Return those of the paths that are plain files in the sandbox's image."""
-    image = repr(sandbox.image.handle)
-    with _cache_lock:
-        known = {path: _cache[image, path] for path in paths if (image, path) in _cache}
-    if unknown := [path for path in paths if path not in known and path.isprintable()]:
-        async with await sandbox.backend.start(sandbox.spec, sandbox.image) as fresh:
-            found = await asyncio.to_thread(files_of, await fresh.snapshot(Selection(unknown, whole=True)))
-        known |= {path: found.get(path) for path in unknown}
-        with _cache_lock:
-            _cache.update({(image, path): known[path] for path in unknown})
-            while len(_cache) > MAX_CACHED:
-                _cache.popitem(last=False)
-    return {path: file for path, file in known.items() if file}
-
-
-def _packed(files: dict[str, SnapshotFile]) -> Snapshot:
-    """Return the files as a snapshot. It has no times, so that a store keeps equal snapshots once."""
-    snapshot = Snapshot()
-    with tarfile.open(fileobj=snapshot.file, mode="w", format=tarfile.PAX_FORMAT) as archive:
-        for path, (content, is_executable) in sorted(files.items()):
-            entry = tarfile.TarInfo(path.lstrip("/"))
-            entry.type = _UNREAD if content is None else tarfile.REGTYPE
-            entry.size, entry.mode = len(content or b""), 0o755 if is_executable else 0o644
-            archive.addfile(entry, io.BytesIO(content or b""))
-    snapshot.file.flush()
-    return snapshot

@@ -14,7 +14,7 @@ from gymwright.core.errors import DeclarationError, EnvironmentFailure, Gymwrigh
 from gymwright.core.gym import AuditHints, Gym, Needs, Split
 from gymwright.core.messages import SUPPORTED_MESSAGE_BLOCK_TYPES, JSONObject
 from gymwright.core.tools import ListToolsOutput
-from gymwright.core.world import EpisodeRequest, GymInfo, TaskRef, World
+from gymwright.core.world import EpisodeRequest, Exclusion, GymInfo, TaskRef, World
 from gymwright.grading.check import Checks
 from gymwright.grading.rubric import warn_of_needs
 from gymwright.grading.world import RubricWorld
@@ -43,7 +43,8 @@ class FolderGym(Gym):
     def __init__(self, folder: Path, options: TaskOptions) -> None:
         self._folder, self._options = folder.resolve(), options
         self._backend = get_backend(options.sandbox)
-        self._by_name = {task.name: task for task in read_tasks(self._folder, options)}
+        tasks, self.left_out = read_tasks(self._folder, options)
+        self._by_name = {task.name: task for task in tasks}
         self._by_split: dict[str, list[Task]] = {}
         for task in sorted(self._by_name.values(), key=lambda task: task.split != "train"):
             self._by_split.setdefault(task.split, []).append(task)
@@ -180,13 +181,13 @@ _MARKER_FILES = {*harbor.MARKER_FILES, terminal_bench.MARKER_FILE}
 _MAX_DEPTH, _MAX_SHOWN = 6, 20
 
 
-def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
-    """Read every task, in the order of their paths.
+def read_tasks(root: Path, options: TaskOptions) -> tuple[list[Task], list[Exclusion]]:
+    """Return every task, in the order of their paths, and those that were left out.
 
     Raises one error that lists all that cannot be played, unless the options say to leave those out.
     """
     options.check()
-    tasks, problems = [], []
+    tasks, left_out = [], []
     kind: type[DeclarationError] = UnsupportedTask
     for folder in _task_folders(root, _MAX_DEPTH):
         parts = folder.relative_to(root).parts
@@ -198,8 +199,9 @@ def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
                 (harbor if is_harbor else terminal_bench).read_task(folder.resolve(), place, split, options)
             )
         except (DeclarationError, OSError) as error:
-            problems.append(f"task {place}: {error}")
+            left_out.append(Exclusion(f"task {place}", str(error)))
             kind = kind if isinstance(error, UnsupportedTask) else DeclarationError
+    problems = [f"{each.what}: {each.why}" for each in left_out]
     if problems and not (tasks and options.skip_unsupported):
         raise kind(_listed(problems) + (" (--skip-unsupported goes on without)" if tasks else ""))
     if not tasks:
@@ -210,7 +212,7 @@ def read_tasks(root: Path, options: TaskOptions) -> list[Task]:
     if problems:
         logger.warning("left out %d of %d: %s", len(problems), len(problems) + len(tasks), _listed(problems))
     _warn(tasks)
-    return _with_own_names(tasks)
+    return _with_own_names(tasks), left_out
 
 
 def _task_folders(folder: Path, depth: int) -> Iterator[Path]:

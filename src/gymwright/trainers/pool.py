@@ -214,6 +214,7 @@ class TaskPool:
         warn_if_unaudited(gym, setup.store)
         if found := background().run(held_out_tasks(gym, setup.split, setup.eval_split, setup.eval_tasks)):
             self.held_out += [Task(target, found[0], index, True) for index in found[1]]
+            self.environments.connection(target, found[0]).is_held_out = found[0] != setup.split
         if not setup.keep_flawed:
             self._screens[target] = UntouchedScreen(connection)
         fit = fit_tasks(connection, indices, self._screens.get(target), setup.store)

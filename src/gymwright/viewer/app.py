@@ -4,9 +4,11 @@ import asyncio
 import base64
 import logging
 import os
+import shlex
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 from starlette.applications import Starlette
@@ -18,14 +20,14 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gymwright.core.errors import GymwrightError
 from gymwright.ors.server.hosts import HostGuard
 from gymwright.ors.server.listener import Listener, bind
 from gymwright.runs.records import Row, StoredRun
-from gymwright.runs.store import NotStored, Store, StoreError, store_folder
+from gymwright.runs.store import DEFAULT_FOLDER, NotStored, Store, StoreError, store_folder
 from gymwright.viewer.pages import PAGES, Context, PageRequest
 from gymwright.viewer.rendering import TEMPLATES
-from gymwright.viewer.transcript import Part, Transcript, tokenizer_of
+from gymwright.viewer.tokens import tokenizer_of
+from gymwright.viewer.transcript import Part, Transcript
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class Viewer:
 
     The store need not exist yet. `hosts` are the names, besides localhost, by which the viewer may be
     reached. `tokenizer` is a folder or a cached model with which to decode token ids, and `GymwrightError` is
-    raised if it is neither.
+    raised if it cannot be used.
     """
 
     def __init__(
@@ -62,10 +64,8 @@ class Viewer:
         hosts: Iterable[str] = (),
         tokenizer: str | None = None,
     ) -> None:
-        if tokenizer and not tokenizer_of(tokenizer):
-            raise GymwrightError(
-                f"{tokenizer} is no folder with a tokenizer.json, and no model in the local cache"
-            )
+        if tokenizer:
+            tokenizer_of(tokenizer)
         self.folder, self._tokenizer = store_folder(store).absolute(), tokenizer
         self._parts = lru_cache(maxsize=4)(self._read_parts)  # a page asks for its images one by one
         routes = [
@@ -75,7 +75,7 @@ class Viewer:
             Route("/version", lambda _: Response(self._version())),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ]
-        handlers = dict.fromkeys((HTTPException, StoreError, ValidationError), self._problem)
+        handlers = dict.fromkeys((HTTPException, StoreError, ValidationError, Exception), self._problem)
         self.app = SecurityMiddleware(Starlette(routes=routes, exception_handlers=handlers), hosts)
 
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> Listener:
@@ -92,7 +92,12 @@ class Viewer:
         return listener
 
     def _page(self, page: Callable[[PageRequest], Context], request: Request) -> Response:
-        version, query = self._version(), {key: value for key, value in request.query_params.items() if value}
+        # A file's name may hold bytes that are not UTF-8, which only this field can take.
+        raw = dict(parse_qsl(request.url.query, errors="surrogateescape"))
+        query = {
+            key: raw[key] if key == "under" else value for key, value in request.query_params.items() if value
+        }
+        version = self._version()
         if not version and request.url.path == "/":
             return self._render("runs", {"runs": [], "page": 1, "query": query, "version": version})
         with Store(self.folder, create=False) as store:
@@ -131,13 +136,17 @@ class Viewer:
             return Transcript(store.read(rollout)[1]).parts
 
     def _version(self) -> str:
-        """Return a string that changes when the store does, or "" while there is no store."""
+        """Return a string that changes when the store does or a run dies, or "" while there is no store."""
         try:
             with Store(self.folder, create=False) as store:
                 # Their rewards count too, since a group is scored after it is stored.
                 recent = "SELECT id, reward FROM rollouts ORDER BY id DESC LIMIT 4096"
                 latest = store.query(f"SELECT max(id), count(reward), total(reward) FROM ({recent})")
-                return str(latest + store.query("SELECT max(rowid), count(*), total(length(body)) FROM runs"))
+                runs = store.query("SELECT max(rowid), count(*), total(length(body)) FROM runs")
+                unfinished = store.query(
+                    "SELECT id FROM runs WHERE json_valid(body) AND NOT json_extract(body, '$.finished')"
+                )
+                return str([*latest, *runs, sum(store.is_running(name) for (name,) in unfinished)])
         except NotStored:
             return ""
 
@@ -149,10 +158,13 @@ class Viewer:
             why = "There is no such page." if status == 404 else error.detail
         elif isinstance(error, ValidationError):
             status, why = 400, f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
+        elif not isinstance(error, StoreError):  # the server logs its traceback
+            why = f"The viewer failed with {type(error).__name__}: {error}"
         return self._render("problem", {"why": why, "version": None}, status)
 
     def _render(self, template: str, context: Context, status: int = 200) -> Response:
-        page = TEMPLATES.get_template(f"{template}.html").render(context, folder=self.folder)
+        flag = f" --store {shlex.quote(str(self.folder))}" * (self.folder != Path(DEFAULT_FOLDER).absolute())
+        page = TEMPLATES.get_template(f"{template}.html").render(context, folder=self.folder, store_flag=flag)
         return Response(page.encode(errors="replace"), status, media_type="text/html")
 
 

@@ -16,7 +16,7 @@ from gymwright.runs.store import PHASES, Store
 BINS = 10
 MAX_POINTS = 150
 
-HAS_SIGNAL = "max(reward) - min(reward) > 1e-9"
+_HELD_OUT = ", held out"
 _OF_RUN = "FROM rollouts WHERE run = ? AND superseded = 0"
 
 
@@ -49,6 +49,22 @@ class StepMetrics(NamedTuple):
     signal_share: float | None
 
 
+class Measurement(NamedTuple):
+    """The mean reward on the held-out tasks at one step, as `train` reports it."""
+
+    step: int
+    reward: float | None
+    samples: int
+    invalid: int
+
+
+class HeldOut(NamedTuple):
+    """A training's first and latest measurements. A run that was resumed has no first."""
+
+    before: Measurement | None
+    after: Measurement | None
+
+
 @dataclass
 class FailureCounts:
     """How many rollouts had each cause of being invalid, each flag and each failed rubric item."""
@@ -65,9 +81,13 @@ class Progress:
     series: dict[str, list[StepMetrics]]
     """The metrics by split, and by environment where there are several. Empty for a run with no steps."""
     groups: int
-    """The number of groups with at least two graded rollouts."""
+    """The number of groups with at least two graded rollouts. Like `mean`, it leaves out held-out ones."""
     with_signal: int
     seconds: dict[str, float]
+    mean: float | None
+    kinds: Counter[str]
+    """How many tasks have each label of `gymwright signal`."""
+    mean_over_tasks: float | None
 
 
 class _Sums(NamedTuple):
@@ -115,27 +135,87 @@ def histogram_of(store: Store, run: StoredRun) -> list[tuple[float, int]]:
     return [(low + width * place, counts.get(place, 0)) for place in range(BINS + 1)]
 
 
+def count_groups(store: Store, run: StoredRun) -> None:
+    """Make the temporary table `run_groups`, and the view `run_tasks`, with the labels of `signal`."""
+    maxima = [each for name, origin in run.environments.items() for each in (name, origin.info.maximum)]
+    maximum = f"CASE environment {'WHEN ? THEN ? ' * len(run.environments)} END" if maxima else "1"
+    phases = ", ".join(f"total({phase}_seconds) AS {phase}" for phase in PHASES)
+    store.query(
+        f"""CREATE TEMP TABLE run_groups AS
+        SELECT environment, split, task, step, count(*) AS n, count(reward) AS graded,
+            total(reward) AS earned, coalesce(max(reward) - min(reward) > 1e-9, 0) AS signal, {phases},
+            total(reward - coalesce(group_score, 0) >= {maximum} - 1e-9) AS passed
+        FROM rollouts WHERE run = ? AND +superseded = 0 GROUP BY "group" """,
+        *(*maxima, run.id),
+    )
+    store.query(
+        """CREATE TEMP VIEW run_tasks AS SELECT *, CASE
+            WHEN NOT has_pair THEN 'unknown' WHEN signal OR passed NOT IN (0, graded) THEN 'can_teach'
+            WHEN passed THEN 'always_pass' ELSE 'always_fail' END AS kind
+        FROM (SELECT environment, split, task, max(graded) > 1 AS has_pair, max(signal) AS signal,
+            total(passed) AS passed, total(graded) AS graded, total(earned) / total(graded) AS mean
+            FROM run_groups GROUP BY 1, 2, 3)"""
+    )
+
+
 def progress_of(store: Store, run: StoredRun) -> Progress:
     """Compute a run's metrics for each step and in total."""
-    phases = ", ".join(f"total({phase}_seconds) AS {phase}" for phase in PHASES)
-    groups = f"""SELECT environment, split, step, count(*) AS n, count(reward) AS graded,
-        total(reward) AS earned, {HAS_SIGNAL} AS signal, {phases}
-        FROM rollouts WHERE run = ? AND +superseded = 0 GROUP BY "group" """
+    count_groups(store, run)
     columns = ("n", "graded", "earned", "graded > 1", "signal", *PHASES)
     sums = ", ".join(f"total({column})" for column in columns)
-    rows = store.query(f"SELECT environment, split, step, {sums} FROM ({groups}) GROUP BY 1, 2, 3", run.id)
+    rows = store.query(f"SELECT environment, split, step, {sums} FROM run_groups GROUP BY 1, 2, 3")
     by_series: dict[str, list[tuple[int, _Sums]]] = defaultdict(list)
-    every, seconds = [], dict.fromkeys(PHASES, 0.0)
+    trained, seconds, held_out = [], dict.fromkeys(PHASES, 0.0), held_out_splits(store, run)
     for environment, split, step, *figures in rows:
-        every.append(of_step := _Sums(*figures[: -len(PHASES)]))
+        of_step, is_held_out = _Sums(*figures[: -len(PHASES)]), (environment, split) in held_out
+        trained += [of_step] * (not is_held_out)
         for phase, spent in zip(PHASES, figures[-len(PHASES) :], strict=True):
             seconds[phase] += spent
         if step is not None:
-            name = f"{environment} {split}" if len(run.environments) > 1 else split
+            name = f"{environment} " * (len(run.environments) > 1) + split + _HELD_OUT * is_held_out
             by_series[name].append((step, of_step))
-    training_first = sorted(by_series, key=lambda name: not name.endswith("train"))
-    series, whole = {name: _points(by_series[name]) for name in training_first}, _added(every)
-    return Progress(series, int(whole.groups), int(whole.with_signal), seconds)
+    training_first = sorted(by_series, key=lambda name: name.endswith(_HELD_OUT))
+    series, whole = {name: _points(by_series[name]) for name in training_first}, _added(trained)
+    labels = store.query("SELECT kind, count(*), total(mean), count(mean) FROM run_tasks GROUP BY 1")
+    means = sum(count for *_, count in labels)
+    return Progress(
+        series,
+        groups=int(whole.groups),
+        with_signal=int(whole.with_signal),
+        seconds=seconds,
+        mean=whole.earned / whole.graded if whole.graded else None,
+        kinds=Counter({kind: count for kind, count, *_ in labels}),
+        mean_over_tasks=sum(total for _, _, total, _ in labels) / means if means else None,
+    )
+
+
+def held_out_splits(store: Store, run: StoredRun) -> set[tuple[str, str]]:
+    """Return the environment and split of whatever a training only measures.
+
+    If its trainer did not say, that is every other split of an environment that trains on `train`.
+    """
+    if run.kind != "train":
+        return set()
+    if said := {(name, each.held_out) for name, each in run.environments.items() if each.held_out}:
+        return said
+    played = set(store.query(f"SELECT DISTINCT environment, split {_OF_RUN}", run.id))
+    return {(name, split) for name, split in played if split != "train" and (name, "train") in played}
+
+
+def held_out_of(store: Store, run: StoredRun) -> HeldOut | None:
+    """Return a training's held-out reward at step 0 and at the latest step, or None if it has none."""
+    if not (splits := held_out_splits(store, run)):
+        return None
+    among = " OR ".join(["(environment = ? AND split = ?)"] * len(splits))
+    rows = store.query(
+        f"""SELECT step, avg(reward), count(*), count(*) - count(reward) {_OF_RUN} AND step NOT NULL
+        AND ({among}) GROUP BY 1 ORDER BY 1""",
+        *(run.id, *(each for pair in splits for each in pair)),
+    )
+    found = [Measurement(*row) for row in rows]
+    if not found:
+        return None
+    return HeldOut(None if found[0].step else found[0], found[-1] if found[-1].step else None)
 
 
 def _points(steps: Sequence[tuple[int, _Sums]]) -> list[StepMetrics]:

@@ -1,28 +1,51 @@
 """Each page's route, and what its template is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from gymwright.audit.report import Report
-from gymwright.core.errors import EnvironmentFailure, MissingExtra
+from gymwright.audit.report import LEFT_OUT, Report
+from gymwright.core.errors import EnvironmentFailure
+from gymwright.harness import Rollout
 from gymwright.rollouts import advantages
 from gymwright.runs.flags import flags_of
 from gymwright.runs.groups import groups_of
 from gymwright.runs.records import Row, StoredRun
 from gymwright.runs.store import NotStored, Store
+from gymwright.runs.verdicts import TAMPERED
+from gymwright.viewer.comparison import compare
 from gymwright.viewer.diff import diff_of
-from gymwright.viewer.overview import failures_of, histogram_of, progress_of, scale_of, totals_of
-from gymwright.viewer.rendering import Chart, bar_chart, line_chart
-from gymwright.viewer.tasks import PAGE, Filter, Page, compare, label_of, rows_of_task, splits_of, tasks_of
-from gymwright.viewer.transcript import Transcript, token_spans, tokenizer_of
+from gymwright.viewer.grading import ending_of, excerpt, gap_of, has_tampered, is_out_of_budget, judged
+from gymwright.viewer.overview import (
+    failures_of,
+    held_out_of,
+    held_out_splits,
+    histogram_of,
+    progress_of,
+    scale_of,
+    totals_of,
+)
+from gymwright.viewer.rendering import TEMPLATES, Chart, bar_chart, line_chart
+from gymwright.viewer.tasks import PAGE, Filter, Page, label_of, rows_of_task, splits_of, tasks_of
+from gymwright.viewer.tokens import NoTokenizer, token_spans, tokenizer_for
+from gymwright.viewer.transcript import Transcript
 
 MAX_COLUMNS = 32
 MAX_TABS = 40
 
 Context = dict[str, Any]
+
+TEMPLATES.globals |= {
+    "LEFT_OUT": LEFT_OUT,
+    "TAMPERED": TAMPERED,
+    "ending_of": ending_of,
+    "excerpt": excerpt,
+    "has_tampered": has_tampered,
+    "is_out_of_budget": is_out_of_budget,
+    "judged": judged,
+    "scale_of": scale_of,
+}
 
 
 @dataclass(frozen=True)
@@ -43,9 +66,13 @@ class PageRequest:
 
 def runs(request: PageRequest) -> Context:
     """Return the context of the list of runs."""
-    every, page = request.store.runs(), Page.model_validate(request.query).page
-    shown = [(run, totals_of(request.store, run)) for run in every[(page - 1) * PAGE : page * PAGE]]
-    return {"runs": shown, "page": page, "has_more": bool(every[page * PAGE :]), "scale_of": scale_of}
+    store, page = request.store, Page.model_validate(request.query).page
+    every = store.runs()
+    shown = [
+        (run, _state_of(store, run), totals_of(store, run), held_out_of(store, run))
+        for run in every[(page - 1) * PAGE : page * PAGE]
+    ]
+    return {"runs": shown, "page": page, "has_more": bool(every[page * PAGE :])}
 
 
 def run(request: PageRequest) -> Context:
@@ -67,6 +94,8 @@ def run(request: PageRequest) -> Context:
     return _of_run(request) | {
         "totals": totals_of(store, run),
         "progress": progress,
+        "held_out": held_out_of(store, run),
+        "left_out": [(name, each) for name, origin in run.environments.items() for each in origin.left_out],
         "results": results,
         "histogram": bar_chart(histogram_of(store, run)),
         "rewards": over_steps("reward", *scale),
@@ -78,14 +107,15 @@ def run(request: PageRequest) -> Context:
 def tasks(request: PageRequest) -> Context:
     """Return the context of a run's list of tasks."""
     asked = Filter.model_validate(request.query)
-    rows, has_more = tasks_of(request.store, request.run, asked)
+    rows, matches = tasks_of(request.store, request.run, asked)
     results = failures_of(request.store, request.run)
     return _of_run(request) | {
         "asked": asked,
         "page": asked.page,
         "tasks": rows,
-        "splits": [(split, split) for split in splits_of(request.store, request.run)],
-        "has_more": has_more,
+        "splits": splits_of(request.store, request.run),
+        "matches": matches,
+        "has_more": matches > asked.page * PAGE,
         "results": results,
     }
 
@@ -97,7 +127,7 @@ def group(request: PageRequest) -> Context:
         raise NotStored(f"run {run.id} has no group {number}")
     place, shown = rows[0].place, rows[:MAX_COLUMNS]
     rollouts = [store.read(row.id)[1] for row in shown]
-    transcripts = [Transcript(rollout) for rollout in rollouts]
+    transcripts = [_transcript(run, rows[0], rollout) for rollout in rollouts]
     prompts = [[part.text for turn in each.prompt for part in turn.parts] for each in transcripts]
     usual = max(prompts, key=lambda prompt: prompts.count(prompt) * bool(prompt))
     gains = advantages([row.reward for row in rows])
@@ -106,6 +136,7 @@ def group(request: PageRequest) -> Context:
         "scale": scale_of(run, place.environment),
         "label": label_of(store, rows[0].id),
         "columns": list(zip(shown, gains, rollouts, transcripts, strict=False)),
+        "gap": gap_of(list(zip(shown, rollouts, strict=True))),
         "prompted": prompts.index(usual),
         "unusual": [prompt != usual for prompt in prompts],
         "widest": max(map(abs, gains)) or 1,
@@ -119,7 +150,8 @@ def group(request: PageRequest) -> Context:
 def rollout(request: PageRequest) -> Context:
     """Return the context of a rollout's transcript."""
     context = _of_rollout(request)
-    return context | {"transcript": Transcript(context["rollout"]), "flags": flags_of(context["rollout"])}
+    transcript = _transcript(context["run"], context["row"], context["rollout"])
+    return context | {"transcript": transcript, "flags": flags_of(context["rollout"])}
 
 
 def diff(request: PageRequest) -> Context:
@@ -127,20 +159,38 @@ def diff(request: PageRequest) -> Context:
     context = _of_rollout(request)
     if not context["rollout"].states:
         return context | {"problem": "This rollout has no workspace, or its end state was not kept."}
+    page = Page.model_validate(request.query).page
     try:
-        return context | diff_of(context["rollout"], request.store.snapshots)._asdict()
+        found = diff_of(context["rollout"], request.store.snapshots, request.query.get("under"), page)
     except EnvironmentFailure as failure:
         return context | {"problem": f"There is no diff: {failure}."}
+    return context | found._asdict() | {"page": page}
 
 
 def tokens(request: PageRequest) -> Context:
     """Return the context of a rollout's tokens and loss mask."""
-    context, tokenizer = _of_rollout(request), None
-    model = request.tokenizer or context["run"].settings.get("model")
-    with suppress(MissingExtra):
-        tokenizer = tokenizer_of(model) if isinstance(model, str) and context["rollout"].segments else None
-    segments = [list(token_spans(segment, tokenizer)) for segment in context["rollout"].segments]
-    return context | {"segments": segments, "is_decoded": tokenizer is not None}
+    context, tokenizer, undecoded = _of_rollout(request), None, "the run does not name its model"
+    run, rollout = context["run"], context["rollout"]
+    if rollout.segments and (model := request.tokenizer or run.settings.get("model")):
+        try:
+            tokenizer, undecoded = tokenizer_for(str(model), rollout.segments), ""
+        except NoTokenizer as error:
+            undecoded = str(error)
+    return context | {
+        "segments": [list(token_spans(segment, tokenizer)) for segment in rollout.segments],
+        "undecoded": undecoded,
+        "untrained": _why_untrained(request.store, run, context["row"]),
+        "turns": sum(message.role == "assistant" for message in rollout.answer),
+    }
+
+
+def _why_untrained(store: Store, run: StoredRun, row: Row) -> str:
+    """Return why no trainer learned from a rollout, or "" if one may have."""
+    if row.reward is None:
+        return "the rollout is invalid"
+    if run.kind != "train":
+        return "this run did no training"
+    return "the task is held out" * ((row.place.environment, row.place.split) in held_out_splits(store, run))
 
 
 def comparison(request: PageRequest) -> Context:
@@ -150,10 +200,8 @@ def comparison(request: PageRequest) -> Context:
     first, second = (store.run(request.query[key]) if key in request.query else None for key in "ab")
     if not (first and second):
         return context | {"first": first, "second": second, "found": None}
-    first, second = (second, first) if first.parent == second.id else (first, second)
     found = compare(store, first, second, page)
-    totals = [totals_of(store, each) for each in (first, second)]
-    context |= {"first": first, "second": second, "scale": scale_of(second), "totals": totals}
+    context |= {"first": first, "second": second, "scale": scale_of(second)}
     return context | {"found": found, "has_more": found.changed > page * PAGE}
 
 
@@ -170,6 +218,16 @@ PAGES: dict[str, Callable[[PageRequest], Context]] = {
 """A page's template has its function's name."""
 
 
+def _state_of(store: Store, run: StoredRun) -> str:
+    """Return `running` or `stopped` for a run that has not finished, and otherwise nothing."""
+    return "" if run.finished else "running" if store.is_running(run.id) else "stopped"
+
+
+def _transcript(run: StoredRun, row: Row, rollout: Rollout) -> Transcript:
+    origin = run.environments.get(row.place.environment)
+    return Transcript(rollout, has_user=bool(origin and origin.info.offers_say))
+
+
 def _of_run(request: PageRequest) -> Context:
     run = request.run
     regrades = request.store.query(
@@ -178,6 +236,7 @@ def _of_run(request: PageRequest) -> Context:
     return {
         "run": run,
         "scale": scale_of(run),
+        "state": _state_of(request.store, run),
         "scales": {name: scale_of(run, name) for name in run.environments},
         "regrades": [name for (name,) in regrades],
     }

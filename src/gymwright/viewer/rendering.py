@@ -10,17 +10,23 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from gymwright.viewer import text
+
 WIDTH, HEIGHT = 520, 190
+MAX_NAMES = 500
+"""The most causes, flags or items that a list names."""
 LEFT, RIGHT, TOP, BOTTOM = 44, 508, 14, 166
 
 TEMPLATES = Environment(
     loader=PackageLoader("gymwright.viewer"),
     autoescape=True,
+    finalize=text.plain,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
+TEMPLATES.globals["MAX_NAMES"] = MAX_NAMES
 TEMPLATES.globals["charts"] = {
     "WIDTH": WIDTH,
     "HEIGHT": HEIGHT,
@@ -100,12 +106,12 @@ def number(value: float | None, digits: int = 3) -> str:
         return "\N{EN DASH}"
     if digits > 2 and 1e-9 < abs(value - round(value)) < 10**-digits:  # or it would pass for a whole number
         digits = 1 - math.floor(math.log10(abs(value - round(value))))
-    text = (
+    shown = (
         f"{value:,.{digits}f}".rstrip("0").removesuffix(".")
         if digits and abs(value) < 1e9
         else f"{value:,.9g}"
     )
-    return "0" if text == "-0" else text.replace("-", "\N{MINUS SIGN}")
+    return "0" if shown == "-0" else shown.replace("-", "\N{MINUS SIGN}")
 
 
 def signed(value: float) -> str:
@@ -131,17 +137,22 @@ def duration(seconds: float) -> str:
 
 def with_query(query: Mapping[str, str], **changes: object) -> str:
     """Return a URL's query string with some of its fields changed."""
-    return f"?{urlencode({**query, **changes})}"
+    return f"?{urlencode({**query, **changes}, errors='surrogateescape')}"
 
 
 TEMPLATES.filters |= {
+    "output": text.output,
+    "ends": text.ends,
+    "code": text.code,
+    "path": text.path,
+    "counted": lambda value, noun: f"{int(value):,} {noun}{'s' * (value != 1)}",
     "number": number,
     "signed": signed,
     "percent": percent,
     "duration": duration,
     "with_query": with_query,
     "count": lambda value: f"{int(value):,}",
-    "named": lambda counts: [(name, name) for name, _ in counts.most_common(100)],
+    "named": lambda counts: [(name, name) for name, _ in counts.most_common(MAX_NAMES)],
     "date": lambda moment: time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)),
     "pretty": lambda value: json.dumps(value, indent=2, ensure_ascii=False, default=str),
 }

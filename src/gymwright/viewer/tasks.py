@@ -1,18 +1,20 @@
-"""Queries for the pages that list tasks: one run's, sorted and filtered, or two runs' side by side."""
+"""Queries for the list of a run's tasks, sorted and filtered."""
 
 import json
-import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import stdev
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
 from gymwright.runs.groups import groups_of, mean_reward
+from gymwright.runs.index import phrase
 from gymwright.runs.records import Row, StoredRun
+from gymwright.runs.signal import Kind
 from gymwright.runs.store import Store
-from gymwright.viewer.overview import HAS_SIGNAL
+from gymwright.viewer.overview import count_groups
 
 PAGE = 50
 MAX_CELLS = 64
@@ -26,19 +28,8 @@ _ORDERS = {
     "failed": "total(failed != '') DESC",
     "invalid": "total(reward IS NULL) DESC",
 }
-# Within a group: a task that fails at one step and passes at a later one has taught nothing.
-_BY_SIGNAL = f"""(environment, split, task) IN (SELECT environment, split, task FROM (
-    SELECT environment, split, task, {HAS_SIGNAL} AS signal FROM rollouts
-    WHERE run = ? AND +superseded = 0 GROUP BY "group" HAVING count(reward) > 1
-) GROUP BY 1, 2, 3 HAVING max(signal) = ?)"""
+_AMONG = "(environment, split, task) IN (SELECT environment, split, task FROM run_tasks WHERE {})"
 _NAMES = ("name", "question", "prompt", "title", "id")
-
-_CHANGED = "(a IS NULL) != (b IS NULL) OR abs(b - a) > 1e-9 OR differs"
-_BY_ROLLOUT = """
-SELECT new.task, new.split, old.id AS first, new.id AS second, old.reward AS a, new.reward AS b,
-    old.failed != new.failed AS differs
-FROM rollouts AS new CROSS JOIN rollouts AS old ON old.id = new.source
-WHERE +old.run = ?1 AND new.run = ?2 AND new.superseded = 0"""
 
 
 class Page(BaseModel):
@@ -56,6 +47,9 @@ class Filter(Page):
     most: FiniteFloat | None = None
     """`least` and `most` bound a task's mean reward."""
     spread: Literal["some", "none"] | None = None
+    """Whether rewards differ within a group. A task that only fails early and passes later has no spread."""
+    result: Kind | Literal["never_pass"] | None = None
+    """A label of `gymwright signal`, or `never_pass`, which needs no groups."""
     flag: str | None = None
     """The name of a flag, or `any`."""
     failed: str | None = None
@@ -76,7 +70,7 @@ class Filter(Page):
         asked = {sql: value for sql, value in conditions.items() if value}
         return " AND ".join(asked), [value for sql, value in asked.items() if "?" in sql]
 
-    def of_tasks(self, run: StoredRun) -> tuple[str, list[object]]:
+    def of_tasks(self) -> tuple[str, list[object]]:
         """Return an SQL `HAVING` condition that holds for each matching task, and its parameters."""
         matching, values = self.of_rollouts()
         parts = [f"max({matching})"] if matching else ["1"]
@@ -88,8 +82,12 @@ class Filter(Page):
             parts.append("split = ?")
             values.append(self.split)
         if self.spread:
-            parts.append(_BY_SIGNAL)
-            values += [run.id, self.spread == "some"]
+            parts.append(_AMONG.format(f"has_pair AND {'NOT ' * (self.spread == 'none')}signal"))
+        if self.result == "never_pass":
+            parts.append(_AMONG.format("graded AND NOT passed"))
+        elif self.result:
+            parts.append(_AMONG.format("kind = ?"))
+            values.append(self.result)
         return " AND ".join(parts), values
 
 
@@ -107,29 +105,33 @@ class TaskRow:
     """The rollouts that the filter asks for. None if it asks for all."""
 
 
-def tasks_of(store: Store, run: StoredRun, asked: Filter) -> tuple[list[TaskRow], bool]:
-    """Return one page of the tasks that match, and whether there is another page."""
+def tasks_of(store: Store, run: StoredRun, asked: Filter) -> tuple[list[TaskRow], int]:
+    """Return one page of the tasks that match, and how many match in all."""
     if asked.q:  # searched once, for both the tasks and their cells
+        store.require_index()
         store.query("CREATE TEMP TABLE hits (id INTEGER PRIMARY KEY)")
-        store.query("INSERT INTO hits SELECT rowid FROM words WHERE words MATCH ?", _phrase(asked.q))
-    having, values = asked.of_tasks(run)
+        store.query("INSERT INTO hits SELECT rowid FROM words WHERE words MATCH ?", phrase(asked.q))
+    if asked.spread or asked.result:
+        count_groups(store, run)
+    having, values = asked.of_tasks()
     order = "" if asked.sort == "task" else f"{_ORDERS[asked.sort]}, "
     found = store.query(
-        f"""SELECT environment, split, task FROM rollouts INDEXED BY by_task WHERE run = ? AND superseded = 0
-        GROUP BY 1, 2, 3 HAVING {having} ORDER BY {order}1, 2, 3 LIMIT ? OFFSET ?""",
-        *(run.id, *values, PAGE + 1, (asked.page - 1) * PAGE),
+        f"""SELECT environment, split, task, count(*) OVER () FROM rollouts INDEXED BY by_task
+        WHERE run = ? AND superseded = 0 GROUP BY 1, 2, 3 HAVING {having}
+        ORDER BY {order}1, 2, 3 LIMIT ? OFFSET ?""",
+        *(run.id, *values, PAGE, (asked.page - 1) * PAGE),
     )
-    tasks = [rows_of_task(store, run, *task) for task in found[:PAGE]]
+    tasks = [rows_of_task(store, run, *task[:3]) for task in found]
     shown = [_latest(list(groups_of(rows))) for rows in tasks]
     matching = _matching(store, asked, [row.id for groups in shown for group in groups for row in group])
     page = [_row(store, rows, groups, matching) for rows, groups in zip(tasks, shown, strict=True)]
-    return page, len(found) > PAGE
+    return page, found[0][3] if found else 0
 
 
-def splits_of(store: Store, run: StoredRun) -> list[str]:
-    """Return the names of the splits that a run has played."""
-    query = "SELECT DISTINCT environment, split FROM rollouts WHERE run = ? AND superseded = 0"
-    return sorted({split for _, split in store.query(query, run.id)})
+def splits_of(store: Store, run: StoredRun) -> Counter[str]:
+    """Return how many tasks a run has played in each split."""
+    tasks = "SELECT split FROM rollouts WHERE run = ? AND superseded = 0 GROUP BY environment, split, task"
+    return Counter(dict(store.query(f"SELECT split, count(*) FROM ({tasks}) GROUP BY 1", run.id)))
 
 
 def rows_of_task(store: Store, run: StoredRun, environment: str, split: str, task: int) -> list[Row]:
@@ -171,72 +173,3 @@ def _matching(store: Store, asked: Filter, ids: list[int]) -> set[int] | None:
         return None
     query = f"SELECT id FROM rollouts WHERE id IN (SELECT value FROM json_each(?)) AND {condition}"
     return {number for (number,) in store.query(query, json.dumps(ids), *values)}
-
-
-def _phrase(text: str) -> str:
-    """Return a full-text query for these words in order, of which the last may be a prefix."""
-    words = re.findall(r"[^\W_]+", text)
-    return f'"{" ".join(words)}"' + "*" * (bool(words) and len(words[-1]) > 2)
-
-
-class Difference(NamedTuple):
-    """A task, or a rollout, whose reward differs between two runs."""
-
-    task: int
-    split: str
-    first: int
-    second: int
-    """`first` and `second` are the ids of a rollout in each run."""
-    before: float | None
-    after: float | None
-    label: str
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The counts of what differs between two runs, and one page of the differences."""
-
-    by_rollout: bool
-    shared: int
-    rose: int
-    fell: int
-    changed: int
-    """This also counts those that became or ceased to be invalid, or that failed other items."""
-    page: list[Difference]
-    tasks_differ: bool
-    """Whether some tasks that were paired by index are not the same. Only a sample is compared."""
-
-
-def compare(store: Store, first: StoredRun, second: StoredRun, page: int) -> Comparison:
-    """Compare two runs task by task, or a run and its regrade rollout by rollout."""
-    by_rollout = second.parent == first.id
-    pairs = _BY_ROLLOUT if by_rollout else _by_task(first, second)
-    store.query(f"CREATE TEMP TABLE pairs AS {pairs}", first.id, second.id)  # it goes with the connection
-    [counts] = store.query(
-        f"SELECT count(*), total(b - a > 1e-9), total(a - b > 1e-9), total({_CHANGED}) FROM pairs"
-    )
-    found = store.query(
-        f"""SELECT task, split, first, second, a, b FROM pairs WHERE {_CHANGED}
-        ORDER BY (a IS NULL) != (b IS NULL) DESC, abs(b - a) DESC, second LIMIT ? OFFSET ?""",
-        *(PAGE, (page - 1) * PAGE),
-    )
-    [(tasks_differ,)] = store.query(
-        """SELECT total(old.task != new.task) FROM (SELECT first, second FROM pairs LIMIT 200)
-        JOIN transcripts AS old ON old.rollout = first JOIN transcripts AS new ON new.rollout = second"""
-    )
-    shared, rose, fell, changed = map(int, counts)
-    differences = [Difference._make([*row, label_of(store, row[3])]) for row in found]
-    return Comparison(by_rollout, shared, rose, fell, changed, differences, bool(tasks_differ))
-
-
-def _by_task(first: StoredRun, second: StoredRun) -> str:
-    """Return SQL that pairs two runs' tasks. If each run has one environment, its name may differ."""
-    is_lone = len(first.environments) == len(second.environments) == 1
-    name = "(SELECT environment FROM rollouts WHERE run = ?1 LIMIT 1)" if is_lone else "new.environment"
-    return f"""
-    SELECT new.task, new.split, max(old.id) AS first, second, avg(old.reward) AS a, b, 0 AS differs FROM (
-        SELECT environment, split, task, max(id) AS second, avg(reward) AS b FROM rollouts
-        WHERE run = ?2 AND superseded = 0 GROUP BY 1, 2, 3
-    ) AS new CROSS JOIN rollouts AS old ON old.run = ?1 AND old.superseded = 0
-        AND old.environment = {name} AND old.split = new.split AND old.task = new.task
-    GROUP BY second"""

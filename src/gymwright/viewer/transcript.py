@@ -1,15 +1,11 @@
-"""Prepares a rollout for reading: its turns, with each call beside its output, and its tokens."""
+"""Prepares a rollout for reading: its turns, with each call beside its output."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import groupby
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from gymwright.core.errors import needs_extra
 from gymwright.core.messages import (
     ImageBlock,
     Message,
@@ -18,15 +14,39 @@ from gymwright.core.messages import (
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
+    flatten,
+    split_reasoning,
+    strip_reasoning,
+    text_of,
 )
 from gymwright.core.outcome import Invalid
+from gymwright.formats.exchange import NOT_RUN
+from gymwright.formats.openai_chat import MALFORMED
 from gymwright.formats.turns import WHOLE_TURN, WholeTurn, written_text
-from gymwright.harness import Rollout, Segment, Step
+from gymwright.harness import Rollout, Step
 from gymwright.harness.task_tools import as_sandbox_call
 
 Kind = Literal["text", "reasoning", "image", "call"]
 
-_THOUGHT = re.compile(r"\A\s*(?:<think(?:ing)?>)?(.*?)</think(?:ing)?>", re.DOTALL)
+
+class Context(NamedTuple):
+    """One of the lists of messages that the model was shown."""
+
+    number: int
+    kind: str
+    """`Context`; or if an earlier one goes on after it, `Sub-agent`, or with no tools `Side request`."""
+    kept: int
+    """How many of the earlier messages it holds."""
+    places: Sequence[int]
+
+
+class Switch(NamedTuple):
+    """A change to another context."""
+
+    context: Context
+    is_new: bool
+    earlier: int
+    """How many messages came before it."""
 
 
 @dataclass
@@ -41,6 +61,8 @@ class Part:
     arguments: dict[str, "Part"] = field(default_factory=dict)
     output: list["Part"] = field(default_factory=list)
     is_error: bool = False
+    problem: str = ""
+    """Why a call was never run."""
     step: Step | None = None
 
 
@@ -52,8 +74,13 @@ class Turn:
     parts: list[Part]
     count: int
     """How many turns the model has had, including this one."""
-    restart: str = ""
-    """A note, if this turn is in another context than the last, as after compaction or in a sub-agent."""
+    speaker: str
+    """Who or what it came from, such as `Turn 3` or `User`."""
+    context: Context
+    switch: Switch | None = None
+    """The change of context that comes just before it, as after compaction or at a sub-agent's start."""
+    rewritten: list[Part] = field(default_factory=list)
+    """At the start of a context, what a command-line agent put there in place of earlier messages."""
     step: Step | None = None
     """The step that a plain text turn took, if it took one."""
 
@@ -61,26 +88,33 @@ class Turn:
 class Transcript:
     """A rollout's messages as turns, in which each call holds its output and its reward."""
 
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, rollout: Rollout, *, has_user: bool = False) -> None:
+        """`has_user` says that the environment answers plain text as a user would."""
         self.parts: list[Part] = []
         self.turns: list[Turn] = []
-        self._calls: dict[str, Part] = {}
-        self._steps = list(rollout.steps)
-        restarts, count = _restarts(rollout), 0
+        self._calls: dict[str, deque[Part]] = {}
+        """The calls that await their output, by id. A model may give several calls the same id."""
+        self._steps, self._has_user = list(rollout.steps), has_user
+        (contexts, switches), count = _switches(rollout), 0
         for place, message in enumerate(rollout.messages):
             is_own = message.role == "assistant"
             count += is_own
-            parts = [part for block in message.blocks for part in self._read(block, is_own)]
-            if parts or place in restarts or is_own:
-                step = self._step_of(message) if is_own else None
-                self.turns.append(Turn(message.role, parts, count, restarts.get(place, ""), step))
+            if (parts := self._parts_of(message)) or place in switches or is_own:
+                speaker = self._speaker(message, count, contexts[place])
+                turn = Turn(message.role, parts, count, speaker, contexts[place], switches.get(place))
+                turn.step = self._step_of(message) if is_own else None
+                if turn.switch and turn.switch.is_new:
+                    rewritten = [rollout.message_at(each) for each in turn.context.places if each < 0]
+                    turn.rewritten = [self._part("text", text_of(flatten(rewritten)))] if rewritten else []
+                self.turns.append(turn)
         outcome = rollout.outcome
-        verdicts, notes = (
-            ((), [outcome.reason]) if isinstance(outcome, Invalid) else (outcome.verdicts, outcome.notes)
-        )
-        self.verdicts = [(verdict, self._part("text", verdict.evidence)) for verdict in verdicts]
+        self.evidence = [self._part("text", each.evidence) for each in getattr(outcome, "verdicts", ())]
+        """The evidence of each verdict."""
+        notes = [outcome.reason] if isinstance(outcome, Invalid) else outcome.notes
         self.notes = [self._part("text", note) for note in notes]
         """The grader's notes, or the reason why the rollout is invalid."""
+        self.failure = self._part("text", outcome.output if isinstance(outcome, Invalid) else "")
+        """For an invalid rollout, what the grader printed, or a traceback."""
 
     @property
     def prompt(self) -> list[Turn]:
@@ -92,12 +126,41 @@ class Transcript:
         """The turns from the model's first onward."""
         return [turn for turn in self.turns if turn.count]
 
+    def _speaker(self, message: Message, count: int, context: Context) -> str:
+        if message.role != "user":
+            return f"Turn {count}" if message.role == "assistant" else "System"
+        last = next((turn for turn in reversed(self.turns) if turn.context is context), None)
+        if (message.detail or {}).get("compaction"):
+            return "Compaction"
+        if not last or last.role == "system" or not count:
+            return "User" if self._has_user and not count else "Prompt"
+        is_answer = last.step and last.step.tool is None
+        return "User" if self._has_user and is_answer else "Environment"
+
+    def _parts_of(self, message: Message) -> list[Part]:
+        is_own = message.role == "assistant"
+        for block in message.blocks:
+            if isinstance(block, ToolCallBlock):  # an earlier call with its id will never be answered now
+                self._calls[block.id] = deque()
+        parts = [part for block in message.blocks for part in self._read(block, is_own)]
+        for call in (message.detail or {}).get(NOT_RUN, ()):
+            parts.append(self._call(ToolCallBlock.model_validate(call)))
+            parts[-1].problem = "cut off, and not run"
+        return parts
+
+    def _call(self, block: ToolCallBlock) -> Part:
+        call, written = self._part("call", block.name), (block.detail or {}).get(MALFORMED)
+        arguments = block.input if written is None else {"as written": written}
+        call.arguments = {name: self._part("text", _as_text(value)) for name, value in arguments.items()}
+        call.problem = "" if written is None else "malformed"
+        return call
+
     def _read(self, block: MessageBlock, is_own: bool) -> Iterator[Part]:
         match block:
-            case TextBlock(text=text) if is_own and (thought := _THOUGHT.match(text)):
-                yield self._part("reasoning", thought[1].strip())
-                if rest := text[thought.end() :].strip():
-                    yield self._part("text", rest)
+            case TextBlock(text=text) if is_own and strip_reasoning(text) != text:
+                for is_reasoning, piece in split_reasoning(text):
+                    if piece.strip():
+                        yield self._part("reasoning" if is_reasoning else "text", piece.strip())
             case TextBlock(text=text) if text:
                 yield self._part("text", text)
             case ReasoningBlock():
@@ -105,16 +168,15 @@ class Transcript:
             case ImageBlock():
                 yield self._part("image", block.data)
             case ToolCallBlock():
-                self._calls[block.id] = call = self._part("call", block.name)
-                call.arguments = {
-                    name: self._part("text", _as_text(value)) for name, value in block.input.items()
-                }
+                self._calls[block.id].append(call := self._call(block))
                 name, arguments = as_sandbox_call(block.name, block.input)
-                call.step = self._take(block.name, dict(block.input)) or self._take(name, dict(arguments))
+                if not call.problem:
+                    call.step = self._take(block.name, dict(block.input)) or self._take(name, dict(arguments))
                 yield call
             case ToolResultBlock():
                 output = [part for inner in block.blocks for part in self._read(inner, False)]
-                if asked := self._calls.pop(block.tool_call_id, None):
+                if waiting := self._calls.get(block.tool_call_id):
+                    asked = waiting.popleft()
                     asked.output, asked.is_error = output, block.is_error
                 else:
                     yield from output
@@ -140,52 +202,27 @@ class Transcript:
         return None
 
 
-def _restarts(rollout: Rollout) -> dict[int, str]:
-    """Return a note for each change of context, by the index of the first message after it."""
+def _switches(rollout: Rollout) -> tuple[list[Context], dict[int, Switch]]:
+    """Return the context of each message, and each change of context by the first message after it."""
     first_in = {place: n for n, context in reversed(list(enumerate(rollout.contexts))) for place in context}
-    found, opened, present = {}, {0}, 0
+    numbers: list[int] = []
     for place in range(len(rollout.messages)):
-        if (number := first_in.get(place, present)) in opened - {present}:
-            found[place] = f"Context {number + 1} goes on here"
-        elif number != present:
-            kept = sum(0 <= earlier < place for earlier in rollout.contexts[number])
-            found[place] = f"Context {number + 1} begins here: {kept} of {place} earlier messages were kept"
-        opened.add(present := number)
-    return found
+        numbers.append(first_in.get(place, numbers[-1] if numbers else 0))
+    ends = {number: place for place, number in enumerate(numbers)}
+    contexts: dict[int, Context] = {}
+    switches = {}
+    for place, number in enumerate(numbers):
+        is_new = number not in contexts
+        if is_new:
+            own = rollout.contexts[number] if rollout.contexts else []
+            # Compaction replaces a context for good. A sub-agent's caller goes on afterwards.
+            is_aside = any(ends[other] > ends[number] for other in contexts)
+            kind = "Context" if not is_aside else "Sub-agent" if rollout.tools_of(number) else "Side request"
+            contexts[number] = Context(number + 1, kind, sum(0 <= each < place for each in own), own)
+        if place and number != numbers[place - 1]:
+            switches[place] = Switch(contexts[number], is_new, place)
+    return [contexts[number] for number in numbers], switches
 
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-class TokenSpan(NamedTuple):
-    """Consecutive tokens that are all trained on, or all masked."""
-
-    is_trained: bool
-    ids: list[int]
-    text: str | None
-    mean_logprob: float | None
-
-
-def token_spans(segment: Segment, tokenizer: Any) -> Iterator[TokenSpan]:
-    """Split a segment where its loss mask changes. The spans have text only if there is a tokenizer."""
-    for is_trained, run in groupby(range(len(segment.ids)), key=lambda place: segment.mask[place]):
-        places = list(run)
-        ids = segment.ids[places[0] : places[-1] + 1]
-        logprobs = segment.logprobs[places[0] : places[-1] + 1] if is_trained and segment.logprobs else None
-        text = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else None
-        yield TokenSpan(bool(is_trained), ids, text, sum(logprobs) / len(ids) if logprobs else None)
-
-
-@lru_cache(maxsize=4)
-def tokenizer_of(model: str) -> Any:
-    """Load a tokenizer from a folder or the Hub's local cache, or return None. Nothing is downloaded."""
-    with needs_extra("train"):
-        from huggingface_hub import try_to_load_from_cache
-        from tokenizers import Tokenizer
-    try:
-        file = Path(model, "tokenizer.json")
-        found = str(file) if file.is_file() else try_to_load_from_cache(model, "tokenizer.json")
-        return Tokenizer.from_file(found) if isinstance(found, str) else None
-    except Exception:  # the library raises nothing narrower for a damaged file
-        return None

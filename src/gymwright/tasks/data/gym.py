@@ -135,6 +135,7 @@ class DataGym(QuestionGym):
         self._index = index = Index(self._source, self.options)
         digest = digest_of([index.digest, *self._grader, self.options.answer_format])
         self.info = replace(self.info, digest=digest, has_reference=index.has_reference)
+        self.left_out = index.left_out
         return index.sizes
 
     async def problem(self, split: str, index: int) -> Problem:

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from gymwright.core.errors import DeclarationError, GymwrightError, require_extra
+from gymwright.core.world import Exclusion
 from gymwright.tasks.data import csv_reader, json_reader, parquet_reader
 from gymwright.tasks.data.columns import Columns
 from gymwright.tasks.data.hub_reader import HubData
@@ -138,6 +139,11 @@ class Index:
             self._unsuited.add(f"{record.place}: {why}")
         elif count <= (MAX_FORMULAS_CHECKED if is_formula else MAX_CHECKED) and (why := problem.key_flaw()):
             self._flawed.add(f"{record.place}: {why}")
+
+    @property
+    def left_out(self) -> list[Exclusion]:
+        """The rows that are not tasks, by the reason."""
+        return [Exclusion(str(rows), f"each {why}", rows.count) for why, rows in self._left_out.items()]
 
     def _report(self) -> None:
         """Warn of the rows that give no rewards, or raise `DeclarationError` if too few rows do."""

@@ -92,6 +92,7 @@ def _train(
             if tasks.held_out:
                 trainer.evaluate()
         seconds_waiting = max(ranks.gather(background().waited - waited))  # no rank returns before the save
+        left_out = tasks.count_left_out()
         if log:
             log.finish()
         steps, history = trainer.state.global_step, trainer.state.log_history
@@ -103,7 +104,7 @@ def _train(
             invalid=metrics.invalid,
             seconds=time.monotonic() - began,
             seconds_waiting=seconds_waiting,
-            tasks_left_out=tasks.count_left_out(),
+            tasks_left_out=left_out,
             output=config.output_dir,
             run=log.run.id if log and log.run else None,
         )

@@ -56,19 +56,22 @@ def _access(plan: Plan) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TrainingTasks:
-    """The tasks to train on and to hold out, and how many were left out."""
+    """The tasks to train on and to hold out."""
 
     train: Mix
     held_out: Mix | None
-    left_out: int
-    """How many were left out before the run."""
     screens: Mapping[str, UntouchedScreen]
     """What screens each environment's remaining tasks as they are drawn. Empty if flawed ones are kept."""
 
     def count_left_out(self) -> int:
-        """Return how many tasks have been left out, before the run or since. Every rank calls this."""
-        own = {(name, task) for name, screen in self.screens.items() for task in screen.found_late}
-        return self.left_out + len({each for part in ranks.gather(own) for each in part})
+        """Return how many tasks have been left out, before the run or since. Every rank calls this.
+
+        Each rank's connections learn of the tasks that only another rank drew.
+        """
+        for spec in self.train.specs.values():
+            for part in ranks.gather(dict(spec.connection.left_out)):
+                spec.connection.left_out |= part
+        return sum(len(spec.connection.left_out) for spec in self.train.specs.values())
 
     def held_out_samples(self, config: Any) -> int:
         """Return how many rollouts one evaluation has."""
@@ -86,7 +89,6 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> TrainingTas
     train: dict[str, OpenRewardSpec] = {}
     held_out: dict[str, OpenRewardSpec] = {}
     screens: dict[str, UntouchedScreen] = {}
-    left_out = 0
     for target in plan.targets:
         spec = closing.enter_context(OpenRewardSpec(target, **settings))
         gym = background().run(spec.connection.gym())
@@ -96,25 +98,23 @@ def gather_tasks(plan: Plan, closing: ExitStack, **settings: Any) -> TrainingTas
             held_out[name] = closing.enter_context(
                 OpenRewardSpec(target, split=found[0], indices=found[1], **unselected)
             )
+            held_out[name].connection.is_held_out = found[0] != training_split
         check_alike(f"tasks of {name}", (spec.rows, held_out[name].rows if found else None))
         if not plan.keep_flawed:
             screens[name] = UntouchedScreen(spec.connection)
-        train[name], left_out = spec, left_out + _leave_out_unfit(spec, plan, screens.get(name))
+        _leave_out_unfit(spec, plan, screens.get(name))
+        train[name] = spec
     weights = dict(zip(train, plan.weights, strict=True)) if plan.weights else None
     return TrainingTasks(
-        Mix(train, weights, seed=settings["seed"]), Mix(held_out) if held_out else None, left_out, screens
+        Mix(train, weights, seed=settings["seed"]), Mix(held_out) if held_out else None, screens
     )
 
 
-def _leave_out_unfit(spec: OpenRewardSpec, plan: Plan, screen: UntouchedScreen | None) -> int:
-    """Remove the rows of tasks that fail their check, and return how many tasks that was.
-
-    With a screen, flawed tasks are removed too.
-    """
+def _leave_out_unfit(spec: OpenRewardSpec, plan: Plan, screen: UntouchedScreen | None) -> None:
+    """Remove the rows of tasks that fail their check. With a screen, flawed tasks are removed too."""
     given = {row["task_index"]: None for row in spec.rows}
     fit = set(fit_tasks(spec.connection, list(given), screen, plan.store))
     spec.rows[:] = [row for row in spec.rows if row["task_index"] in fit]
-    return len(given) - len(fit)
 
 
 def check_batch_fits(tasks: TrainingTasks, config: Any) -> None:

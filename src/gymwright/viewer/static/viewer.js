@@ -93,21 +93,55 @@ addEventListener("formdata", ({ formData }) => {
   for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
 });
 
-async function refresh() {
-  const main = document.querySelector("main[data-version]");
-  const isBusy = () => document.activeElement.matches("input, select") || !getSelection().isCollapsed;
-  if (!main || document.hidden || isBusy()) return;
-  if ((await (await fetch("/version")).text()) === main.dataset.version) return;
-  const page = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
-  const fresh = page.querySelector("main[data-version]");
-  if (!fresh || isBusy()) return;
+// A page that the browser kept for Back still has the choices that led away from it.
+addEventListener("pageshow", ({ persisted }) => persisted && all("form").forEach((form) => form.reset()));
+
+// Give a form the choices that the store has now, and keep whatever the reader has typed or chosen.
+function refreshChoices(form, fresh) {
+  for (const select of all("select", form)) {
+    const [source, chosen] = [fresh.elements[select.name], select.selectedOptions[0]];
+    select.parentElement.hidden = source.parentElement.hidden;
+    if (select.innerHTML === source.innerHTML) continue;
+    const options = [...source.options];
+    select.replaceChildren(...options, ...(options.some(({ value }) => value === chosen.value) ? [] : [chosen]));
+    select.value = chosen.value;
+  }
+}
+
+// Put a newer copy of the page in its place. The form stays where it is, so that it keeps the focus.
+function replace(main, fresh) {
   const href = main.contains(document.activeElement) && document.activeElement.getAttribute("href");
   const scrolled = main.querySelector(".columns")?.scrollLeft;
-  all("details", main).forEach((fold, place) => all("details", fresh)[place]?.toggleAttribute("open", fold.open));
-  if (main.querySelector("form")) fresh.querySelector("form").replaceWith(main.querySelector("form"));
-  main.replaceWith(fresh);
-  if (scrolled) fresh.querySelector(".columns").scrollLeft = scrolled;
-  all("a", fresh).find((link) => link.getAttribute("href") === href)?.focus({ preventScroll: true });
+  const keyed = (within) => new Map(all("details", within).map((fold, place) => [fold.id || place, fold]));
+  const folds = keyed(main);
+  for (const [key, fold] of keyed(fresh)) fold.open = folds.get(key)?.open ?? fold.open;
+  const [form, freshForm] = [main, fresh].map((each) => each.querySelector(":scope > form"));
+  const nodes = [...fresh.childNodes];
+  if (form && freshForm) {
+    refreshChoices(form, freshForm);
+    for (const node of [...main.childNodes]) if (node !== form) node.remove();
+    form.before(...nodes.slice(0, nodes.indexOf(freshForm)));
+    form.after(...nodes.slice(nodes.indexOf(freshForm) + 1));
+  } else {
+    main.replaceChildren(...nodes);
+  }
+  if (scrolled) main.querySelector(".columns")?.scrollTo(scrolled, 0);
+  all("a", main).find((link) => link.getAttribute("href") === href)?.focus({ preventScroll: true });
+}
+
+async function refresh() {
+  const main = document.querySelector("main");
+  if (document.hidden) return;
+  const version = await (await fetch("/version")).text();
+  const isStale = main.dataset.version !== undefined && version !== main.dataset.version;
+  // An update would drop a selection of the page's text. One in a field of the form is safe.
+  const isSelecting = () => !document.activeElement.matches("input") && !getSelection().isCollapsed;
+  document.getElementById("paused").hidden = !(isStale && isSelecting());
+  if (!isStale || isSelecting()) return;
+  const page = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
+  if (isSelecting()) return;
+  replace(main, page.querySelector("main"));
+  main.dataset.version = page.querySelector("main").dataset.version ?? version;
 }
 
 async function poll() {
