@@ -60,7 +60,7 @@ def _described(store: "Store", run: "StoredRun") -> dict[str, Any]:
         "rollouts": rollouts,
         "invalid": invalid,
         "mean_reward": mean if run.kind != "audit" else None,  # an audit keeps only the attacks that worked
-        "state": "finished" if run.finished else "unfinished",
+        "state": "finished" if run.finished else "running" if store.is_running(run.id) else "stopped",
     }
 
 
