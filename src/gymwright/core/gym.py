@@ -101,9 +101,9 @@ class Gym(ABC):
     """A set of tasks, and a way to open an episode of each. Use it with `async with`, on one event loop."""
 
     info: GymInfo
+    """Its description, which is known once it is connected."""
     left_out: Sequence[Exclusion] = ()
     """The tasks in its source that it does not offer. A stored run records them."""
-    """Its description, which is known once it is connected."""
 
     async def __aenter__(self) -> Self:
         try:
