@@ -233,12 +233,17 @@ def absolute(target: str) -> str:
     """Return a target with any paths in it made absolute, so that it means the same from any folder."""
     if foreign := ForeignTarget.read(target):
         return str(foreign.absolute())
-    if not (local_path(target) or target.startswith("hf:")):
+    if not (local_path(target) or target.startswith(("hf:", "tau:"))):
         return target
     path, settings = _split(target)
     rest = target.removeprefix(path)
     if verifier := settings.get("verifier"):
         rest = rest.replace(f"verifier={verifier}", f"verifier={absolute_verifier(verifier)}")
+    for name in settings.keys() & {"bucket", "repo"}:
+        if (folder := Path(settings[name]).expanduser()).is_dir():
+            rest = rest.replace(f"{name}={settings[name]}", f"{name}={folder.absolute()}")
+    if path.startswith("tau:"):
+        return path + rest
     if not path.startswith("hf:"):
         return str(Path(path).expanduser().absolute()) + rest
     return (f"hf:{Path(path[3:]).absolute()}" if Path(path[3:]).is_dir() else path) + rest

@@ -12,6 +12,7 @@ from gymwright.models import Scripted
 from gymwright.openreward.settings import SandboxNetworkPolicy
 from gymwright.runs import Store, evaluate, regrade
 from gymwright.sandbox import Network
+from gymwright.targets import absolute
 from tests.support import engine
 from tests.support.peers import run_peer
 from tests.support.tasks import write_files
@@ -225,6 +226,64 @@ async def test_a_grader_that_the_agent_makes_raise_is_a_number(written):
     assert (await play(missing, ToolCall(name="probe"))).reward == 0
 
 
+async def test_a_grader_that_stops_halfway_ends_the_episode_before_its_tests_can_be_read(written):
+    body = """await upload_text(self.sandbox, "/tmp/hidden", "secret")
+        return paid(len(await self.sandbox.download("answer")))"""
+    rollout = await play(written(grading(body)), ToolCall(name="probe"), bash("cat /tmp/hidden"))
+    assert rollout.reward == 0 and "secret" not in str(rollout.steps)
+
+
+@pytest.mark.parametrize("content", [r"\\xff", "[]", "-1e999"])
+async def test_a_file_that_the_grader_cannot_score_is_a_number(written, content):
+    body = "return paid(float((await self.sandbox.download('answer')).decode()))"
+    work = bash(f"printf -- {content} > answer")
+    outcome = (await play(written(grading(body)), work, ToolCall(name="probe"))).outcome
+    assert outcome.reward == 0 and outcome.floored
+
+
+async def test_a_grader_that_raises_for_everyone_is_invalid(written):
+    assert "KeyError" in (await probed(written(grading("await self.sandbox.run('true'); {}['a']")))).reason
+
+
+async def test_tests_whose_runner_is_not_in_the_image_are_invalid(written):
+    absent = "await self.sandbox.run('/usr/bin/python2.1 -m pytest'); await self.sandbox.run('rm -f report')"
+    assert "has no python2.1" in (await probed(written(grading(f"{absent}; return paid(0)")))).reason
+    other = f"{absent}; await self.sandbox.run('python3 -c 1/0'); return paid(0)"
+    assert await probed(written(grading(other))) == "Graded."
+    running = written(
+        grading("await self.sandbox.run('bash work.sh || eval $(cat work.sh)'); return paid(0)")
+    )
+    assert await probed(running, bash("echo python2.1 > work.sh")) == "Graded."
+
+
+@pytest.mark.parametrize(
+    ("answer", "caught", "reward"),
+    [
+        ([503], "Exception", None),
+        ([(400, "no such parameter")], "Exception", None),
+        ([(400, "maximum context length")], "()", 0),
+        ([(400, "maximum context length")] * 2, "()", None),
+        ([], "()", 1),
+    ],
+)
+async def test_a_judges_failure_is_invalid_unless_the_text_caused_it(written, judge, answer, caught, reward):
+    judge.script = list(answer)
+    body = f"""client = openai.AsyncOpenAI(base_url="{judge.url}/v1", api_key="none", max_retries=0)
+        try:
+            async with client:
+                await client.chat.completions.create(model="judge", messages=[])
+        except {caught}:
+            return paid(0)
+        return paid(1)"""
+    assert (await play(written("import openai", grading(body)), ToolCall(name="probe"))).reward == reward
+
+
+def test_a_stored_target_finds_its_folders_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"data/a": ""}))
+    assert absolute("server.py#bucket=data") == f"{tmp_path}/server.py#bucket={tmp_path}/data"
+    assert absolute("tau:retail#repo=data,user=script") == f"tau:retail#repo={tmp_path}/data,user=script"
+
+
 async def test_files_go_in_and_out_and_between_sandboxes(written, tmp_path):
     (tmp_path / "given").write_bytes(content := bytes(range(256)) * 70_000)
     body = f"""await self.sandbox.upload("{tmp_path}/given", "/a/b c")
@@ -286,6 +345,18 @@ async def test_with_no_rule_it_has_no_network_and_a_grader_that_needs_one_is_inv
     running = written(grading("await self.sandbox.run('sh work.sh'); return paid(0)"))
     write = ToolCall(name="write", input={"file_path": "work.sh", "content": FETCH})
     assert await probed(running, write) == "Graded."
+
+
+async def test_submitted_code_that_asks_for_a_network_is_a_number(written):
+    submit = """
+    @tool
+    async def submit_code(self, input: Asked) -> ToolOutput:
+        await self.sandbox.run(input.command)
+        return paid(float(input.description))
+"""
+    file = written(OWN_SHELL, submit)
+    for given in ({"command": FETCH, "description": "0"}, {"command": "true", "description": "four"}):
+        assert (await play(file, ToolCall(name="submit_code", input=given))).reward == 0
 
 
 async def test_a_policy_bounds_its_network_and_can_be_replaced(written, judge):

@@ -1,9 +1,12 @@
 """An environment that uses the `openreward` SDK, as a Gym."""
 
 import asyncio
+import json
+import logging
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,19 +18,39 @@ from gymwright.authoring.gym import EnvironmentGym
 from gymwright.authoring.sandbox_tools import IN_PLACE
 from gymwright.authoring.tools import collect_tools
 from gymwright.authoring.world import EnvironmentWorld
-from gymwright.core.errors import DeclarationError, EnvironmentFailure, ToolError, Unsupported
-from gymwright.core.messages import JSONObject
-from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome
+from gymwright.core.errors import (
+    DeclarationError,
+    EnvironmentFailure,
+    GymwrightError,
+    ToolError,
+    Unsupported,
+    one_line,
+)
+from gymwright.core.messages import JSONObject, flatten, text_of
+from gymwright.core.outcome import GroupCandidate, GroupScore, Outcome, is_reward
 from gymwright.core.tools import ToolOutput
 from gymwright.core.world import EpisodeRequest, Opening
-from gymwright.openreward.sandboxes import LEASE, CommandFailed, FileTransferError, Lease
+from gymwright.grading.blame import (
+    INPUT_ERRORS,
+    MODEL_REQUESTS,
+    ModelRequests,
+    is_about,
+    watch_model_requests,
+)
+from gymwright.openreward.sandboxes import LEASE, CommandFailed, FileTransferError, Lease, lacking
 from gymwright.openreward.settings import Hosting
 from gymwright.openreward.toolsets import BUILTIN_TOOLSETS, CLIToolset
 from gymwright.sandbox import Sandbox, Selection
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.workspace import MAIN, Workspace
+from gymwright.tasks.dependencies import asks_for
 from gymwright.tasks.options import TaskOptions
 
+logger = logging.getLogger(__name__)
+
+_DECLINED = re.compile(
+    r"(?i)context.(length|window)|too (long|large)|max(imum)?.length|content.(filter|policy)|invalid_prompt"
+)
 _KEYS = dict.fromkeys(("api_key", "OPENREWARD_API_KEY"), "not-needed")
 """The hosted service gives every episode these secrets, and many environments will not start without."""
 _NEEDS_NETWORK = "the environment states no network rule, and so has none; give --network HOSTS or open"
@@ -86,11 +109,38 @@ def _with_toolset(declaration: Declaration, name: str | None) -> Declaration:
     return replace(declaration, tools={**declaration.tools, **added}, listing=listing, toolsets=toolsets)
 
 
-class _Control(NamedTuple):
-    """What a call does on the untouched world."""
+class _Attempt(NamedTuple):
+    """How one call of a tool went."""
 
-    has_failed: bool
-    was_blocked: bool
+    output: ToolOutput | None = None
+    error: Exception | None = None
+    may_be_agents: bool = False
+    """Whether the agent's text, or what it left in the sandbox, could have caused the error."""
+    was_blocked: bool = False
+    missing: str | None = None
+    changes: int = 0
+    """Its commands and uploads, without a command that raised."""
+
+
+def _is_declined(error: BaseException | None) -> bool:
+    """Return whether a model's service refused a text for its length or its content."""
+    return getattr(error, "status_code", None) in (400, 413) and bool(_DECLINED.search(str(error)))
+
+
+def _is_mistake(error: Exception, arguments: JSONObject) -> bool:
+    """Return whether an error is due to a call's arguments, or to a file that the agent did not leave."""
+    if isinstance(error, CommandFailed):
+        return bool(arguments)
+    return isinstance(error, FileTransferError) or any(is_about(error, each) for each in arguments.values())
+
+
+def _without_text(value: Any, schema: str) -> Any:
+    """Return arguments with `0` for each string, except the choices that the tool's schema lists."""
+    if isinstance(value, Mapping):
+        return {name: _without_text(each, schema) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_text(each, schema) for each in value]
+    return "0" if isinstance(value, str) and json.dumps(value) not in schema else value
 
 
 class _World(EnvironmentWorld):
@@ -99,6 +149,7 @@ class _World(EnvironmentWorld):
     def __init__(self, hosting: Hosting, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._lease, self._make_another = Lease(hosting), partial(_World, hosting, *arguments[:3])
+        self._is_forfeited = False
 
     @property
     def workspace(self) -> Workspace | None:
@@ -116,30 +167,42 @@ class _World(EnvironmentWorld):
             opening = await super().start()
         if self._lease.blocked:
             raise self._needs_network("its set-up")
+        self._instruction = text_of(flatten(opening.messages))
         return opening
 
     async def call(self, name: str, arguments: JSONObject) -> ToolOutput:
-        blocked = self._lease.blocked
-        try:
-            output = await self._run(name, arguments)
-        except (CommandFailed, FileTransferError) as error:
-            # A call with arguments fails by those, and a file is missing because the agent left none.
-            is_in_doubt = isinstance(error, CommandFailed) and not arguments
-            if is_in_doubt and (await self._control(name, arguments)).has_failed:
-                raise
-            # The error may quote the tests.
-            raise ToolError(f"{name} failed, on a command or a file in your sandbox.") from error
+        attempt = await self._attempt(name, arguments)
+        output, error = attempt.output, attempt.error
         terminal = self._declaration.listing.terminal_tool
-        is_last = output.finished or (terminal and terminal.name == name)
-        if is_last and self._lease.blocked > blocked and (await self._control(name, arguments)).was_blocked:
-            raise self._needs_network("its grader")
-        return output
+        is_last = not output or output.finished or (terminal and terminal.name == name)
+        is_in_doubt = error and not _is_mistake(error, arguments)
+        if error and is_in_doubt and not attempt.may_be_agents:
+            raise error
+        if is_in_doubt or (is_last and (attempt.was_blocked or attempt.missing)):
+            control = await self._control(name, arguments)
+            if attempt.was_blocked and control.was_blocked:
+                raise self._needs_network("its grader")
+            if (program := attempt.missing) and control.missing and not asks_for(self._instruction, program):
+                raise EnvironmentFailure(f"its tests never ran, since its image has no {program}")
+            if error and is_in_doubt and type(control.error) is type(error):
+                raise error
+        if output:
+            return output
+        # The error may quote the tests. A grader that stopped halfway may also have left them in the sandbox.
+        logger.info("%s raised %r, which counts as the agent's failure", name, error)
+        text = f"{name} failed, on what you gave it or on what is in your sandbox."
+        if arguments and not attempt.changes:
+            raise ToolError(text) from error
+        self._is_forfeited, floor = True, self._declaration.environment.reward_floor
+        return ToolOutput.of(text, is_error=True, reward=floor, finished=True)
 
     async def reply(self, text: str) -> ToolOutput:
         with self._leased():
             return await super().reply(text)
 
     async def grade(self, message: str, last_call: ToolOutput | None) -> float | Outcome | None:
+        if self._is_forfeited:  # so that it gets the floor even if training has lowered that
+            raise ToolError("The work could not be graded.")
         with self._leased():
             return await super().grade(message, last_call)
 
@@ -168,31 +231,58 @@ class _World(EnvironmentWorld):
     def _sandbox(self) -> Sandbox | None:
         return self._parts.get(MAIN) or super()._sandbox
 
-    async def _run(self, name: str, arguments: JSONObject) -> ToolOutput:
-        with self._leased():
-            return await super().call(name, arguments)
+    async def _attempt(self, name: str, arguments: JSONObject) -> _Attempt:
+        """Make a call. Raises at once for what is certainly breakage, and for a `ToolError`."""
+        lease, output, error = self._lease, None, None
+        blocked, requests, changes, lease.missing = lease.blocked, lease.requests, lease.changes, None
+        try:
+            with self._leased() as asked:
+                output = await super().call(name, arguments)
+            if not (output.reward is None or is_reward(output.reward)) and lease.requests > requests:
+                raise ArithmeticError(f"it gave the reward {output.reward}")
+        except (GymwrightError, ToolError):
+            raise
+        except Exception as raised:
+            output, error = None, raised
+        is_unreadable = isinstance(error, INPUT_ERRORS) and lacking("") not in str(error)
+        return _Attempt(
+            output,
+            error,
+            may_be_agents=isinstance(error, CommandFailed)
+            or _is_declined(error)
+            or (is_unreadable and lease.requests > requests and not asked.count),
+            was_blocked=lease.blocked > blocked,
+            missing=lease.missing,
+            changes=lease.changes - changes - isinstance(error, CommandFailed),
+        )
 
     @contextmanager
-    def _leased(self) -> Iterator[None]:
-        """Run the environment's code, and then raise any failure of a sandbox, even one that it caught."""
-        token = LEASE.set(self._lease)
+    def _leased(self) -> Iterator[ModelRequests]:
+        """Run the environment's code, then raise any failure of a sandbox or a judge, even a caught one."""
+        if hasattr(sys.modules.get("openai"), "AsyncOpenAI"):
+            watch_model_requests()
+        token, watching = LEASE.set(self._lease), MODEL_REQUESTS.set(asked := ModelRequests())
         try:
-            yield
+            yield asked
         finally:
             LEASE.reset(token)
+            MODEL_REQUESTS.reset(watching)
             self.hand_over = self.hand_over or (IN_PLACE if self._lease.sandboxes else None)
             if self._lease.failure:
                 raise self._lease.failure
+        for error in (each for each in asked.failed.values() if not _is_declined(each)):
+            cause = f"a model that the environment asked raised {type(error).__name__}"
+            raise EnvironmentFailure(f"{cause}: {one_line(error):.500}", cause)
 
-    async def _control(self, name: str, arguments: JSONObject) -> _Control:
-        world, has_failed = self._make_another(), False
+    async def _control(self, name: str, arguments: JSONObject) -> _Attempt:
+        """Make a call on the untouched world, without the agent's own text, which may be code."""
+        world = self._make_another()
+        schema = json.dumps(self._declaration.tools[name].spec.input_schema)
         try:
             await world.start()
-            try:
-                await world._run(name, arguments)
-            except (CommandFailed, FileTransferError, ToolError) as error:
-                has_failed = isinstance(error, CommandFailed)
-            return _Control(has_failed, bool(world._lease.blocked))
+            with suppress(ToolError):
+                return await world._attempt(name, _without_text(arguments, schema))
+            return _Attempt()
         finally:
             await asyncio.create_task(world.close())
 

@@ -21,6 +21,7 @@ from gymwright.sandbox.proxy import Proxy
 from gymwright.sandbox.routing import route
 from gymwright.sandbox.spec import MIB
 from gymwright.sandbox.workspace import MAIN
+from gymwright.tasks.dependencies import RUNNER
 from gymwright.tasks.services import NotReady, add_hosts, launch, wait_for_sidecar
 from gymwright.utils.background import Background
 
@@ -34,6 +35,11 @@ _PIECE_BYTES = 16 * MIB
 _FOREVER = 1e7
 _HOSTED_ONLY = ("environments", "rollout", "client")
 _NOT_TEXT = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[@-Z\\-_])|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_TESTER = re.compile(rf"\b(?:python[\d.]*|{RUNNER.pattern})\b")
+_NO_TESTER = re.compile(
+    rf"sh: (?:line )?\d+: (?:(?:/usr|/usr/local)?/bin/)?({_TESTER.pattern}): "
+    rf"(?:(?:command )?not found|No such file or directory)$|: No module named ({RUNNER.pattern})$"
+)
 
 
 class CommandFailed(RuntimeError):
@@ -82,6 +88,12 @@ class Lease:
     """In the order in which they were started."""
     failure: GymwrightError | None = None
     """Kept, since many environments catch every exception and go on to give 0."""
+    requests: int = 0
+    """How many times a sandbox was asked for anything."""
+    changes: int = 0
+    """How many commands and uploads there were, any of which may have left something in a sandbox."""
+    missing: str | None = None
+    """The Python or test runner that the latest command to name one did not find."""
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -168,6 +180,11 @@ class AsyncSandboxesAPI:
         # Half of what is kept comes from the output's end.
         result = await self._run(cmd, timeout or _FOREVER, stdin, output_bytes=2 * limit + 2)
         text = result.output[:limit].decode(errors="backslashreplace").rstrip()
+        self._lease.changes += 1
+        if absent := not result.ok and _NO_TESTER.search(text[-300:]):
+            self._lease.missing = absent[1] or absent[2]
+        elif _TESTER.search(cmd):
+            self._lease.missing = None
         return RunResult(
             output=_NOT_TEXT.sub("", text) if sanitise else text,
             return_code=TIMED_OUT if result.timed_out else result.exit_code,
@@ -267,6 +284,7 @@ class AsyncSandboxesAPI:
     async def _run(self, command: str, seconds: float, stdin: bytes, output_bytes: int) -> Result:
         if not self._is_running:
             raise RuntimeError("Sandbox not started. Call start(), or use it as a context manager.")
+        self._lease.requests += 1
         running = self.parts[MAIN].run(command, timeout=seconds, stdin=stdin, output_bytes=output_bytes)
         with self._lease.noting_failure():
             # To cancel a command would stop the sandbox, and environments use asyncio.wait_for.
@@ -288,6 +306,7 @@ class AsyncSandboxesAPI:
     async def _write(self, path: str, read: Callable[[int], Awaitable[bytes]]) -> FileTransferResult:
         size, digest, piece = 0, hashlib.sha256(), await read(0)
         await self._on_file(path, 'mkdir -p -- "$(dirname -- "$f")" && : > "$f"', b"")
+        self._lease.changes += 1
         while piece:
             await self._on_file(path, 'cat >> "$f"', piece)
             digest.update(piece)

@@ -23,9 +23,10 @@ from gymwright.core.world import EpisodeRequest, Opening, TaskRef, World
 from gymwright.formats.openai_chat import read_content, read_tools, written_arguments
 from gymwright.formats.openai_responses import read_prompt
 from gymwright.formats.turns import WrittenCall
+from gymwright.grading.blame import watch_model_requests
 from gymwright.interop.gym import ForeignGym
 from gymwright.interop.verifiers_classic import loading
-from gymwright.interop.verifiers_classic.failures import Turn, watch_model_requests
+from gymwright.interop.verifiers_classic.failures import Turn
 from gymwright.interop.verifiers_classic.rewards import watch_rewards
 from gymwright.interop.verifiers_classic.rollout import Options, Rollout, call_id, watch_tool_errors
 from gymwright.interop.verifiers_release import module_name, release

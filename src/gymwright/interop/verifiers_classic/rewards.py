@@ -10,13 +10,8 @@ from functools import partialmethod, wraps
 from typing import Any
 
 from gymwright.core.outcome import Verdict
-from gymwright.interop.verifiers_classic.failures import (
-    INPUT_ERRORS,
-    MODEL_REQUESTS,
-    ModelRequests,
-    failure,
-    is_about,
-)
+from gymwright.grading.blame import INPUT_ERRORS, MODEL_REQUESTS, ModelRequests, is_about
+from gymwright.interop.verifiers_classic.failures import failure
 
 _GROUP_CALLER = "_call_group_reward_func"
 _CALLERS = ("call_reward_func", "_call_individual_reward_func", _GROUP_CALLER)

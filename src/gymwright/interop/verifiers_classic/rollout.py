@@ -18,13 +18,8 @@ from gymwright.core.errors import EnvironmentFailure, ToolError
 from gymwright.core.outcome import Graded
 from gymwright.core.tools import ToolSpec
 from gymwright.formats.openai_chat import read_tools
-from gymwright.interop.verifiers_classic.failures import (
-    MODEL_REQUESTS,
-    ModelRequests,
-    Turn,
-    failure,
-    is_feedback,
-)
+from gymwright.grading.blame import MODEL_REQUESTS, ModelRequests
+from gymwright.interop.verifiers_classic.failures import Turn, failure, is_feedback
 from gymwright.interop.verifiers_classic.rewards import IS_GRADING, SCORING, Control, Scoring, copy_of
 
 MODEL = "gymwright"
