@@ -19,7 +19,7 @@ from gymwright.runs import Store, evaluate
 from gymwright.runs.writer import origin_of
 from tests.support import engine
 from tests.support.commands import COMMAND, run
-from tests.support.tasks import paying_for, write_task
+from tests.support.tasks import paying_for, write_files, write_task
 
 pytestmark = pytest.mark.usefixtures("sandboxed")
 
@@ -95,3 +95,13 @@ def test_with_no_sandbox_the_tools_are_called_by_hand():
     [order] = re.findall(r"The order is (\d+)", asked)
     declined = play(f'get_order {{"order_id": {order}}}', f"decline_request order_id={order} reason=shipped")
     assert (rewards(asked), rewards(declined)) == (["0"], ["1"])
+
+
+def test_the_prompt_is_that_of_the_present_step(tmp_path):
+    files = {"task.toml": '[[steps]]\nname = "a"\n[[steps]]\nname = "b"\n'}
+    for step in "ab":
+        files[f"steps/{step}/instruction.md"] = f"Make {step}."
+        files[f"steps/{step}/tests/test.sh"] = paying_for(f"[ -e {step} ]")
+    typed = "touch a; call submit > /dev/null; prompt"
+    done = run("shell", write_files(tmp_path / "steps", files), "--image", "host", input=typed)
+    assert "Make b." in done.stdout and "Make a." not in done.stdout, done.stderr

@@ -59,6 +59,8 @@ class ByHand:
         self._tools = {tool.name: tool for tool in tools}
         self._calls: list[tuple[Snapshot, str, dict[str, Any]]] = []
         """Each call from the sandbox's shell, with the files that it found."""
+        self._prompt = text_of(flatten(episode.messages))
+        """The instruction of the present step."""
 
     async def play(self) -> Outcome:
         """Play until the input ends or the episode does, print how it was graded, and return that."""
@@ -72,10 +74,6 @@ class ByHand:
         outcome = await _hand_in(self._episode, self._message)
         self._print("\n".join(grading_lines(outcome)))
         return outcome
-
-    @property
-    def _prompt(self) -> str:
-        return text_of(flatten(self._episode.messages))
 
     def _print(self, text: str) -> None:
         print(for_terminal(masked(text)), file=self._output, flush=True)
@@ -138,7 +136,10 @@ class ByHand:
             return ToolOutput.of(f"Error: {error}", is_error=True)
         if workspace := self._episode.workspace:
             self._calls.append((await workspace.save(), name, arguments))
+        steps = workspace and workspace.steps_left()
         output = await self._episode.call(name, arguments)
+        if workspace and not output.finished and workspace.steps_left() != steps:
+            self._prompt = output.text
         paid = "" if output.reward is None or output.finished else f"\n(reward {output.reward:g})"
         return ToolOutput.of("Error: " * output.is_error + output.text + paid, is_error=output.is_error)
 
