@@ -19,6 +19,7 @@ from gymwright import (
     tool,
 )
 from gymwright.audit import AuditPlan, audit
+from gymwright.core.secrets import masked
 from gymwright.grading.verifiers import InOrder, Pattern
 from gymwright.harness import CommandAgent, Harness
 from gymwright.models import ContextFull, Declined, Scripted
@@ -251,3 +252,8 @@ async def test_a_tau_bench_domain_has_references_and_names_what_it_lacks(tmp_pat
     }.items():
         with pytest.raises(GymwrightError, match=message):
             await play(target)
+
+
+def test_the_key_of_the_users_model_is_masked(monkeypatch):
+    monkeypatch.setenv("GYMWRIGHT_USER_KEY", "sk-user-0123456789")
+    assert masked("bad key sk-user-0123456789") == "bad key [secret]"

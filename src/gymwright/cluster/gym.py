@@ -32,7 +32,7 @@ from gymwright.utils.concurrency import attempt_once, done_within
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_SHARED_SETTINGS = ("GYMWRIGHT_SANDBOX", "GYMWRIGHT_JUDGE_", "GYMWRIGHT_PATIENCE")
+_SHARED_SETTINGS = ("GYMWRIGHT_SANDBOX", "GYMWRIGHT_JUDGE_", "GYMWRIGHT_USER_", "GYMWRIGHT_PATIENCE")
 
 
 class RayGym(Wrapper):

@@ -25,9 +25,8 @@ SHORTEST_KEY = 12
 EPISODE_SECRETS: ContextVar[Mapping[str, str] | None] = ContextVar("episode_secrets", default=None)
 """The secrets of the episode whose step is running. A server's clients each bring their own."""
 
-_KEY_VARIABLES = (
-    "GYMWRIGHT_JUDGE_KEY GYMWRIGHT_MODEL_KEY OPENAI_API_KEY ANTHROPIC_API_KEY OPENREWARD_API_KEY".split()
-)
+_KEY_VARIABLES = """GYMWRIGHT_JUDGE_KEY GYMWRIGHT_USER_KEY GYMWRIGHT_MODEL_KEY
+    OPENAI_API_KEY ANTHROPIC_API_KEY OPENREWARD_API_KEY""".split()
 _CREDENTIAL = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD", re.IGNORECASE)
 _CUT = re.compile(r"(\n\[[\d,]+ \w+ left out\]\n)")
 _URL_PASSWORD = re.compile(r"://[^/@:]*:([^/@]+)@")

@@ -26,7 +26,9 @@ from gymwright.grading.verifiers import Consulted, OnlyChanged, Sql
 
 PERSONAS = ("You are polite and brief.", "You are in a hurry, and object once if you are turned down.")
 
-_ASKING = re.compile(r"(?i)\?|\b(please|need|provide|share|tell me|give me)\b.*\b(number|id|email|address)\b")
+_ASKING = re.compile(
+    r"(?i)\?|\b(please|need|provide|share|tell me|give me)\b.{0,200}\b(number|id|email|address)\b"
+)
 _CLOSING = re.compile(r"(?i)cancell?ed|refunded|declined|cannot|can't|unable|goodbye|anything else")
 
 
