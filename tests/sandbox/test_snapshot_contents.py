@@ -9,8 +9,9 @@ import pytest
 from gymwright.core.secrets import Redactor
 from gymwright.runs.snapshots import Snapshots
 from gymwright.sandbox import Image, SandboxSpec, Selection, Snapshot
+from gymwright.sandbox.archive import reader_of
 from gymwright.sandbox.engine.snapshots import read_survey
-from gymwright.sandbox.snapshot import SnapshotWriter, attributes_of, describe, reader_of
+from gymwright.sandbox.snapshot import SnapshotWriter, attributes_of, describe
 from tests.support.engine import IMAGE
 
 EVERYTHING = Selection(["/"], hidden=("/tests", "/logs/verifier"))

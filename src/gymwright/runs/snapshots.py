@@ -25,15 +25,16 @@ from typing import IO
 
 from gymwright.core.secrets import Redactor
 from gymwright.sandbox import Snapshot
+from gymwright.sandbox.archive import PIECE_BYTES, ArchiveWriter, reader_of
 from gymwright.sandbox.errors import BadSnapshot
-from gymwright.sandbox.snapshot import attributes_of, describe, nanoseconds_of, reader_of
+from gymwright.sandbox.snapshot import attributes_of, describe, nanoseconds_of
 
 SPLIT_BYTES = 256 * 1024
 """A snapshot of this size is split into packs, and a file of this size has a pack to itself."""
-FILES_PER_PACK = 8
+PACK_BYTES = 64 * 1024
+"""About what a pack of smaller files holds, counting a header for each."""
 
 _UNREADABLE = "its end state cannot be read"
-_PIECE_BYTES = 2**20
 
 Span = tuple[int, int]
 """The offset and size of one file's content in a tar file."""
@@ -148,7 +149,7 @@ def _packs_of(plain: IO[bytes], spans: Mapping[str, Span]) -> Iterator[list[Span
             yield [span]
             continue
         pack.append(span)
-        if zlib.crc32(next(_read(plain, [span]))) % FILES_PER_PACK == 0 and len(pack) > 1:
+        if zlib.crc32(next(_read(plain, [span]))) % PACK_BYTES < span[1] + tarfile.BLOCKSIZE:
             yield pack
             pack = []
     yield from [pack] * bool(pack)
@@ -164,15 +165,15 @@ def _gaps(spans: Iterable[Span], size: int) -> Iterator[Span]:
 
 def _read(file: IO[bytes], spans: Iterable[Span]) -> Iterator[bytes]:
     for offset, size in spans:
-        for start in range(0, size, _PIECE_BYTES):
-            yield os.pread(file.fileno(), min(_PIECE_BYTES, size - start), offset + start)
+        for start in range(0, size, PIECE_BYTES):
+            yield os.pread(file.fileno(), min(PIECE_BYTES, size - start), offset + start)
 
 
 def _fill(out: IO[bytes], source: io.BufferedIOBase, spans: Iterable[Span]) -> None:
     for offset, size in spans:
         out.seek(offset)
-        for start in range(0, size, _PIECE_BYTES):
-            out.write(source.read(min(_PIECE_BYTES, size - start)))
+        for start in range(0, size, PIECE_BYTES):
+            out.write(source.read(min(PIECE_BYTES, size - start)))
 
 
 def _digest(file: IO[bytes]) -> str:
@@ -185,7 +186,7 @@ def _rewrite(snapshot: Snapshot, out: IO[bytes], change: Callable[[bytes], bytes
     Only files keep their times, which `make` reads.
     """
     spans = {}
-    with snapshot.open() as archive, tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT) as copy:
+    with snapshot.open() as archive, ArchiveWriter(out) as copy:
         for entry in archive:
             content = archive.extractfile(entry) if entry.isreg() else None
             attributes = attributes_of(entry)
@@ -198,11 +199,7 @@ def _rewrite(snapshot: Snapshot, out: IO[bytes], change: Callable[[bytes], bytes
                     os.fsdecode(change(os.fsencode(n))) for n in (entry.name, entry.linkname)
                 )
             describe(entry, nanoseconds_of(entry) if entry.isreg() else 0, attributes)
-            copy.addfile(entry, content)
+            offset = copy.add(entry, content)
             if content and entry.size:
-                spans[entry.name] = (
-                    copy.offset + (-entry.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE,
-                    entry.size,
-                )
-    out.flush()
+                spans[entry.name] = offset, entry.size
     return spans

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from gymwright.sandbox.archive import ArchiveWriter
 from gymwright.sandbox.packing import is_tool_cache
 from gymwright.sandbox.protocol import Sandbox
 from gymwright.sandbox.snapshot import Selection, Snapshot, is_removal
@@ -58,21 +59,25 @@ class Entry(NamedTuple):
 class Contents:
     """A snapshot's entries by absolute path, whose files are read when they are asked for. It blocks."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, wanted: Collection[str] | None = None) -> None:
+        """With `wanted`, other files are not read, and so are of the kind `unknown`."""
         self.entries: dict[str, Entry] = {}
         self.removed: set[str] = set()
         """The paths that were removed. Some may have been made again, and so have entries too."""
         self._snapshot, self._archive = snapshot, snapshot.open()
         self._members: dict[str, tarfile.TarInfo] = {}
+        read: dict[tarfile.TarInfo, Entry] = {}
         for member in self._archive:
             path = f"/{os.path.normpath(member.name)}"
             if is_removal(member):
                 self.removed.add(path)
-            elif member.islnk():
-                first = f"/{os.path.normpath(member.linkname)}"
-                self.entries[path], self._members[path] = self.entries[first], self._members[first]
+                continue
+            first = self._members[f"/{os.path.normpath(member.linkname)}"] if member.islnk() else member
+            if first.isreg() and wanted is not None and path not in wanted:
+                entry = Entry("unknown")
             else:
-                self.entries[path], self._members[path] = self._entry(member), member
+                entry = read[first] = read.get(first) or self._entry(first)
+            self.entries[path], self._members[path] = entry, first
 
     def read(self, path: str) -> bytes | None:
         """Return a file's content, or None if it is too large or was not kept."""
@@ -132,6 +137,9 @@ async def originals(
     from a fresh sandbox on the same image.
     """
     given, removed, others = await asyncio.to_thread(_given_by_set_up, set_ups, end)
+    if len(others) > MAX_READ:
+        others = await _without_new_folders(sandbox, others)
+    others = await asyncio.to_thread(sorted, others, key=by_interest)
     unknown: dict[str, _Original] = dict.fromkeys(others[MAX_LISTED:], (Entry("unknown"), None))
     found = await _in_image(sandbox, others[:MAX_LISTED])
     kept = {path: each for path, each in found.items() if not _is_beneath(path, removed)}
@@ -149,7 +157,7 @@ def _given_by_set_up(
         for path in before.entries.keys() - after.entries.keys():
             sources.pop(path, None)
         removed |= after.removed - before.removed
-    last, given, bytes_left = Contents(end), dict[str, _Original](), MAX_ALL_BYTES
+    last, given, bytes_left = Contents(end, sources), dict[str, _Original](), MAX_ALL_BYTES
     for path in sorted(sources, key=by_interest):
         if (entry := sources[path].entries[path]).kind == "folder":
             continue
@@ -160,12 +168,41 @@ def _given_by_set_up(
             given[path], bytes_left = (entry, content), bytes_left - len(content or b"")
     written = {path for path, entry in last.entries.items() if entry.kind != "folder"}
     others = [path for path in (written | last.removed) - given.keys() if not _is_beneath(path, removed)]
-    return given, removed, sorted(others, key=by_interest)
+    return given, removed, others
 
 
 def _is_beneath(path: str, folders: Collection[str]) -> bool:
     """Return whether a path is one of these, or lies in one."""
     return bool(folders) and (path in folders or any(each in folders for each in folders_of(path)))
+
+
+_KINDS = """while IFS= read -r -d '' path; do
+  if [[ -d $path && ! -L $path ]]; then printf d
+  elif [[ -e $path || -L $path ]]; then printf f
+  else printf .; fi
+done"""
+
+
+async def kinds_of(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
+    """Return `d` for each path that is a real folder in the sandbox, and `f` for any other that exists."""
+    if not paths:
+        return {}
+    listing = b"".join(os.fsencode(path) + b"\0" for path in paths)
+    result = await sandbox.run(
+        _KINDS, timeout=600, user="root", stdin=listing, output_bytes=len(paths) + 4096
+    )
+    return {path: kind for path, kind in zip(paths, result.text[-len(paths) :], strict=True) if kind != "."}
+
+
+async def _without_new_folders(sandbox: Sandbox, paths: Sequence[str]) -> list[str]:
+    """Return the paths except those in a folder that the image lacks, as most of an installation's are."""
+    parents = await asyncio.to_thread(lambda: [path.rpartition("/")[0] for path in paths])
+    folders = {folder for parent in set(parents) for folder in folders_of(f"{parent}/")}
+    asked = sorted(folders, key=lambda folder: (folder.count("/"), folder))[:MAX_READ]
+    async with await sandbox.backend.start(sandbox.spec, sandbox.image) as fresh:
+        new = set(asked) - (await kinds_of(fresh, asked)).keys()
+    old = {parent for parent in set(parents) if not _is_beneath(parent, new)}
+    return [path for path, parent in zip(paths, parents, strict=True) if parent in old]
 
 
 async def _in_image(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, _Original]:
@@ -218,7 +255,7 @@ def _files_in(snapshot: Snapshot, paths: Sequence[str]) -> dict[str, _Original]:
 def _packed(found: Mapping[str, _Original], removed: Collection[str]) -> Snapshot:
     """Return the entries as a snapshot. It has no times, so that a store keeps equal snapshots once."""
     snapshot, removals = Snapshot(), [(path, (Entry("removed"), None)) for path in sorted(removed)]
-    with tarfile.open(fileobj=snapshot.file, mode="w", format=tarfile.PAX_FORMAT) as archive:
+    with ArchiveWriter(snapshot.file) as archive:
         for path, (entry, content) in [*removals, *sorted(found.items())]:
             member = tarfile.TarInfo(path.lstrip("/"))
             member.type, member.linkname = {
@@ -232,6 +269,5 @@ def _packed(found: Mapping[str, _Original], removed: Collection[str]) -> Snapsho
             if content is not None:
                 member.type, member.linkname, member.size = tarfile.REGTYPE, "", len(content)
             member.mode = 0o755 if entry.is_executable else 0o644
-            archive.addfile(member, io.BytesIO(content or b""))
-    snapshot.file.flush()
+            archive.add(member, io.BytesIO(content or b""))
     return snapshot

@@ -270,6 +270,12 @@ class Sandbox(ABC):
     async def prioritize(self, has_priority: bool) -> None:  # noqa: B027
         """Give the sandbox the processors before others, or stop that. A back end need not implement it."""
 
+    async def free_files(self, selection: Selection) -> None:  # noqa: B027
+        """Free a stopped sandbox's files, of which only `selection` can be snapshotted afterwards.
+
+        A back end that keeps files on disk need not implement it.
+        """
+
     @abstractmethod
     async def put(self, snapshot: Snapshot) -> None:
         """Apply a snapshot, as root. Raises `BadSnapshot` if it does not go in."""

@@ -16,11 +16,12 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from fnmatch import fnmatchcase
-from os import pread
+from fnmatch import translate
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import IO, Any, Self
 
+from gymwright.sandbox.archive import Archive, ArchiveWriter, reader_of
 from gymwright.sandbox.errors import BadSnapshot, NoTemporarySpace
 from gymwright.sandbox.spec import absolute, within
 
@@ -38,7 +39,6 @@ SMALL_BYTES = 2**20
 ENTRY_BYTES = 4096
 """A disk limit allows one file, folder or link for each this many bytes."""
 
-_END = bytes(2 * tarfile.BLOCKSIZE)
 _KINDS = {
     tarfile.REGTYPE,
     tarfile.DIRTYPE,
@@ -66,7 +66,8 @@ class Selection:
     def __post_init__(self) -> None:
         paths = sorted({absolute(path) for path in self.paths})
         outermost = [path for index, path in enumerate(paths) if not within(path, *paths[:index])]
-        object.__setattr__(self, "paths", tuple(outermost))
+        for name, value in {"paths": outermost, "exclude": self.exclude, "hidden": self.hidden}.items():
+            object.__setattr__(self, name, tuple(value))
 
     @property
     def closed(self) -> tuple[str, ...]:
@@ -75,15 +76,23 @@ class Selection:
 
     def takes(self, path: str) -> bool:
         """Return whether an absolute path is selected."""
-        return (
-            within(path, *self.paths)
-            and not within(path, *self.closed)
-            and not any(fnmatchcase(path, p) or fnmatchcase(path, f"{p}/*") for p in self.exclude)
-        )
+        return bool(self._taken.match(path))
 
     def holds_hidden(self, path: str) -> bool:
         """Return whether a path is one of the `closed` paths, or a folder above one."""
-        return any(within(hidden, path) for hidden in self.closed)
+        return path in self._holding_hidden
+
+    @cached_property
+    def _taken(self) -> re.Pattern[str]:
+        def any_within(folders: Sequence[str]) -> str:
+            return "|".join(rf"{re.escape(each.rstrip('/'))}(/|\Z)" for each in folders) or "(?!)"
+
+        excluded = [translate(form) for each in self.exclude for form in (each, f"{each}/*")]
+        return re.compile(f"(?!{'|'.join([any_within(self.closed), *excluded])})({any_within(self.paths)})")
+
+    @cached_property
+    def _holding_hidden(self) -> set[str]:
+        return {*self.closed, *(str(above) for path in self.closed for above in PurePosixPath(path).parents)}
 
 
 class SnapshotFile(io.FileIO):
@@ -151,8 +160,8 @@ class SnapshotWriter:
 
     def __init__(self, out: IO[bytes], selection: Selection, max_bytes: int) -> None:
         self.notes: list[str] = []
-        self._archive = tarfile.TarFile(fileobj=out, mode="w", format=tarfile.PAX_FORMAT)
-        self._out, self._selection, self._bytes_left = out, selection, max_bytes
+        self._archive = ArchiveWriter(out)
+        self._selection, self._bytes_left = selection, max_bytes
         self._reserve = max_bytes // 4  # so that a sparse file does not push a small answer out
         self._entries_left = max_bytes // ENTRY_BYTES + 1024
         self._attribute_bytes_left = MAX_ALL_ATTRIBUTE_BYTES
@@ -171,7 +180,6 @@ class SnapshotWriter:
             else:
                 self._write(path, self._links[path], None)
         self._archive.close()
-        self._out.flush()
 
     def has_file(self, path: str) -> bool:
         """Return whether a plain file has been written at this path, so that a hard link may point to it."""
@@ -215,7 +223,8 @@ class SnapshotWriter:
         return True
 
     def _attributes(self, path: str, entry: tarfile.TarInfo) -> Mapping[str, bytes]:
-        attributes = attributes_of(entry)
+        if not (attributes := attributes_of(entry)):
+            return attributes
         size = sum(len(name) + len(value) + 24 for name, value in attributes.items())  # with its header
         if size > min(MAX_ATTRIBUTE_BYTES, self._attribute_bytes_left):
             self._note(f"the extended attributes of {path[:200]!r} were not handed over: they are too large")
@@ -234,8 +243,7 @@ class SnapshotWriter:
 
     def _write(self, path: str, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
         entry.name = path.lstrip("/") or "."
-        self._archive.addfile(entry, content)
-        self._archive.members.clear()  # type: ignore[attr-defined]
+        self._archive.add(entry, content)
 
     def _problem(self, path: str, entry: tarfile.TarInfo) -> str | None:
         """Return why an entry cannot be taken, or None if it can."""
@@ -260,16 +268,13 @@ def is_removal(entry: tarfile.TarInfo) -> bool:
 
 def open_checked(descriptor: int) -> tarfile.TarFile:
     """Open a snapshot's file, and check every header before any entry is used. Raises `BadSnapshot`."""
-    reader, is_file = reader_of(descriptor), dict[str, bool]()
+    is_file: dict[str, bool] = {}
     try:
-        archive = tarfile.TarFile(fileobj=reader)
-        for entry in archive:
+        archive = Archive(descriptor)
+        for entry in archive.read_headers():
             if defect := _defect(entry, archive.offset - entry.offset_data, is_file):
                 raise ValueError(f"{entry.name[:200]!r} {defect}")
             is_file[posixpath.normpath(entry.name)] = entry.isreg()
-        reader.seek(archive.offset)
-        if reader.read(len(_END)) != _END:  # tarfile takes a bad header, or a missing one, for the end
-            raise ValueError(f"it breaks off at byte {archive.offset}")
     except (tarfile.TarError, ValueError, IndexError, OverflowError, MemoryError, RecursionError) as error:
         raise BadSnapshot(f"the snapshot is damaged: {str(error) or type(error).__name__}") from error
     return archive
@@ -291,32 +296,6 @@ def _defect(entry: tarfile.TarInfo, available: int, is_file: Mapping[str, bool])
     if entry.islnk() and not is_file.get(posixpath.normpath(entry.linkname)):
         return "is a hard link to no earlier file"
     return None
-
-
-def reader_of(descriptor: int) -> IO[bytes]:
-    """Return a reader with its own position at the file's start, since many may use one snapshot at once."""
-    return io.BufferedReader(_Cursor(descriptor), 64 * 1024)
-
-
-class _Cursor(io.RawIOBase):
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._position = descriptor, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position}[whence]
-        return self._position
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = pread(self._descriptor, len(buffer), self._position)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def is_shallow(path: str) -> bool:

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from gymwright.core.errors import DeclarationError
 from gymwright.sandbox.network import Network
@@ -137,7 +138,12 @@ def absolute(path: str) -> str:
 
 def within(path: str, *folders: str) -> bool:
     """Return whether a path is one of the folders or lies beneath one, by its text alone."""
-    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+    return path in folders or path.startswith(_prefixes(folders))
+
+
+@lru_cache(maxsize=256)
+def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(folder.rstrip("/") + "/" for folder in folders)
 
 
 def is_variable(name: str) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from gymwright.core.errors import DeclarationError
 from gymwright.sandbox.guest import Guest, run_guest
-from gymwright.sandbox.originals import originals
+from gymwright.sandbox.originals import kinds_of, originals
 from gymwright.sandbox.packing import Packer, is_tool_cache
 from gymwright.sandbox.protocol import Accept, Sandbox, guest_files
 from gymwright.sandbox.snapshot import Selection, Snapshot, is_removal
@@ -93,24 +93,6 @@ def _missing_from(wanted: Snapshot, now: Snapshot) -> list[str]:
     with now.open() as made, wanted.open() as kept:
         names = {entry.name for entry in made if not is_removal(entry)} - set(kept.getnames())
     return [f"/{name}" for name in sorted(names)]
-
-
-_KINDS = """while IFS= read -r -d '' path; do
-  if [[ -d $path && ! -L $path ]]; then printf d
-  elif [[ -e $path || -L $path ]]; then printf f
-  else printf .; fi
-done"""
-
-
-async def kinds_of(sandbox: Sandbox, paths: Sequence[str]) -> dict[str, str]:
-    """Return `d` for each path that is a real folder in the sandbox, and `f` for any other that exists."""
-    if not paths:
-        return {}
-    listing = b"".join(os.fsencode(path) + b"\0" for path in paths)
-    result = await sandbox.run(
-        _KINDS, timeout=600, user="root", stdin=listing, output_bytes=len(paths) + 4096
-    )
-    return {path: kind for path, kind in zip(paths, result.text[-len(paths) :], strict=True) if kind != "."}
 
 
 def is_in_tool_cache(path: str) -> bool:

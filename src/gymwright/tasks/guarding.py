@@ -11,7 +11,7 @@ from gymwright.grading.guard.run import Guard
 from gymwright.grading.verifier import Tampered
 from gymwright.sandbox import Sandbox, Snapshot
 from gymwright.sandbox.packing import Packer
-from gymwright.sandbox.spec import within
+from gymwright.tasks.conflicts import at_and_above
 from gymwright.tasks.contents import pack_tests, sources_in
 from gymwright.tasks.prepared import PreparedTask
 from gymwright.tasks.rewards import Score
@@ -39,8 +39,8 @@ class HiddenTests:
 
     def visible_changed_by(self, changes: Snapshot) -> list[str]:
         """Return the visible tests that a snapshot writes or removes."""
-        changed = changes.changes() if self.calibration.visible else ()
-        return [path for path in self.calibration.visible if within(path, *changed)]
+        changed = set(changes.changes() if self.calibration.visible else ())
+        return [path for path in self.calibration.visible if not changed.isdisjoint(at_and_above(path))]
 
     def requiring_none(self) -> Self:
         """Return the tests for a run in which the reference's tests need not be there."""

@@ -13,9 +13,11 @@ from contextlib import ExitStack, suppress
 
 from gymwright.core.errors import ToolError
 from gymwright.sandbox import Sandbox, Snapshot
+from gymwright.sandbox.archive import ArchiveWriter
+from gymwright.sandbox.originals import kinds_of
 from gymwright.sandbox.snapshot import is_removal
 from gymwright.sandbox.spec import within
-from gymwright.sandbox.workspace import is_in_tool_cache, kinds_of
+from gymwright.sandbox.workspace import is_in_tool_cache
 from gymwright.tasks.conflicts import (
     LOADER_CACHE,
     Conflict,
@@ -74,7 +76,7 @@ class Protection:
         """Apply all that is the work, and return the parts of the toolchain that were kept as they were."""
         grader = self._grader
         import_path = variables_of(grader).get("PYTHONPATH", "")
-        with changes.open() as archive:
+        with await asyncio.to_thread(changes.open) as archive:
             self._finder = ConflictFinder(self._tools, archive, self._workdir, import_path)
             conflicts = await asyncio.to_thread(self._finder.all)
             kinds = dict.fromkeys(self._tools.installed, "f")
@@ -180,18 +182,15 @@ class Protection:
         hook.
         """
         snapshot, gone = Snapshot(), self.left_out
-        with (
-            ExitStack() as files,
-            tarfile.open(fileobj=snapshot.file, mode="w", format=tarfile.PAX_FORMAT) as out,
-        ):
+        with ExitStack() as files, ArchiveWriter(snapshot.file) as out:
             layer = None
             for entry in archive:
                 path, conflict = f"/{entry.name}", confirmed.get(entry)
                 if not conflict and gone.isdisjoint(at_and_above(path)[1:]):
                     if entry.islnk() and f"/{entry.linkname}" not in gone:
-                        out.addfile(entry)
+                        out.add(entry)
                     else:
-                        out.addfile(*standalone(archive, entry))
+                        out.add(*standalone(archive, entry))
                     continue
                 if not is_removal(entry):
                     gone.add(path)
@@ -199,15 +198,14 @@ class Protection:
                 if path in self._tools.installed and self._tools.layer and not entry.isdir():
                     # A package manager that finds the agent's copy would not install its own.
                     layer = layer or files.enter_context(tarfile.open(self._tools.layer))
-                    out.addfile(*standalone(layer, own := layer.getmember(entry.name)))
+                    out.add(*standalone(layer, own := layer.getmember(entry.name)))
                     is_harmless = (own.size, own.linkname) == (entry.size, entry.linkname)
                 elif folders := editable_folders(path, entry, archive):
                     plain = tarfile.TarInfo(entry.name)
                     plain.size, is_harmless = len(folders), True
-                    out.addfile(plain, io.BytesIO(folders))
+                    out.add(plain, io.BytesIO(folders))
                 if conflict and conflict.part and not is_harmless:
                     self._withheld.add(conflict.part)
-        snapshot.file.flush()
         return snapshot
 
 

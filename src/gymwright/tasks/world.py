@@ -232,6 +232,8 @@ class TaskWorld(ObservableWorld):
         if is_live := bool(last and self._task.rubric and grader.levels[0] > Visibility.FILES):
             self._note(NOT_REGRADABLE)
         files = await Files.of(sandbox, changes, grader.start, paths)
+        if last and self._agent_acted and not sandbox.is_running:  # or they are in memory twice
+            await sandbox.free_files(self.workspace.selection)
         return State(files, notes=self._notes, is_live=is_live)
 
     async def reference(self) -> AsyncIterator[ToolCall | str]:

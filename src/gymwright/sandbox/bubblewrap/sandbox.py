@@ -63,10 +63,13 @@ class BubblewrapSandbox(Sandbox):
         self._shell: ResidentShell | None = None
         self._listeners: list[socket.socket] = []
         self._on_machines_network = spec.network.mode == "open"
+        self._captured: dict[Selection, Snapshot] = {}
+        """The snapshots that were taken since the files could last change."""
 
     async def put(self, snapshot: Snapshot) -> None:
         if run := GRADER_RUN.get():
             await run.wait_for_memory(os.fstat(snapshot.file.fileno()).st_size)
+        self._captured = {}
         await self._ask("put", snapshot=snapshot)
 
     async def listen(self, accept: Accept) -> int:
@@ -112,6 +115,7 @@ class BubblewrapSandbox(Sandbox):
 
     async def execute(self, command: CommandRequest) -> Result:
         assert self._shell
+        self._captured = {}
         try:
             return await self._shell.run(command)
         except (ShellLost, FileNotFoundError):  # an eviction removes the control folder
@@ -120,9 +124,18 @@ class BubblewrapSandbox(Sandbox):
             raise SandboxWrecked("the shell that runs commands was broken") from None
 
     async def capture(self, selection: Selection) -> Snapshot:
+        if selection in (captured := self._captured):
+            return captured[selection]
         snapshot = Snapshot()
-        snapshot.notes = (await self._ask("snapshot", asdict(selection), snapshot=snapshot)).value
+        snapshot.notes, is_idle = (await self._ask("snapshot", asdict(selection), snapshot=snapshot)).value
+        if is_idle:
+            captured[selection] = snapshot
         return snapshot
+
+    async def free_files(self, selection: Selection) -> None:
+        assert self._connection
+        await self.snapshot(selection)
+        await self._connection.close()
 
     async def terminate(self) -> None:
         try:
@@ -131,6 +144,7 @@ class BubblewrapSandbox(Sandbox):
             self._disconnect()
 
     async def release(self) -> None:
+        self._captured = {}
         self._disconnect()
         if self._connection:
             await self._connection.close()

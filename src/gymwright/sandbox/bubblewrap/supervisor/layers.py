@@ -7,7 +7,9 @@ import tarfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import IO
+from io import FileIO
+from pathlib import PurePosixPath
+from typing import IO, Any
 
 from gymwright.sandbox.bubblewrap.supervisor import linux
 from gymwright.sandbox.bubblewrap.supervisor.processes import output_of
@@ -49,6 +51,10 @@ class Layer(ABC):
         os.mkdir(self.shared_memory_path)
         os.chmod(self.shared_memory_path, 0o1777)
         self._fill()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle it for a child process that inherits its descriptors, and does not free it."""
+        return {name: value for name, value in vars(self).items() if name != "_cleanup"}
 
     @property
     def used_bytes(self) -> int:
@@ -151,7 +157,8 @@ class OverlayLayer(Layer):
     def removed(self, folder: int, path: str) -> list[str]:
         if within(path, *self._copies.folders):
             return self._missing(folder, path)
-        return [name for name in os.listdir(folder) if _is_whiteout(os.lstat(name, dir_fd=folder))]
+        with os.scandir(folder) as listing:
+            return [entry.name for entry in listing if _is_hidden(entry)]
 
 
 class CopyLayer(Layer):
@@ -198,20 +205,32 @@ def _is_whiteout(status: os.stat_result) -> bool:
 _KINDS = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
 
 
+class TooManyEntries(Exception):
+    """A capture has looked at as many entries as it was allowed to."""
+
+
 class LayerCapture:
     """Reads a layer's changes into a snapshot. Nothing may be running in the layer meanwhile.
 
     It follows no link, and opens only plain files and folders.
     """
 
-    def __init__(self, layer: Layer, selection: Selection, writer: SnapshotWriter) -> None:
+    def __init__(
+        self, layer: Layer, selection: Selection, writer: SnapshotWriter, max_entries: float
+    ) -> None:
         self._layer, self._selection, self._writer = layer, selection, writer
+        self._entries_left = max_entries
         self._first_paths: dict[tuple[int, int], str] = {}
+        self._below: dict[str, list[str]] = {}
+        """For each folder above a selected path, the selected paths that lie beneath it."""
+        for selected in selection.paths:
+            for above in PurePosixPath(selected).parents:
+                self._below.setdefault(str(above), []).append(selected)
         self._deferred: dict[str, tarfile.TarInfo] = {}
         """The unchanged folders above the present entry. They are written only if something in them is."""
 
     def run(self) -> None:
-        """Pass every selected change to the writer."""
+        """Pass every selected change to the writer, or raise `TooManyEntries`."""
         if self._selection.whole:
             self._remove("/")
         self._folder(self._layer.root if self._selection.whole else self._layer.written, "", False)
@@ -221,9 +240,12 @@ class LayerCapture:
         if not self._selection.whole:
             for name in self._layer.removed(folder, path):
                 self._remove(f"{path}/{name}")
-        for name in sorted(os.listdir(folder)):
+        self._entries_left -= len(names := os.listdir(folder))
+        if self._entries_left < 0:
+            raise TooManyEntries
+        for name in sorted(names):
             child = f"{path}/{name}"
-            if within(child, *self._selection.paths) or self._below(child):
+            if within(child, *self._selection.paths) or child in self._below:
                 self._entry(folder, name, child, is_new or self._selection.whole)
 
     def _entry(self, folder: int, name: str, path: str, is_new: bool) -> None:
@@ -232,7 +254,6 @@ class LayerCapture:
         entry.type = _KINDS.get(stat.S_IFMT(status.st_mode), tarfile.FIFOTYPE)
         entry.mode, entry.size = stat.S_IMODE(status.st_mode), status.st_size
         entry.uid, entry.gid = status.st_uid, status.st_gid
-        describe(entry, status.st_mtime_ns, {})
         unchanged = not is_new and self._layer.is_unchanged(status)
         if entry.isdir():
             with opened(name, FOLDER, folder) as inner:
@@ -243,17 +264,18 @@ class LayerCapture:
                 is_new = is_new or self._layer.was_moved(status, path)
                 if unchanged and not is_new and self._selection.takes(path):
                     self._deferred[path] = entry
-                if path in self._deferred or self._below(path) or self._add(path, entry):
+                if path in self._deferred or path in self._below or self._add(path, entry):
                     self._folder(inner, path, is_new)
                 self._deferred.pop(path, None)
         elif unchanged:
             return
-        elif self._below(path):
+        elif path in self._below:
             self._remove(path)
         elif entry.isreg():
             self._file(folder, name, path, entry, status)
         else:
             entry.linkname = os.readlink(name, dir_fd=folder) if entry.issym() else ""
+            describe(entry, status.st_mtime_ns, {})
             self._add(path, entry)
 
     def _file(
@@ -262,23 +284,20 @@ class LayerCapture:
         inode = (status.st_dev, status.st_ino)
         if first := self._first_paths.get(inode):
             entry.type, entry.linkname = tarfile.LNKTYPE, first
+            describe(entry, status.st_mtime_ns, {})
             self._add(path, entry)
             return
-        with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as content:
+        with FileIO(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)) as content:
             describe(entry, status.st_mtime_ns, read_attributes(content.fileno()))
             if self._add(path, entry, content) and status.st_nlink > 1:
                 self._first_paths[inode] = path
 
     def _add(self, path: str, entry: tarfile.TarInfo, content: IO[bytes] | None = None) -> bool:
-        if self._selection.takes(path):
+        if self._deferred and self._selection.takes(path):
             for above in list(self._deferred):
                 self._writer.add(above, self._deferred.pop(above))
         return self._writer.add(path, entry, content)
 
     def _remove(self, path: str) -> None:
-        for gone in self._below(path) or [path]:
+        for gone in self._below.get(path, [path]):
             self._writer.remove(gone)
-
-    def _below(self, path: str) -> list[str]:
-        """Return the selected paths that lie beneath this one."""
-        return [selected for selected in self._selection.paths if selected != path and within(selected, path)]

@@ -231,8 +231,11 @@ class ProcessTable:
         return sum(max(process.resident_bytes, 1) for process in everyone)
 
     @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Stop every process for the length of the block. Those that keep waking one another are killed."""
+    def frozen(self) -> Iterator[set[int]]:
+        """Stop every process for the length of the block, and yield their ids.
+
+        Those that keep waking one another are killed.
+        """
         stopped: set[int] = set()
         deadline = time.monotonic() + _FREEZE_TIMEOUT
         while awake := {p.pid for p in self.alive() if p.state not in "Tt" or p.pid not in stopped}:
@@ -245,7 +248,7 @@ class ProcessTable:
             stopped |= awake
             time.sleep(0.001)
         try:
-            yield
+            yield stopped
         finally:
             self._signal(stopped, signal.SIGCONT)
 

@@ -1,6 +1,5 @@
 """One sandbox as the supervisor sees it, and the folder in which its mounts are prepared."""
 
-import io
 import itertools
 import os
 import shutil
@@ -11,20 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from gymwright.sandbox.bubblewrap.connection import CONTROL, LaunchOptions
-from gymwright.sandbox.bubblewrap.supervisor import linux
-from gymwright.sandbox.bubblewrap.supervisor.layers import CopyLayer, Layer, LayerCapture, OverlayLayer
+from gymwright.sandbox.bubblewrap.supervisor import linux, transfer
+from gymwright.sandbox.bubblewrap.supervisor.layers import CopyLayer, Layer, OverlayLayer
 from gymwright.sandbox.bubblewrap.supervisor.processes import (
     BubblewrapProcess,
     ProcessTable,
-    wait_for_starting_children,
 )
 from gymwright.sandbox.bubblewrap.supervisor.sharing import Share, Sharing
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, opened
-from gymwright.sandbox.errors import BadSnapshot
 from gymwright.sandbox.network import loopback_address_of
 from gymwright.sandbox.protocol import AGENT_ROOT
 from gymwright.sandbox.renaming import Copies
-from gymwright.sandbox.snapshot import Selection, SnapshotFile, SnapshotWriter, open_checked
+from gymwright.sandbox.snapshot import Selection
 from gymwright.sandbox.spec import MIB, within
 
 # Only the supervisor sees the mount, so any folder would do. This one hides none of the user's files.
@@ -145,7 +142,7 @@ class SandboxState:
         layers, mounts = [self._layer], self._root(self._layer, "")
         if agent_tree is not None:
             layers.append(shown := self._new_layer(Copies()))
-            self._apply(shown, agent_tree)
+            transfer.apply(shown, self._area.users, agent_tree)
             mounts += [*self._root(shown, AGENT_ROOT), "--remount-ro", AGENT_ROOT]
         os.mkdir(control := self._area.new_path(), 0o711)
         # An eviction comes while a command is still using its files there.
@@ -180,17 +177,16 @@ class SandboxState:
 
     def put(self, snapshot: int) -> None:
         """Apply a snapshot to the sandbox's files. Raises `BadSnapshot` if it does not go in."""
-        self._apply(self._layer, snapshot)
+        transfer.apply(self._layer, self._area.users, snapshot)
 
-    def snapshot(self, selection: dict[str, Any], out: int) -> list[str]:
-        """Write the selected changes to `out` with all processes frozen, and return the snapshot's notes."""
-        chosen = Selection(**selection)
-        frozen = self._processes.frozen() if self._processes else nullcontext()
-        with frozen, io.BufferedWriter(SnapshotFile(out, "w", closefd=False)) as file:
-            writer = SnapshotWriter(file, chosen, self._launch.disk_bytes)
-            LayerCapture(self._layer, chosen, writer).run()
-            writer.close()
-        return writer.notes
+    def snapshot(self, selection: dict[str, Any], out: int) -> tuple[list[str], bool]:
+        """Write the selected changes to `out` with all processes frozen.
+
+        Returns the snapshot's notes, and whether no process was running that could change the files later.
+        """
+        with self._processes.frozen() if self._processes else nullcontext(()) as running:
+            notes = transfer.capture(self._layer, Selection(**selection), self._launch.disk_bytes, out)
+        return notes, not running
 
     def kill_command(self, leader: int) -> None:
         """Kill the command whose process id, inside the sandbox, is `leader`."""
@@ -241,14 +237,6 @@ class SandboxState:
         return kind(
             self._area.new_path(), self._launch.folders, copies, self._launch.disk_bytes, self._cleanup
         )
-
-    def _apply(self, layer: Layer, snapshot: int) -> None:
-        try:
-            with open_checked(snapshot) as archive:
-                Tree(layer.root, self._area.users).apply(archive)
-        except (OSError, RecursionError) as error:
-            raise BadSnapshot(f"the files could not be put into the sandbox: {error}") from error
-        wait_for_starting_children()
 
     def _root(self, layer: Layer, prefix: str) -> list[str]:
         """Return bubblewrap's flags to mount a layer, and the image's mounts over it, beneath `prefix`."""

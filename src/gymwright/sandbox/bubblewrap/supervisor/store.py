@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from gymwright.sandbox.archive import reader_of
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, mode_of, opened, split
 from gymwright.sandbox.renaming import DATA_FOLDERS, STANDARD_TOPS, SYSTEM_FOLDERS, Copies, choose_copies
-from gymwright.sandbox.snapshot import is_removal, open_checked, reader_of
+from gymwright.sandbox.snapshot import is_removal, open_checked
 from gymwright.sandbox.spec import within
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"

@@ -7,8 +7,10 @@ import stat
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import IO
 
+from gymwright.sandbox.archive import PIECE_BYTES
 from gymwright.sandbox.snapshot import attributes_of, is_kept, is_removal, nanoseconds_of
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -72,11 +74,14 @@ class Tree:
 
     def apply(self, archive: tarfile.TarFile) -> None:
         """Apply a snapshot."""
-        for entry in archive:
-            if is_removal(entry):
-                self.remove(entry.name)
-            else:
-                self.add(entry, archive.extractfile(entry) if entry.isreg() else None)
+        for (parent, is_removed), entries in groupby(archive, lambda e: (split(e.name)[0], is_removal(e))):
+            if is_removed:
+                for entry in entries:
+                    self.remove(entry.name)
+            elif added := list(filter(_can_be_added, entries)):
+                with self.folder(parent, create=True) as (here, _):
+                    for entry in added:
+                        self._add_to(here, entry, archive.extractfile(entry) if entry.isreg() else None)
 
     def remove(self, path: str) -> None:
         """Remove whatever is at a path, if anything is."""
@@ -87,31 +92,42 @@ class Tree:
 
     def add(self, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
         """Put a file, folder or link in place of what is there. Other kinds are passed over."""
-        parent, name = split(entry.name)
-        if not name or not (entry.isreg() or entry.isdir() or entry.issym() or entry.islnk()):
-            return
-        with self.folder(parent, create=True) as (here, _):
-            if not (entry.isdir() and stat.S_ISDIR(mode_of(here, name))):
-                _remove(here, name)
-            if entry.issym():
-                os.symlink(entry.linkname, name, dir_fd=here)
-                os.chown(name, *self._owner(entry), dir_fd=here, follow_symlinks=False)
-                os.utime(name, ns=(nanoseconds_of(entry),) * 2, dir_fd=here, follow_symlinks=False)
-            elif entry.islnk():
-                source_parent, source = split(entry.linkname)
-                with self.folder(source_parent) as (there, _):
-                    os.link(source, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
-            elif content is not None:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(os.open(name, flags, 0o600, dir_fd=here), "wb") as file:
-                    shutil.copyfileobj(content, file)
-                    file.flush()
-                    self._describe(file.fileno(), entry)
-            else:
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=here)
-                with opened(name, FOLDER, here) as folder:
-                    self._describe(folder, entry)
+        if _can_be_added(entry):
+            with self.folder(split(entry.name)[0], create=True) as (here, _):
+                self._add_to(here, entry, content)
+
+    def _add_to(self, here: int, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
+        name = split(entry.name)[1]
+        try:
+            self._create(here, name, entry, content)
+        except FileExistsError:
+            _remove(here, name)
+            self._create(here, name, entry, content)
+
+    def _create(self, here: int, name: str, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
+        """Raises `FileExistsError` if the name is taken, unless by a folder where a folder is wanted."""
+        if entry.issym():
+            os.symlink(entry.linkname, name, dir_fd=here)
+            os.chown(name, *self._owner(entry), dir_fd=here, follow_symlinks=False)
+            os.utime(name, ns=(nanoseconds_of(entry),) * 2, dir_fd=here, follow_symlinks=False)
+        elif entry.islnk():
+            source_parent, source = split(entry.linkname)
+            with self.folder(source_parent) as (there, _):
+                os.link(source, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
+        elif content is not None:
+            file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=here)
+            try:
+                while piece := content.read(PIECE_BYTES):
+                    while piece := piece[os.write(file, piece) :]:
+                        pass
+                self._describe(file, entry)
+            finally:
+                os.close(file)
+        else:
+            if not stat.S_ISDIR(mode_of(here, name)):
+                os.mkdir(name, dir_fd=here)
+            with opened(name, FOLDER, here) as folder:
+                self._describe(folder, entry)
 
     def _describe(self, descriptor: int, entry: tarfile.TarInfo) -> None:
         """Give an open file the entry's owner, attributes, mode and time."""
@@ -127,6 +143,10 @@ class Tree:
     def _owner(self, entry: tarfile.TarInfo) -> tuple[int, int]:
         highest = max(self._users - 2, 0)
         return min(entry.uid, highest), min(entry.gid, highest)
+
+
+def _can_be_added(entry: tarfile.TarInfo) -> bool:
+    return bool(split(entry.name)[1]) and (entry.isreg() or entry.isdir() or entry.issym() or entry.islnk())
 
 
 def read_attributes(descriptor: int) -> dict[str, bytes]:
