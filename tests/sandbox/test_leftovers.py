@@ -68,7 +68,7 @@ async def test_many_sandboxes_leave_no_descriptor_open(sandboxed):
         supervisor = next(
             pid for pid in processes_marked("bubblewrap.supervisor") if str(pid) in descendants(os.getpid())
         )
-        assert not descendants(supervisor)
+        eventually(lambda: not descendants(supervisor))  # an earlier test may have left a spare
         return [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in (os.getpid(), supervisor)]
 
     first = await cycle()

@@ -10,6 +10,7 @@ import pytest
 
 from gymwright import load
 from gymwright.cli.process import allow_many_files
+from gymwright.sandbox.bubblewrap.connection import SPARE_SECONDS
 from gymwright.utils.concurrency import for_each
 from tests.support import commands
 from tests.support.lab import until
@@ -116,7 +117,7 @@ async def test_many_episodes_leave_memory_descriptors_processes_and_disk_flat(ta
     async def after(count):
         async with load(url, env_name="lab") as lab, load(url, env_name="task") as folder:
             await for_each(range(count), partial(play, lab, folder), 16)
-        await asyncio.sleep(1)  # the server notices that the connections have closed
+        await asyncio.sleep(SPARE_SECONDS + 1)  # the server notices that the connections have closed
         disk = sum(1 for top in (tmp_path, shared_cache) for _ in top.rglob("*"))
         return holdings(server) | {"files": disk, "client's MiB": own_memory()}
 

@@ -22,6 +22,7 @@ from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
 from gymwright.runs.store import StoreError
+from gymwright.sandbox.bubblewrap.connection import SPARE_SECONDS
 from tests.support.processes import command_of, descendants, living, metrics_of
 from tests.support.proxy import proxy_to
 from tests.support.tasks import write_task
@@ -238,6 +239,7 @@ async def main(folder, count, seed):
         deadline = time.monotonic() + 60  # a session that was cut off for good has to expire
         while (live := metrics_of(chaos.url)["live_sessions"]) and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
+        await asyncio.sleep(SPARE_SECONDS + 1)
         left = {
             "sessions": live,
             "sandboxes": metrics_of(chaos.url)["sandboxed_episodes"],

@@ -270,6 +270,9 @@ class Sandbox(ABC):
     async def prioritize(self, has_priority: bool) -> None:  # noqa: B027
         """Give the sandbox the processors before others, or stop that. A back end need not implement it."""
 
+    def expect_another(self) -> None:  # noqa: B027
+        """Say that more sandboxes like this one may follow. A back end may then start one ahead."""
+
     async def free_files(self, selection: Selection) -> None:  # noqa: B027
         """Free a stopped sandbox's files, of which only `selection` can be snapshotted afterwards.
 

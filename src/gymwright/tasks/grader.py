@@ -82,6 +82,7 @@ class Grader:
         tree = changes if grading.hand_over == "tree" else None
         sandbox = await prepared.backend.start_grader(spec, image, [], tree, beside=beside)
         try:
+            sandbox.expect_another()
             sandbox.user = grading.user or image.own_user
             sandbox.probed = [self._services.main, *self._services.sidecars] if beside else ()
             await self._populate(sandbox, changes, tests, is_shared=beside is not None)

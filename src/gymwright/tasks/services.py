@@ -125,6 +125,7 @@ class Services:
         beside = self.sandboxes.get(MAIN)
         sandbox = await prepared.backend.start(spec, prepared.images[spec.image], files, beside=beside)
         self.sandboxes[name] = await self._closing.enter_async_context(sandbox)
+        sandbox.expect_another()
 
     async def _start_proxy(self) -> None:
         """Give the sandboxes a proxy, if the rule allows some host or there are downloads to serve."""

@@ -20,6 +20,9 @@ from gymwright.utils.own_python import OwnPython
 CONTROL = "/dev/.control"
 """A folder through which commands get their input and output. The sandbox cannot write to it."""
 
+SPARE_SECONDS = 5.0
+"""How long a sandbox that was started ahead waits to be claimed."""
+
 Mount = tuple[str | None, str]
 """A path of the host, and where it is mounted read-only. With None, an empty folder is mounted there."""
 
@@ -184,6 +187,16 @@ class SupervisorConnection:
                     _close_all(received)  # this reply was for a caller that was cancelled
             except OSError as error:
                 raise SandboxError(f"{_LOST}, or the sandbox is closed ({error})") from error
+
+    def tell(self, *request: object) -> None:
+        """Call a method as `ask` does, but ignore its reply."""
+        with suppress(OSError):  # the next request will say so
+            send(self._socket, request)
+            self._pending_replies += 1
+
+    def abandon(self) -> None:
+        """Close the connection without waiting."""
+        self._socket.close()
 
     async def close(self) -> None:
         """Close the connection, and wait until the supervisor has freed the sandbox."""

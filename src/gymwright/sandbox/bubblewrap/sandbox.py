@@ -25,6 +25,7 @@ from gymwright.sandbox.bubblewrap.connection import (
     SupervisorReply,
 )
 from gymwright.sandbox.bubblewrap.images import Accounts, RootFilesystem
+from gymwright.sandbox.bubblewrap.spares import Spares
 from gymwright.sandbox.clock import Threads, parse_threads
 from gymwright.sandbox.command import KILLED, CommandRequest, Output, Result, exports
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
@@ -48,6 +49,7 @@ run() {{ (
   eval "$3"; shift 3; exec "$@"
 ) & echo $!; wait $!; echo "=$?"; }}
 """
+_spares = Spares()
 _RESOLVER = "/etc/resolv.conf"
 _LONE_PROGRAM = re.compile(r"/[\w./-]+", re.ASCII)
 _REPLY = re.compile(rb"(?:(\d{1,9})\n)?(?:=(\d{1,3})\n)?")
@@ -103,11 +105,17 @@ class BubblewrapSandbox(Sandbox):
 
     async def launch(self, agent_tree: Snapshot | None, beside: Self | None) -> None:
         supervisor = Supervisor.running() or await asyncio.to_thread(Supervisor.get)
-        self._connection = SupervisorConnection(supervisor)
-        if beside:
-            await self._join(beside)
         options = self._launch_options(supervisor, new_network=not (beside or self._on_machines_network))
-        shell, control = (await self._ask("start", vars(options), snapshot=agent_tree)).descriptors
+        self._is_plain = options.new_network and not agent_tree
+        if not (self._is_plain and (descriptors := await self._claim_spare(options))):
+            self._connection = SupervisorConnection(supervisor)
+            if beside:
+                await self._join(beside)
+                options = self._launch_options(supervisor, new_network=False)
+            descriptors = (await self._ask("start", vars(options), snapshot=agent_tree)).descriptors
+        assert self._connection
+        shell, control = descriptors
+        self._options = options
         setup = _SETUP.format(processes=self.spec.limits.processes, workdir=quote(self.image.workdir))
         self._shell = ResidentShell(
             shell, control, self.image, exports(self.base_env) + setup, self._connection
@@ -148,6 +156,19 @@ class BubblewrapSandbox(Sandbox):
         self._disconnect()
         if self._connection:
             await self._connection.close()
+
+    def expect_another(self) -> None:
+        if self._is_plain and (supervisor := Supervisor.running()):
+            _spares.replenish(supervisor, self._options)
+
+    async def _claim_spare(self, options: LaunchOptions) -> list[int] | None:
+        """Take over a sandbox that was started ahead, if there is one, and return what `start` would send."""
+        if spare := _spares.take(options):
+            self._connection = spare
+            with suppress(SandboxError):
+                return (await spare.ask("claim")).descriptors
+            await spare.close()
+        return None
 
     async def _join(self, other: Self) -> None:
         """Make the sandbox that is about to start use the network of another."""

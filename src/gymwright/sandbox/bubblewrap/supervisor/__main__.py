@@ -25,7 +25,7 @@ def serve(connection: socket.socket, area: MountArea, sharing: Sharing) -> None:
     with connection, ExitStack() as cleanup, suppress(ConnectionError):
         state, store = SandboxState(area, sharing, cleanup), ImageStore(area.users)
         due = time.monotonic() + BUSY_INTERVAL
-        while True:
+        while time.monotonic() < state.expires:
             # A sandbox causes requests by using its proxy, so a request must not put the next check off.
             if (left := due - time.monotonic()) <= 0 or not wait_readable(connection.fileno(), left):
                 due = time.monotonic() + state.watch()

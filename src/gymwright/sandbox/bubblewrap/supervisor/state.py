@@ -1,23 +1,27 @@
 """One sandbox as the supervisor sees it, and the folder in which its mounts are prepared."""
 
 import itertools
+import math
 import os
 import shutil
 import socket
 import threading
+import time
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from gymwright.sandbox.bubblewrap.connection import CONTROL, LaunchOptions
+from gymwright.sandbox.bubblewrap.connection import CONTROL, SPARE_SECONDS, LaunchOptions
 from gymwright.sandbox.bubblewrap.supervisor import linux, transfer
 from gymwright.sandbox.bubblewrap.supervisor.layers import CopyLayer, Layer, OverlayLayer
 from gymwright.sandbox.bubblewrap.supervisor.processes import (
     BubblewrapProcess,
     ProcessTable,
+    wait_readable,
 )
 from gymwright.sandbox.bubblewrap.supervisor.sharing import Share, Sharing
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, opened
+from gymwright.sandbox.errors import SandboxError
 from gymwright.sandbox.network import loopback_address_of
 from gymwright.sandbox.protocol import AGENT_ROOT
 from gymwright.sandbox.renaming import Copies
@@ -116,6 +120,9 @@ class SandboxState:
         """Descriptors that go with the next reply."""
         self.is_evicted = False
         """Whether it was freed because the machine ran out of memory. It then takes no more requests."""
+        self.expires = math.inf
+        """When it is to be freed, by the monotonic clock."""
+        self._unclaimed: list[int] = []
         self._area, self._sharing, self._cleanup = area, sharing, cleanup
         self._share: Share | None = None
         self._layers: list[Layer] = []
@@ -159,6 +166,19 @@ class SandboxState:
         proc = self._cleanup.enter_context(opened(f"/proc/{self._process.pid}/root/proc", FOLDER))
         self._processes, self._layers = ProcessTable(proc), layers
         self.to_send = [self._process.shell.detach(), os.open(control, FOLDER)]
+
+    def start_spare(self, launch: dict[str, Any]) -> None:
+        """Start the sandbox, and keep what `start` sends for `claim`. It is freed unless that comes soon."""
+        self.start(launch)
+        self._unclaimed, self.to_send = self.to_send, []
+        self._cleanup.callback(lambda: list(map(os.close, self._unclaimed)))
+        self.expires = time.monotonic() + SPARE_SECONDS
+
+    def claim(self) -> None:
+        """Send what `start` would have. Raises `SandboxError` if the spare did not start, or has died."""
+        if not self._unclaimed or wait_readable(self._unclaimed[0], 0):
+            raise SandboxError("there is no spare sandbox")
+        self.to_send, self._unclaimed, self.expires = self._unclaimed, [], math.inf
 
     def listen(self) -> None:
         """Send a socket that listens on a free port of the sandbox's loopback."""
