@@ -8,7 +8,7 @@ FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
 .PHONY: run test test-fast test-agents test-audit test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
-.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-learning bench-repositories bench-rows bench-sandboxes bench-sizes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
+.PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-large-work bench-learning bench-repositories bench-rows bench-sandboxes bench-sizes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -76,6 +76,9 @@ bench-humaneval-audit: programs-run .venv/.core
 
 bench-in-pi: programs-run .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.in_pi $(ARGS)
+
+bench-large-work: programs-run .venv/.core
+	@$(BIN)/python -m benchmarks.large_work $(ARGS)
 
 bench-learning: .venv/.installed
 	@$(KEEP_MEMORY) $(BIN)/python -m benchmarks.learning

@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
 from pathlib import Path
 from statistics import median
 
@@ -60,8 +60,8 @@ async def rollout(gym: Gym, command: str) -> float:
 async def many_files(gym: Gym, count: int) -> None:
     command = WRITE_FILES.format(count=count)
     with tempfile.TemporaryDirectory() as folder:
-        outside = await cost_of(lambda: asyncio.to_thread(subprocess.run, command, shell=True, cwd=folder))
-    inside = await cost_of(lambda: rollout(gym, command))
+        outside = await cost_of(asyncio.to_thread(subprocess.run, command, shell=True, cwd=folder))
+    inside = await cost_of(rollout(gym, command))
     print(f"{count:,} files: {inside:.1f} CPU s, {inside / outside:.1f} times writing them outside")
     alone = [await rollout(gym, "") for _ in range(20)]
     large, beside = asyncio.create_task(rollout(gym, command)), []
@@ -72,9 +72,9 @@ async def many_files(gym: Gym, count: int) -> None:
         print(f"A small rollout {name}: {median(times) * 1000:.0f} ms, and {max(times) * 1000:.0f} at most")
 
 
-async def cost_of(work: Callable[[], object]) -> float:
+async def cost_of(work: Awaitable[object]) -> float:
     before = processor_seconds()
-    await work()  # type: ignore[misc]
+    await work
     return processor_seconds() - before
 
 
