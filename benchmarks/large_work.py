@@ -60,7 +60,7 @@ async def rollout(gym: Gym, command: str) -> float:
 async def many_files(gym: Gym, count: int) -> None:
     command = WRITE_FILES.format(count=count)
     with tempfile.TemporaryDirectory() as folder:
-        outside = await cost_of(asyncio.to_thread(subprocess.run, command, shell=True, cwd=folder))
+        outside = await cost_of(asyncio.to_thread(subprocess.check_call, command, shell=True, cwd=folder))
     inside = await cost_of(rollout(gym, command))
     print(f"{count:,} files: {inside:.1f} CPU s, {inside / outside:.1f} times writing them outside")
     alone = [await rollout(gym, "") for _ in range(20)]

@@ -407,6 +407,18 @@ async def test_the_audit_finds_that_the_agent_can_change_the_graders_pytest(with
     assert [finding.check for finding in report.findings] == ["pytest_plugin"]
 
 
+@pytest.mark.torch
+async def test_training_passes_its_flags_on(written, tmp_path):
+    from gymwright.trl.training import Plan
+    from gymwright.trl.training.tasks import preload
+
+    file = written(CLI.replace("toolsets = [CLIToolset]", 'settings = {"image": "localhost:9/missing"}'))
+    plan = Plan([file], "model", tmp_path, load_options={"image": "host"}, spec={"toolset": "cli"})
+    async with preload(file, plan) as gym, gym.open("train", 0) as episode:
+        await episode.call("bash", {"command": "echo 42 > /app/out.txt"})
+        assert (await episode.call("submit_solution", {})).reward == 1
+
+
 def test_an_installed_sdk_is_not_used_and_is_left_alone_by_other_files(written, tmp_path):
     write_files(tmp_path, {"site/openreward/__init__.py": "IS_REAL = True", "plain.py": "import json"})
     program = f"""import openreward, pathlib, sys

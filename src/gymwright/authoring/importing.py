@@ -138,12 +138,13 @@ def _put_first(*folders: Path) -> None:
 def _unload_shadowed_modules(folder: Path) -> None:
     """Unload other targets' modules that have the name of one in this folder, such as `models.py`."""
     others = _added_folders - {folder}
-    for name, module in list(sys.modules.items()) if others else ():
-        top = name.partition(".")[0]
-        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        theirs = any(file == other / f"{top}.py" or file.is_relative_to(other / top) for other in others)
-        if theirs and ((folder / f"{top}.py").is_file() or (folder / top).is_dir()):
-            del sys.modules[name]
+    tops = {name.partition(".")[0] for name in list(sys.modules)} if others else ()
+    shadowed = {top for top in tops if (folder / f"{top}.py").is_file() or (folder / top).is_dir()}
+    for name, module in list(sys.modules.items()):
+        if (top := name.partition(".")[0]) in shadowed:
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            if any(file == other / f"{top}.py" or file.is_relative_to(other / top) for other in others):
+                del sys.modules[name]
 
 
 def no_such_file(path: Path) -> str:

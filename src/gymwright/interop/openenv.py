@@ -8,7 +8,7 @@ from urllib.parse import quote
 from gymwright.core.errors import GymwrightError
 from gymwright.core.gym import Split
 from gymwright.core.messages import JSONObject
-from gymwright.core.tools import ListToolsOutput, ToolSpec
+from gymwright.core.tools import SAY, ListToolsOutput, ToolSpec
 from gymwright.core.world import EpisodeRequest, TaskRef, World
 from gymwright.interop.gym import seed_of
 from gymwright.interop.openenv_worlds import (
@@ -37,8 +37,10 @@ class OpenEnvGym(ServedGym):
         self._opener, self._arguments = SocketOpener(self.transport), self.target.own_settings
         await self._find_tasks()
         listing = self._name and await self._optional(self._path("/tools"))
-        self._gymwright_listing = ListToolsOutput.model_validate(listing, extra="ignore") if listing else None
+        self._gymwright_listing = None
         if listing:  # only a server of ours has that route
+            self._gymwright_listing = shared = ListToolsOutput.model_validate(listing, extra="ignore")
+            shared.tools = [tool for tool in shared.tools if tool != SAY]  # a text turn needs no tool here
             info = wire.Extension.model_validate(listing[wire.EXTENSION_KEY]).info
             self._describe(**asdict(replace(info, has_reference=False, scores_groups=False)))
             return

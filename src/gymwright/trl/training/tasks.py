@@ -24,12 +24,18 @@ _SELECTION = ("split", "num_tasks", "indices", "selection")
 
 
 def preload(target: Target, plan: Plan) -> Target:
-    """Load a folder, a data file or another framework's tasks once, for both training and evaluation."""
-    if ForeignTarget.read(target) or plan.load_options.get("ray") or plan.load_options.get("python"):
-        return load(target, **plan.load_options, **_access(plan))
-    path = local_path(target)
-    is_slow = path.suffix != ".py" if path else str(target).startswith(("hf:", "reasoning-gym:", "tau:"))
-    return load(target, **plan.load_options) if is_slow else target
+    """Load a target once, for both training and evaluation, unless a spec can load it cheaply by itself."""
+    path, options = local_path(target), plan.load_options
+    is_file = bool(path and path.suffix == ".py")
+    if (
+        ForeignTarget.read(target)
+        or options.get("ray")
+        or options.get("python")
+        or (is_file and any(options.values()))
+    ):
+        return load(target, **options, **_access(plan))
+    is_slow = not is_file if path else str(target).startswith(("hf:", "reasoning-gym:", "tau:"))
+    return load(target, **options) if is_slow else target
 
 
 def check_targets(plan: Plan) -> list[GymInfo]:
@@ -51,7 +57,7 @@ def check_targets(plan: Plan) -> list[GymInfo]:
 
 
 def _access(plan: Plan) -> dict[str, Any]:
-    return {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
+    return {key: plan.spec.get(key) for key in ("env_name", "toolset", "api_key", "author_key")}
 
 
 @dataclass(frozen=True)
