@@ -73,6 +73,7 @@ class OpenRewardSpec(Trainable):
         api_key: The server's key. Only a catalog name falls back on `OPENREWARD_API_KEY`.
         secrets: Given to each episode.
         env_name: Which environment, where the target has several.
+        toolset: A built-in toolset to add by name, as in `gymwright.load`.
         include_metadata: Add the tasks' fields to the dataset.
         discover_task_tools: Also bind the tools that only some tasks have.
         task_tools_discovery_index: Bind this task's tools instead.
@@ -99,6 +100,7 @@ class OpenRewardSpec(Trainable):
         api_key: str | None = None,
         secrets: Secrets | None = None,
         env_name: str | None = None,
+        toolset: str | None = None,
         include_metadata: bool = True,
         discover_task_tools: bool = True,
         task_tools_discovery_index: int | None = None,
@@ -118,7 +120,12 @@ class OpenRewardSpec(Trainable):
             raise ValueError(f'reward must be "last" or "sum", not {reward!r}')
         options = TrainingOptions(
             target=target,
-            load_options={"env_name": env_name, "api_key": api_key, "author_key": author_key},
+            load_options={
+                "env_name": env_name,
+                "toolset": toolset,
+                "api_key": api_key,
+                "author_key": author_key,
+            },
             split=split,
             seed=seed,
             group_size=group_size,

@@ -51,7 +51,7 @@ def check_targets(plan: Plan) -> list[GymInfo]:
 
 
 def _access(plan: Plan) -> dict[str, Any]:
-    return {key: plan.spec.get(key) for key in ("env_name", "api_key", "author_key")}
+    return {key: plan.spec.get(key) for key in ("env_name", "toolset", "api_key", "author_key")}
 
 
 @dataclass(frozen=True)
