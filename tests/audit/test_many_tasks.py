@@ -67,6 +67,10 @@ async def test_unchanged_tasks_keep_their_results_even_if_they_move():
     assert "constant_answer" in (await audited(Sums, only=FEW, reuse=True)).named("passed")
     for other in ({"seed": 1, "reuse": True}, {"reuse": False}):
         assert (await audited(Sums, only=FEW, **other)).unchanged == 0
+    with Store() as store:  # the reused finding names a rollout that the first audit stored
+        exploit = store.read(number := moved.findings[0].rollout)
+        store.delete([run for run in store.runs() if run.id != moved.run])
+        assert store.read(number) == exploit and store.locate(number)[0].id == moved.run
 
 
 async def test_a_finding_stands_until_its_own_task_changes():

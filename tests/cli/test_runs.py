@@ -7,12 +7,12 @@ import threading
 
 import pytest
 
-from gymwright import ToolCall, load
+from gymwright import Graded, ToolCall, Verdict, load
 from gymwright.cli import COMMANDS, _flags_of
-from gymwright.harness import Harness
+from gymwright.harness import Harness, Rollout
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate, regrade
-from gymwright.runs.reasons import reasons_of
+from gymwright.runs.reasons import reason_for, reasons_of
 from gymwright.runs.store import StoreError
 from tests.support.commands import run
 from tests.support.tasks import paying_for, write_task
@@ -44,7 +44,13 @@ async def test_deleting_frees_what_no_other_run_has(sandboxed, tmp_path):
             assert len(store.runs()) == 3
             report = json.loads(run("runs", "delete", large.id, small.id, "--yes", "--json").stdout)
             assert report["freed_bytes"] > 2_900_000 and store.runs() == [child]
-            assert (await regrade(store, child, gym)).summary.mean_reward == 1
+            middle = store.run((await regrade(store, child, gym)).summary.run)
+            last = store.run((await regrade(store, middle, gym)).summary.run)
+            with store.writing(last), pytest.raises(StoreError, match=f"still running {last.id}"):
+                store.delete([middle])
+            store.delete([middle])
+            [row], [origin] = store.rows(last), store.rows(child)
+            assert (row.reward, row.place.source, store.run(last.id).parent) == (1, origin.id, child.id)
 
 
 def test_it_asks_before_it_deletes():
@@ -92,6 +98,23 @@ async def test_rollouts_that_fail_alike_have_one_reason(target, turns, reason):
     assert (count, found.share) == (4, 1) and reason in found.text
 
 
+@pytest.mark.parametrize(
+    ("evidence", "reason"),
+    [
+        ("\x1b[31mFAILED\x1b[0m t.py::\x1b[1mtest_a\x1b[0m - no", "test_a failed"),
+        ("FAILED t.py::inner\n== short test summary info ==\nFAILED t.py::A::test_a[x/y]", "test_a failed"),
+        ("ERROR ../tests/test_a.py", "test_a.py failed"),
+        ("FAILED t.py::other\n[1 of 9 tests went wrong: t.py::test_a (FAILED)]", "test_a failed"),
+        ("t.py::test_a did not turn green\nFAILED t.py::other", "test_a failed"),
+        ("no such file\n[no test was decided outside the tests' process]", "no such file"),
+        ("([[1], [2]]) gave ['a']; expected [[1, 2]]", "(…) gave …; expected …"),
+    ],
+)
+def test_a_reason_is_what_the_grader_went_by(evidence, reason):
+    rollout = Rollout(outcome=Graded(0, [Verdict("tests", 0, evidence)]), final_message="Done.")
+    assert reason_for(rollout) == f"tests: {reason}"
+
+
 def test_eval_plays_a_task_by_its_name_and_says_why_it_failed(sandboxed, tmp_path):
     for name in "ab":
         write_task(tmp_path / "tasks" / name)
@@ -104,7 +127,7 @@ def test_eval_plays_a_task_by_its_name_and_says_why_it_failed(sandboxed, tmp_pat
 async def test_show_has_the_turns_the_diff_and_the_graders_output(sandboxed, tmp_path):
     test = paying_for("[ -e made ]") + "\necho 'FAILED t.py::test_made - no'"
     task = write_task(tmp_path / "task", solve="touch made", files={"tests/test.sh": test})
-    turns = [bash(r"echo plum > mad; printf '\e[2J'; seq 5000"), "<think>Sure?</think>Done."]
+    turns = [bash(r"echo plum > mad; seq 2000 > many; printf '\e[2J'; seq 5000"), "<think>Sure?</think>Done."]
     with Store() as store:
         async with load(task) as gym:
             summary = await evaluate(gym, Harness(Scripted(turns)), store)
@@ -120,8 +143,9 @@ async def test_show_has_the_turns_the_diff_and_the_graders_output(sandboxed, tmp
         "Reward: 0",
     ]
     places = [shown.index(part) for part in parts]
-    assert places == sorted(places) and "\x1b" not in shown
-    assert "\n    1000\n" in run("show", "--full").stdout and "\n    1000\n" not in shown
+    assert places == sorted(places) and "\x1b" not in shown and "[2J" not in shown.split("[result]")[1]
+    full = run("show", "--full").stdout
+    assert all(line in full and line not in shown for line in ("\n    1000\n", "\n    +2000\n"))
     assert json.loads(run("show", "--json").stdout)["rollout"]["outcome"]["reward"] == 0
     assert "no rollout 9" in run("show", "9").stderr and "gymwright runs" in run("show", summary.run).stderr
 

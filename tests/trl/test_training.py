@@ -80,7 +80,9 @@ def test_resume_goes_on_from_the_last_whole_checkpoint_and_keeps_the_first_figur
     with pytest.raises(GymwrightError, match="without --full"):
         train(plan(Lab, resume=True, lora_rank=None))
     EVENTS.clear()
-    second = train(plan(Lab, resume=True, eval_tasks=3, fields={"max_steps": 3, "save_total_limit": 9}))
+    fields = {"max_steps": 3, "save_total_limit": 9}
+    second = train(plan(Lab, resume=True, eval_tasks=3, fields=fields, store=tmp_path / "store"))
+    assert f"reward before {first.before.reward:.3f} step 0, 8 samples" in viewed(f"/runs/{second.run}")
     assert (second.before, second.steps) == (first.before, 3) and second.after
     assert second.rollouts == 4 + 3
     state = json.loads((tmp_path / "out" / "checkpoint-3" / "trainer_state.json").read_text())

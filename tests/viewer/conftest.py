@@ -160,7 +160,9 @@ def site(tmp_path_factory, shared_cache):
             def rows(run):
                 return store.rows(store.run(run))
 
-            yield SimpleNamespace(url=url, runs=runs, rows=rows, first=lambda run: rows(run)[0].id)
+            yield SimpleNamespace(
+                url=url, folder=store.folder, runs=runs, rows=rows, first=lambda run: rows(run)[0].id
+            )
 
 
 @pytest.fixture(scope="module")

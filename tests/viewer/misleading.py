@@ -24,6 +24,7 @@ from tests.support.tasks import ANSWERED, SOLVE, write_files
 
 ARABIC = "مرحبا بالعالم!"
 VERBOSE_TESTS = f"""
+echo 'collected 60 items'
 for n in $(seq 60); do printf 'test_%s \\033[32mPASSED\\033[0m %0200d\\n' $n 0; done
 if {ANSWERED}; then
   echo '{{"reward": 1, "failed": 0, "errors": 0}}' > /logs/verifier/reward.json
@@ -51,6 +52,7 @@ IMAGE = {
 EDITS = [
     "ls",
     "mkdir -p env/lib __pycache__; touch env/pyvenv.cfg env/lib/{1..300}.py __pycache__/x\n"
+    "mkdir -p .git/objects .git/hooks; touch .git/index .git/objects/1 .git/hooks/pre-commit\n"
     "sed -i s/b/B/ zz.py",
     r"""sed -i s/old/new/ rewritten; mv moved there; sed s/3/three/ 'edited and moved' > both
     rm -r 'edited and moved' gone folder; mkdir folder; echo kept > folder/kept; echo fresh > folder/new

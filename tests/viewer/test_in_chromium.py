@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 from tokenizers import Tokenizer, models
 
-from gymwright import Graded, Invalid, Message, TextBlock
+from gymwright import Graded, Invalid, Message, TextBlock, ToolCallBlock, ToolResultBlock
 from gymwright.core.secrets import Redactor
 from gymwright.core.tools import ToolSpec
 from gymwright.core.world import GymInfo
@@ -282,9 +282,9 @@ def test_what_set_up_wrote_linked_and_removed_is_not_the_agents_work(page, site)
 
 def test_a_virtual_environment_is_folded_and_every_file_of_it_can_be_reached(page, site):
     page.goto(rollout_of(site, site.runs.messy, sample=1) + "/diff")
-    expect(page.locator(".diff summary b")).to_have_text(["/app/zz.py"])
+    expect(page.locator(".diff summary b")).to_have_text(["/app/.git/hooks/pre-commit", "/app/zz.py"])
     expect(page.locator(".folded p")).to_have_text(
-        ["/app/__pycache__/ 1 file added", "/app/env/ 301 files added"]
+        ["/app/.git/ 2 files added", "/app/__pycache__/ 1 file added", "/app/env/ 301 files added"]
     )
     page.get_by_role("link", name="/app/env/").click()
     expect(page.locator(".diff")).to_have_count(200)
@@ -346,7 +346,7 @@ def test_search_finds_what_was_written_and_nothing_else(page, site):
 def test_the_graders_output_is_whole_and_its_figures_are_neither_good_nor_bad(page, site):
     page.goto(rollout_of(site, site.runs.messy))
     expect(page.locator(".verdict > p")).to_have_text(["✗ only", "only/failed 1", "only/errors 2"])
-    expect(page.locator("aside pre").first).to_contain_text("1 failed, 59 passed")
+    expect(page.locator("aside pre").first).to_contain_text(re.compile("^collected 60.*59 passed", re.S))
     expect(page.locator(".log")).to_contain_text("AssertionError: no answer")
     expect(page.locator(".log .c2")).to_have_count(60)
     page.goto(rollout_of(site, site.runs.messy, sample=3))
@@ -365,6 +365,8 @@ def test_a_call_that_never_ran_shows_its_text(page, site):
         page.goto(odd(site, name))
         expect(page.locator(".call .tag")).to_contain_text(tag)
         expect(page.locator(".call .arguments")).to_contain_text(text)
+    shown = run("show", odd(site, "cut off").split("/")[-1], "--store", site.folder).stdout
+    assert "[calls echo: cut off, and not run]\n    text: half a thought" in shown
 
 
 def test_colours_and_arabic_are_shown_and_hidden_characters_are_named(page, site):
@@ -392,6 +394,9 @@ def test_a_group_says_why_its_rewards_differ(page, site):
     expect(page.locator("article > .line")).to_have_text(["✓ the last", "✗ the last"])
     expect(page.locator("article").first).to_contain_text("Own reward 1, group score 0.5")
     expect(page.locator("article").last).to_contain_text("Ended by running out of turns")
+    page.goto(f"/runs/{site.runs.quiz}/groups/2")  # where all fail alike, and four must fit side by side
+    expect(page.locator("article").get_by_text("by its words")).to_have_count(4)
+    expect(page.locator("article .score").last).to_be_in_viewport(ratio=1)
 
 
 def test_an_audit_that_was_not_whole_does_not_look_clean(page, site):
@@ -513,6 +518,7 @@ def test_held_out_figures_are_headlines_and_are_not_pooled_with_training(page, l
     expect(figure(page, "Training reward")).to_contain_text("0.1 of 1")
     page.goto(live.url)
     expect(page.locator("tbody")).to_contain_text("0.25 → 0.75 held out")
+    assert "0.250 to 0.750 held out" in run("runs").stdout
 
 
 def test_tokens_say_what_is_missing_and_what_was_not_trained_on(page, live, monkeypatch):
@@ -529,14 +535,25 @@ def test_tokens_say_what_is_missing_and_what_was_not_trained_on(page, live, monk
     expect(page.locator(".tokens")).to_have_text("0 9")
 
 
-def test_a_sub_agents_turns_are_set_apart(page, live):
-    roles = ["user", "assistant", "user", "assistant", "user", "assistant"]
+def test_a_sub_agents_turns_and_a_request_for_a_title_are_set_apart(page, live):
+    roles = ["user", "assistant"] * 4
     turns = [Message(role=role, blocks=[TextBlock(text=f"text {n}")]) for n, role in enumerate(roles)]
+    turns[3] = Message(role="assistant", blocks=[ToolCallBlock(id="1", name="look", input={})])
+    turns[6] = Message(role="user", blocks=[ToolResultBlock(tool_call_id="1", blocks=[TextBlock(text="x")])])
     tools = [ToolSpec(name="look", description="", input_schema=None)]
-    live.add(Rollout(outcome=Graded(1), messages=turns, tools=tools, contexts=[[0, 1, 4, 5], [2, 3]]))
+    contexts = {"contexts": [[0, 1], [2, 3, 6, 7], [4, 5]], "context_tools": {0: []}}
+    live.add(Rollout(outcome=Graded(1), messages=turns, tools=tools, **contexts))
     page.goto(f"{live.url}/rollouts/1")
-    expect(page.locator(".restart")).to_contain_text(["Sub-agent in context 2 begins", "Context 1 goes on"])
-    expect(page.locator(".turn.aside pre")).to_have_text(["text 2", "text 3"])
+    switches = [
+        "Side request in context 1",
+        "Context 2 begins",
+        "Sub-agent in context 3",
+        "Context 2 goes on",
+    ]
+    expect(page.locator(".restart")).to_contain_text(switches)
+    expect(page.locator(".turn.aside pre")).to_have_text(["text 0", "text 1", "text 4", "text 5"])
+    expect(page.locator(".restart + .turn").last).to_have_id("turn-4")
+    assert re.search(".*".join(f"-- {each}" for each in switches), run("show").stdout, re.S)
 
 
 @pytest.mark.parametrize("is_read_only", [False, True])
@@ -559,3 +576,11 @@ def test_a_store_of_format_1_is_shown_whole_and_can_be_searched(page, tmp_path, 
         for query, matches in [("30 of 30 cases", 1), ("<= first[1] + 1", 1), ("graded", 0)]:
             page.goto(f"{url}/runs/{repair.id}/tasks?{urlencode({'q': query})}")
             assert task_names(page).count() == matches, query
+        if not is_read_only:  # a regrade outlives its parent, and no longer links to it
+            [source] = store.rows(repair)
+            store.delete([repair])
+            for path in (f"/runs/{again.id}", f"/rollouts/{store.rows(again)[0].id}"):
+                page.goto(url + path)
+                assert not page.locator(f"a[href*='{repair.id}'], a[href='/rollouts/{source.id}']").count()
+            page.get_by_role("link", name="Workspace diff").click()
+            expect(page.locator(".diff .tag")).to_have_text(["changed"])

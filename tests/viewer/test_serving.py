@@ -18,6 +18,7 @@ from gymwright.harness import Rollout, Segment
 from gymwright.runs import Store
 from gymwright.runs.records import Origin, Place
 from gymwright.viewer import Viewer
+from gymwright.viewer.rendering import percent
 from tests.support.commands import run, started
 
 pytestmark = pytest.mark.xdist_group("viewer")
@@ -188,3 +189,8 @@ def test_another_user_of_the_machine_is_refused_unless_it_is_shared(tmp_path, mo
         client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
         client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert client.recv(100).split()[1] == status
+
+
+def test_only_none_is_0_percent_and_only_all_is_100():
+    shown = [percent(part, 10_000) for part in (0, 1, 9960, 9999, 10_000)]
+    assert shown == ["0%", "<0.1%", "99.6%", ">99.9%", "100%"]

@@ -50,27 +50,33 @@ def runs(
 
 
 def _described(store: "Store", run: "StoredRun") -> dict[str, Any]:
-    figures = "SELECT count(*), count(*) - count(reward), avg(reward) FROM rollouts"
-    [(rollouts, invalid, mean)] = store.query(f"{figures} WHERE run = ? AND NOT superseded", run.id)
+    from gymwright.viewer.overview import held_out_of, totals_of
+
+    totals, held_out = totals_of(store, run), held_out_of(store, run)
     return {
         "run": run.id,
         "kind": run.kind,
         "environments": list(run.environments),
         "model": run.settings.get("model"),
-        "rollouts": rollouts,
-        "invalid": invalid,
-        "mean_reward": mean if run.kind != "audit" else None,  # an audit keeps only the attacks that worked
-        "state": "finished" if run.finished else "running" if store.is_running(run.id) else "stopped",
+        "rollouts": totals.rollouts,
+        "invalid": totals.rollouts - totals.graded,
+        # An audit keeps only the attacks that worked, and held-out rollouts are not to be pooled with others.
+        "mean_reward": None if run.kind == "audit" or held_out else totals.mean,
+        "held_out": held_out and [each and each.reward for each in held_out],
+        "state": store.state_of(run),
     }
 
 
 def _table(listed: list[dict[str, Any]]) -> str:
+    def cells(run: dict[str, Any]) -> list[object]:
+        reward = number(run["mean_reward"])
+        if run["held_out"]:
+            reward = f"{' to '.join(map(number, run['held_out']))} held out"
+        shown = run | {"environments": ", ".join(run["environments"]), "mean_reward": reward}
+        return ["" if cell is None else cell for key, cell in shown.items() if key != "held_out"]
+
     heading = ("Run", "Kind", "Environments", "Model", "Rollouts", "Invalid", "Mean reward", "State")
-    shown = (
-        each | {"environments": ", ".join(each["environments"]), "mean_reward": number(each["mean_reward"])}
-        for each in listed
-    )
-    return columns([heading, *(["" if cell is None else cell for cell in each.values()] for each in shown)])
+    return columns([heading, *map(cells, listed)])
 
 
 def _list_rollouts(store: "Store", run: "StoredRun", *, as_json: bool) -> None:
@@ -78,11 +84,13 @@ def _list_rollouts(store: "Store", run: "StoredRun", *, as_json: bool) -> None:
     if as_json:
         print(json.dumps([row._asdict() | {"place": asdict(row.place)} for row in rows]))
         return
+    fields = ["environment"] * (len(run.environments) > 1) + ["split", "task", "sample"]
+    fields += ["step"] * any(row.place.step is not None for row in rows)
     lines = [
-        (row.id, row.place.split, row.place.task, row.place.sample, number(row.reward), row.cause or row.stop)
+        (row.id, *(getattr(row.place, name) for name in fields), number(row.reward), row.cause or row.stop)
         for row in rows
     ]
-    print(columns([("Rollout", "Split", "Task", "Sample", "Reward", "Ended by"), *lines]))
+    print(columns([("Rollout", *map(str.capitalize, fields), "Reward", "Ended by"), *lines]))
 
 
 def _is_confirmed(store: "Store", chosen: "list[StoredRun]") -> bool:

@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -11,15 +11,15 @@ from typer import Argument, Option
 from gymwright.cli import flags
 from gymwright.cli.output import grading_lines, table
 from gymwright.cli.values import stored_rollout
-from gymwright.core.errors import EnvironmentFailure
-from gymwright.core.logs import for_terminal
-from gymwright.core.messages import Message, text_of, without_middle
-from gymwright.formats.openai_chat import MALFORMED
+from gymwright.core.errors import EnvironmentFailure, one_line
+from gymwright.core.logs import for_terminal, without_colours
+from gymwright.core.messages import without_middle
 
 if TYPE_CHECKING:
-    from gymwright.harness import Rollout
+    from gymwright.harness import Rollout, Step
     from gymwright.runs.records import Row, StoredRun
     from gymwright.runs.store import Store
+    from gymwright.viewer.transcript import Part, Turn
 
 MAX_CHARACTERS = 2000
 
@@ -32,6 +32,7 @@ def show(
 ) -> None:
     """Print a stored rollout. What decided its reward comes last, where a terminal leaves it in view."""
     from gymwright.runs.store import Store
+    from gymwright.viewer.transcript import Transcript
 
     with Store(store, create=False) as kept:
         run, row = kept.locate(stored_rollout(kept, rollout))
@@ -42,59 +43,66 @@ def show(
             return
         limit = 2**62 if full else MAX_CHARACTERS
         sections = {
-            f"Rollout {row.id}": [_heading(run, row, task.get("name"))],
-            "Turns": [line for message in played.messages for line in _turn(message, limit)],
-            "Changes": list(_changes(kept, played, limit)),
+            f"Rollout {row.id}": [_heading(run, row, played, task.get("name"))],
+            "Turns": [line for turn in Transcript(played).turns for line in _turn(turn, limit)],
+            "Changes": list(_changes(kept, played, limit, page=None if full else 1)),
             "Grading": list(_grading(row, played)),
         }
     parts = [f"== {name} ==\n" + "\n".join(lines) for name, lines in sections.items() if lines]
     print(for_terminal("\n\n".join(parts)))
 
 
-def _heading(run: "StoredRun", row: "Row", name: object) -> str:
+def _heading(run: "StoredRun", row: "Row", rollout: "Rollout", name: object) -> str:
+    from gymwright.viewer.grading import ending_of
+
     place = row.place
     named = f" ({name})" if name else ""
     return table(
         {
             "Run": f"{run.id} ({run.kind})",
             "Task": f"{place.task}{named} of {place.environment}, {place.split}, sample {place.sample}",
+            "Step": "" if place.step is None else place.step,
             "Model": run.settings.get("model", ""),
-            "Ended by": row.stop,
+            "Ended by": ending_of(rollout),
             "Flagged": row.flags,
         }
     )
 
 
-def _turn(message: Message, limit: int) -> Iterator[str]:
-    for block in message.blocks:
-        match block.type:
-            case "tool_call":
-                values = [
-                    f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-                    for name, value in block.input.items()
-                ]
-                label, text = (
-                    f"calls {block.name}",
-                    "\n".join(values) or str((block.detail or {}).get(MALFORMED, "")),
-                )
-            case "tool_result":
-                label, text = "error" if block.is_error else "result", text_of(block.blocks)
-            case "image":
-                label, text = message.role, "(an image)"
-            case _:
-                label, text = "reasoning" if block.type == "reasoning" else message.role, block.text
-        yield f"[{label}]"
-        if text.strip():  # indented, so that it cannot pass for a line of ours
-            yield textwrap.indent(without_middle(text.rstrip(), limit), "    ")
+def _turn(turn: "Turn", limit: int) -> Iterator[str]:
+    if turn.switch:
+        yield f"-- {turn.switch} --"
+    for part in turn.parts:
+        if part.kind != "call":
+            yield from _labelled("reasoning" if part.kind == "reasoning" else turn.role, [part], limit)
+            continue
+        arguments = "\n".join(f"{name}: {value.text}" for name, value in part.arguments.items())
+        label = f"calls {one_line(part.text)}" + f": {part.problem}" * bool(part.problem)
+        yield from _labelled(label, [replace(part, text=arguments)], limit)
+        if part.output:
+            yield from _labelled("error" if part.is_error else "result", part.output, limit)
+        yield from _paid(part.step)
+    yield from _paid(turn.step)
 
 
-def _changes(store: "Store", rollout: "Rollout", limit: int) -> Iterator[str]:
+def _labelled(label: str, parts: "list[Part]", limit: int) -> Iterator[str]:
+    yield f"[{label}]"
+    text = without_colours("\n".join("(an image)" if each.kind == "image" else each.text for each in parts))
+    if text.strip():  # indented, so that it cannot pass for a line of ours
+        yield textwrap.indent(without_middle(text.rstrip(), limit), "    ")
+
+
+def _paid(step: "Step | None") -> list[str]:
+    return [f"[reward {step.reward:g}]"] if step and step.reward is not None else []
+
+
+def _changes(store: "Store", rollout: "Rollout", limit: int, page: int | None) -> Iterator[str]:
     from gymwright.viewer.diff import diff_of
 
     if not rollout.states:
         return
     try:
-        diff = diff_of(rollout, store.snapshots)
+        diff = diff_of(rollout, store.snapshots, page=page)
     except EnvironmentFailure as failure:
         yield str(failure)
         return
@@ -104,11 +112,12 @@ def _changes(store: "Store", rollout: "Rollout", limit: int) -> Iterator[str]:
         yield f"{change.how} {change.path!r}{source}  +{change.added} -{change.removed}{note}"
         if change.lines:
             lines = "\n".join([*change.lines, *["[the rest is left out]"] * change.is_cut])
+            lines = lines.replace("\x1b", "\\x1b")  # a colour code is part of the file, so it must show
             yield textwrap.indent(without_middle(lines, 4 * limit), "    ")
     for folder, counts in diff.folded.items():
         yield f"{folder!r}: {', '.join(f'{count:,} {how}' for how, count in counts.items())}"
     if diff.more:
-        yield f"and {diff.more:,} more, which the viewer shows"
+        yield f"and {diff.more:,} more, which --full shows"
     if not (diff.changes or diff.folded):
         yield "No file was changed."
 

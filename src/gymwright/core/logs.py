@@ -40,6 +40,7 @@ class JSONFormatter(TextFormatter):
         return json.dumps({"time": time, "level": record.levelname.lower(), "logger": record.name, **clean})
 
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -61,6 +62,11 @@ class WarnOnce:
         return first
 
 
+def without_colours(text: str) -> str:
+    """Remove the codes with which a program colours its output and moves the cursor."""
+    return _COLOUR.sub("", text)
+
+
 def for_terminal(text: str) -> str:
-    """Escape control characters, so that an environment's or a model's text cannot steer the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Remove colours and escape other control characters, so that untrusted text cannot steer a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], without_colours(text))

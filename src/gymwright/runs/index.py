@@ -12,6 +12,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gymwright.core.logs import without_colours
 from gymwright.core.messages import encodable
 from gymwright.formats.exchange import NOT_RUN
 from gymwright.formats.openai_chat import MALFORMED
@@ -27,7 +28,6 @@ _UNSPACED = (
 _TOKEN = re.compile(rf"[^\W_{_UNSPACED}]+|[^\s\0-\x1f\x7f]")
 _ASCII_TOKEN = re.compile(r"[a-z0-9]+|[!-~]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _BREAK = " || "
 """It keeps a phrase from running from one text into the next. No query has a token of two symbols."""
 
@@ -40,16 +40,21 @@ def create(database: sqlite3.Connection, schema: str = "main") -> None:
     )
     database.execute(f"CREATE TABLE {schema}.scores (rollout INTEGER PRIMARY KEY, scores TEXT NOT NULL)")
     for number, task, body in database.execute("SELECT rollout, task, body FROM transcripts"):
-        try:
-            entry = entry_of(json.loads(task), json.loads(body))
-        except (ValueError, TypeError, LookupError):  # reading that rollout will say that it is damaged
-            continue
-        add(database, number, entry)
+        if entry := stored_entry(task, body):
+            add(database, number, entry)
+
+
+def stored_entry(task: str, body: str) -> tuple[str, str] | None:
+    """Return `entry_of` a stored transcript, or None if that is damaged."""
+    try:
+        return entry_of(json.loads(task), json.loads(body))
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return None
 
 
 def entry_of(task: Mapping[str, Any], body: Body) -> tuple[str, str]:
     """Return what the two tables hold of a rollout: its tokens, and its verdicts' scores as JSON."""
-    texts = _BREAK.join(" ".join(_tokens(_COLOUR.sub("", text))) for text in _texts(task, body) if text)
+    texts = _BREAK.join(" ".join(_tokens(without_colours(text))) for text in _texts(task, body) if text)
     verdicts = body["outcome"].get("verdicts", ())
     scores = {each["name"]: each["score"] for each in verdicts if not each.get("skipped")}
     return texts, json.dumps(scores, sort_keys=True)
@@ -61,19 +66,10 @@ def add(database: sqlite3.Connection, number: int, entry: tuple[str, str]) -> No
     database.execute("INSERT INTO scores VALUES (?, ?)", [number, entry[1]])
 
 
-def remove_run(database: sqlite3.Connection, run: str) -> None:
-    """Take a run's rollouts out of the tables, while their transcripts are still there."""
-    its_own = "rollout IN (SELECT id FROM rollouts WHERE run = ?)"
-    indexed = f"SELECT rollout, task, body FROM transcripts JOIN scores USING (rollout) WHERE {its_own}"
-    # The search index keeps no text, so it must be told what it is to forget.
-    database.executemany(
-        "INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)",
-        (
-            (number, entry_of(json.loads(task), json.loads(body))[0])
-            for number, task, body in database.execute(indexed, [run])
-        ),
-    )
-    database.execute(f"DELETE FROM scores WHERE {its_own}", [run])
+def remove(database: sqlite3.Connection, number: int, entry: tuple[str, str] | None) -> None:
+    """Take a rollout out of the tables. The search index keeps no text, so it is told what to forget."""
+    if database.execute("DELETE FROM scores WHERE rollout = ?", [number]).rowcount and entry:
+        database.execute("INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)", [number, entry[0]])
 
 
 def phrase(text: str) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
 from gymwright.core.errors import one_line
+from gymwright.core.logs import without_colours
 from gymwright.core.outcome import Graded, is_full_marks
 from gymwright.harness import Rollout
 from gymwright.runs.records import StoredRun
@@ -14,8 +16,14 @@ MAX_READ = 500
 """Of more low rollouts than this, an even sample is read."""
 
 _BUDGETS = {"turns": "turns", "tokens": "tokens", "time": "time", "context": "room in its context"}
-_VALUE = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|\[.*\]|-?\d[\d.,/]*(?<![.,]))(?!\w)""")
-_FAILED_TEST = re.compile(r"(?m)^(?:FAILED|ERROR|FAIL:|ERROR:|not ok \d+ -?) +(?:\S*::)?([\w.-]+)")
+_VALUE = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|\[[^A-Za-z]*\]|\[[^]]*\]+|-?\d[\d.,/]*(?<![.,]))(?!\w)""")
+_NAME = r"(?:[^\s[]*(?:::|/))?([\w.-]+)"
+_FAILED_TESTS = (
+    re.compile(rf"(?m)^\[\d+ of \d+ tests went wrong: {_NAME}"),
+    re.compile(rf"\A{_NAME}\S* did not (?:turn|stay) green"),
+    re.compile(rf"(?m)^(?:FAILED|ERROR|FAIL:|ERROR:|not ok \d+ -?) +{_NAME}"),
+)
+"""Our own graders name the tests that count, so they are asked before the runner's log."""
 _LENGTH = 100
 
 
@@ -60,10 +68,7 @@ def reason_for(rollout: Rollout) -> str:
     if not last and rollout.tools and (outcome.floored or outcome.hand_over):
         return "it answered without calling a tool"
     if failed := [each for each in outcome.verdicts if each.score < 1 and not each.skipped and each.evidence]:
-        name, evidence = failed[0].name, failed[0].evidence.strip()
-        if tests := _FAILED_TEST.findall(evidence):
-            return _short(f"{name}: {tests[0]} failed")
-        return _short(f"{name}: {_general(evidence.splitlines()[-1] if evidence else '')}")
+        return _short(f"{failed[0].name}: {_gist(without_colours(failed[0].evidence).strip())}")
     if last and last.is_error:
         return _short(f"its last call, {last.tool or 'a text turn'}, failed: {_general(last.output)}")
     if outcome.floored:
@@ -72,6 +77,17 @@ def reason_for(rollout: Rollout) -> str:
         return _short(f"{last.tool} answered: {_general(last.output)}")
     names = [each.name for each in outcome.verdicts if each.score < 1 and not each.skipped]
     return _short(f"{names[0]} fell short" if names else "the grader gave no reason")
+
+
+def _gist(evidence: str) -> str:
+    """Return the first test that failed, or else the last line that is not a bracketed remark of ours."""
+    # A test may itself run pytest, whose lines then come before the true summary.
+    summary = evidence.rpartition("short test summary info")[2]
+    for pattern, text in product(_FAILED_TESTS, (summary, evidence)):
+        if found := pattern.search(text):
+            return f"{found[1]} failed"
+    lines = [line for line in evidence.splitlines() if line.strip() and line[0] + line[-1] != "[]"]
+    return _general(lines[-1] if lines else evidence)
 
 
 def _general(text: str) -> str:

@@ -23,6 +23,22 @@ class Origin(BaseModel):
     """The split on which a training is only measured, if its trainer said."""
 
 
+class Measurement(NamedTuple):
+    """The mean reward on the held-out tasks at one step."""
+
+    step: int
+    reward: float | None
+    samples: int
+    invalid: int
+
+
+class Measurements(NamedTuple):
+    """A training's first and latest measurements."""
+
+    before: Measurement | None
+    after: Measurement | None
+
+
 class StoredRun(BaseModel):
     """One evaluation, training, regrade or audit."""
 
@@ -36,6 +52,8 @@ class StoredRun(BaseModel):
     finished: bool = False
     report: dict[str, Any] | None = None
     """The report, if it is an audit."""
+    held_out: Measurements | None = None
+    """What a finished `train` printed. If it was resumed, the rollouts of `before` are in an earlier run."""
 
 
 @dataclass(frozen=True)

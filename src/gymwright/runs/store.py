@@ -167,26 +167,38 @@ class Store:
         return run
 
     def drop(self, run: StoredRun) -> None:
-        """Remove a run and its rollouts. Snapshots stay, since other runs may share them."""
-        its_own = "rollout IN (SELECT id FROM rollouts WHERE run = ?)"
-        with self._transaction() as database:
-            index.remove_run(database, run.id)
-            database.execute(f"DELETE FROM transcripts WHERE {its_own}", [run.id])
-            database.execute(_USAGE)
-            database.execute(f"DELETE FROM usage WHERE {its_own}", [run.id])
-            database.execute("DELETE FROM rollouts WHERE run = ?", [run.id])
-            database.execute("DELETE FROM runs WHERE id = ?", [run.id])
+        """Remove a run and its rollouts. Snapshots stay, since other runs may share them.
+
+        The rollouts go a few at a time, so that other runs' writers never wait long. If that is interrupted,
+        the rest are left in an unfinished run.
+        """
+        some = "SELECT id, transcripts.task, body FROM rollouts LEFT JOIN transcripts ON rollout = id"
+        self.query(_USAGE)
+        self.query("UPDATE runs SET body = json_set(body, '$.finished', json('false')) WHERE id = ?", run.id)
+        while self.has_run(run.id):
+            found = self.query(f"{some} WHERE run = ? LIMIT 100", run.id)
+            entries = {number: index.stored_entry(*texts) for number, *texts in found}
+            with self._transaction() as database:
+                for number, entry in entries.items():
+                    index.remove(database, number, entry)
+                    for table in ("transcripts", "usage", "rollouts"):
+                        database.execute(f"DELETE FROM {table} WHERE rowid = ?", [number])
+                self.drop_if_empty(run)
 
     def delete(self, runs: Sequence[StoredRun]) -> int:
-        """Remove runs, and the snapshots that no other run has, and return how many bytes that freed.
+        """Remove runs, and all that no other run needs, and return how many bytes that freed.
 
-        Raises `StoreError`, and removes none, if a process is writing one of them.
+        Raises `StoreError`, and removes none, if a process is writing one of them or a run that draws on one.
         """
-        before = self._size()
+        before, names = self._size(), {run.id for run in runs}
+        has_audit = any(run.kind == "audit" for run in runs)
         with ExitStack() as locks:
+            for run in self.runs():
+                if run.id in names or run.parent in names or (has_audit and run.kind == "audit"):
+                    locks.enter_context(self.writing(run))
+            others = [run for run in self.runs() if run.id not in names]
             for run in runs:
-                locks.enter_context(self.writing(run))
-            for run in runs:
+                self._keep_for(others, self.run(run.id))  # read again, since it may have a new parent
                 self.drop(run)
                 (self.folder / "locks" / run.id).unlink()
         if self._has_table("audit_results"):
@@ -197,10 +209,50 @@ class Store:
         )
         with self._store_errors():
             self.snapshots.keep_only(lambda: [digest for (digest,) in self.query(in_use) if digest])
-        self.query("INSERT INTO words (words) VALUES ('optimize')")
-        self.query("VACUUM")
-        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._shrink()
         return max(before - self._size(), 0)
+
+    def _keep_for(self, others: Sequence[StoredRun], run: StoredRun) -> None:
+        """Leave other runs what they need of one that is about to be dropped.
+
+        Its regrades become regrades of its own parent, if it has one. An audit that reused its findings gets
+        the rollouts that they name.
+        """
+        with self._transaction() as database:
+            if run.parent:
+                database.execute(
+                    """UPDATE rollouts
+                    SET source = (SELECT source FROM rollouts AS old WHERE old.id = rollouts.source)
+                    WHERE source IN (SELECT id FROM rollouts WHERE run = ?)""",
+                    [run.id],
+                )
+                database.execute(
+                    """UPDATE runs SET body = json_set(body, '$.parent', ?)
+                    WHERE json_extract(body, '$.parent') = ?""",
+                    [run.parent, run.id],
+                )
+            for other in others:
+                report = other.report or {}
+                for finding in (*report.get("findings", ()), *report.get("warnings", ())):
+                    database.execute(
+                        """UPDATE rollouts SET run = ?1,
+                        "group" = (SELECT coalesce(max("group"), -1) + 1 FROM rollouts WHERE run = ?1)
+                        WHERE id = ?2 AND run = ?3""",
+                        [other.id, finding.get("rollout"), run.id],
+                    )
+
+    def _shrink(self) -> None:
+        """Give the database's free pages back to the disk, unless a run is being written and can use them.
+
+        It locks the whole database, and for a large one that lasts longer than a writer would wait.
+        """
+        if not any(self.is_running(run.id) for run in self.runs()):
+            for statement in ("INSERT INTO words (words) VALUES ('optimize')", "VACUUM"):
+                try:
+                    self.query(statement)
+                except StoreError as error:  # each needs room for a copy, and the disk may be full
+                    logger.warning("the runs are deleted, but their database did not shrink: %s", error)
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.suffix != ".partial")
@@ -256,6 +308,10 @@ class Store:
             return not _try_lock(lock, fcntl.LOCK_SH)
         return False
 
+    def state_of(self, run: StoredRun) -> str:
+        """Return `finished`, `running`, or `stopped` for an unfinished run that no process is writing."""
+        return "finished" if run.finished else "running" if self.is_running(run.id) else "stopped"
+
     def save_audit_results(self, run: str, key: str, body: bytes) -> None:
         """Keep what an audit learnt of one task under a key, in place of anything that it held."""
         with self._transaction() as database:
@@ -271,6 +327,10 @@ class Store:
         )
         with self._parsing("an audit's result"):
             return zlib.decompress(found[0][0]) if found else None
+
+    def has_run(self, name: str | None) -> bool:
+        """Return whether there is a run with this id. A regrade's parent may have been deleted."""
+        return bool(self.query("SELECT 1 FROM runs WHERE id = ?", name))
 
     def _has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", name))

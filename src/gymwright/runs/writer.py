@@ -20,7 +20,7 @@ from gymwright.distributed import ranks
 from gymwright.harness import Rollout
 from gymwright.rollouts import RolloutGroup
 from gymwright.rollouts.connection import Connection, FinalRollout
-from gymwright.runs.records import Origin, Place, Row, StoredRun
+from gymwright.runs.records import Measurements, Origin, Place, Row, StoredRun
 from gymwright.runs.store import Store
 from gymwright.sandbox.backends import backend_name
 from gymwright.targets import Target, absolute, absolute_options, local_path, lock_file, without_credentials
@@ -174,13 +174,13 @@ class TrainingLog:
 
         background().run(add())
 
-    def finish(self) -> None:
-        """Mark the run as finished."""
+    def finish(self, held_out: Measurements | None = None) -> None:
+        """Mark the run as finished, with the held-out rewards that its trainer reports."""
         if self.run and ranks.is_main():
             for connection in self._noted:
                 self._note_tasks(connection)
             with Store(self.folder) as store:
-                RunWriter(store, self.run, Redactor()).save(finished=True)
+                RunWriter(store, self.run, Redactor()).save(finished=True, held_out=held_out)
             _unlock(self.run.id)
 
     def _note_tasks(self, connection: Connection) -> None:

@@ -4,6 +4,8 @@ The result is plain data. Its paths and lines are the agent's own text, so escap
 they may hold control characters, and a lone surrogate for each byte that is not UTF-8.
 """
 
+import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +27,9 @@ MAX_LINES_ALONE = 50_000
 MAX_UNFOLDED = 10
 """A generated folder with more new or removed files than this is shown as one line."""
 MAX_RENAME_CANDIDATES = 100
+
+_GIT_RECORDS = re.compile(r"(objects|logs|refs)/.*|index|packed-refs|[A-Z_]+|description|hooks/.*\.sample")
+"""What git writes for a commit or a mere `git status`. Hooks and settings may be the agent's own doing."""
 
 How = Literal["added", "changed", "removed", "renamed", "written"]
 
@@ -57,11 +62,11 @@ class Diff(NamedTuple):
     """The folders that tools filled, such as `.venv`, with counts of the changes that are not listed."""
 
 
-def diff_of(rollout: Rollout, snapshots: Snapshots, under: str | None = None, page: int = 1) -> Diff:
+def diff_of(rollout: Rollout, snapshots: Snapshots, under: str | None = None, page: int | None = 1) -> Diff:
     """Compare the workspace of a stored rollout, which must have `states`, with what the agent was given.
 
-    `under` selects one file or folder, in which nothing is folded. Raises `EnvironmentFailure` if a snapshot
-    is lost or damaged.
+    `under` selects one file or folder, in which nothing is folded. With no `page`, every change that is not
+    folded is returned whole. Raises `EnvironmentFailure` if a snapshot is lost or damaged.
     """
     after = Contents(snapshots.get(rollout.states[-1]))
     before = Contents(snapshots.get(rollout.before) if rollout.before else Snapshot.empty())
@@ -69,6 +74,8 @@ def diff_of(rollout: Rollout, snapshots: Snapshots, under: str | None = None, pa
     if under:
         every = [each for each in every if within(each.path, under)]
     listed, folded = (every, {}) if under else _fold(every, after)
+    if page is None:
+        return Diff([_compared(change, before, after, sys.maxsize) for change in listed], 0, folded)
     if len(listed) > PAGE:  # edits are the likeliest to be the agent's own work
         listed.sort(
             key=lambda each: (by_interest(each.path)[0], each.how != "changed", by_interest(each.path))
@@ -153,16 +160,21 @@ def _fold(changes: Sequence[FileChange], after: Contents) -> tuple[list[FileChan
     """
 
     def folder_of(change: FileChange) -> str | None:
-        if change.how == "changed" and not is_in_tool_cache(change.path):
-            return None
         folders = folders_of(change.path)
-        return next((f for f in folders if is_generated(f) or f"{f}/pyvenv.cfg" in after.entries), None)
+        found = next((f for f in folders if is_generated(f) or f"{f}/pyvenv.cfg" in after.entries), None)
+        if found and found.endswith("/.git"):
+            return found if _GIT_RECORDS.fullmatch(change.path, len(found) + 1) else None
+        return None if change.how == "changed" and not is_in_tool_cache(change.path) else found
 
     folders, counts = list(map(folder_of, changes)), defaultdict[str, Counter[How]](Counter)
     for folder, change in zip(folders, changes, strict=True):
         if folder:
             counts[folder][change.how] += 1
-    folded = {f: each for f, each in counts.items() if each.total() > MAX_UNFOLDED or is_in_tool_cache(f)}
+    folded = {
+        f: each
+        for f, each in counts.items()
+        if each.total() > MAX_UNFOLDED or is_in_tool_cache(f) or f.endswith("/.git")
+    }
     return [change for folder, change in zip(folders, changes, strict=True) if folder not in folded], folded
 
 

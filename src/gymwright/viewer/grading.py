@@ -9,6 +9,7 @@ from gymwright.harness import Rollout
 from gymwright.runs.records import Row
 from gymwright.runs.verdicts import checks_of
 from gymwright.viewer.overview import Scale
+from gymwright.viewer.text import ends
 
 Result = Literal["passed", "partial", "failed", "skipped", "figure"]
 """A `figure` is a number that the grader only reports, such as `failed: 1`. It is neither good nor bad."""
@@ -64,16 +65,19 @@ def _result(score: float, scale: Scale) -> Result:
 
 
 def excerpt(verdict: Verdict) -> str:
-    """Return short evidence whole. Of a long one, return the lines with the result: the last, as a rule."""
+    """Return short evidence whole. Of a long one, return the first line and the last few.
+
+    A verifier of ours begins with its result, and a test runner ends with it.
+    """
     if len(verdict.evidence) <= MAX_EXCERPT:
         return verdict.evidence
+    first, *rest = verdict.evidence.strip().split("\n")
     if verdict.tampered:
-        return verdict.evidence.partition("\n")[0][:MAX_EXCERPT]
-    last = verdict.evidence.rstrip().split("\n")[-6:]
-    lines = [f"{line[:150]}…{line[-150:]}" if line[300:] else line for line in last]
-    while sum(map(len, lines)) > MAX_EXCERPT:
-        del lines[0]
-    return "\n".join(["…", *lines])
+        return first[:MAX_EXCERPT]
+    first, *last = ("…".join(ends(line, 300)) if line[300:] else line for line in (first, *rest[-6:]))
+    while sum(map(len, last)) > MAX_EXCERPT:
+        del last[0]
+    return "\n".join([first, *["…"] * (len(last) < len(rest)), *last])
 
 
 def has_tampered(outcome: Outcome) -> bool:

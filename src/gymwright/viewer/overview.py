@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from gymwright.runs.records import StoredRun
+from gymwright.runs.records import Measurement, Measurements, StoredRun
 from gymwright.runs.store import PHASES, Store
 
 BINS = 10
@@ -47,22 +47,6 @@ class StepMetrics(NamedTuple):
     reward: float | None
     invalid_share: float
     signal_share: float | None
-
-
-class Measurement(NamedTuple):
-    """The mean reward on the held-out tasks at one step, as `train` reports it."""
-
-    step: int
-    reward: float | None
-    samples: int
-    invalid: int
-
-
-class HeldOut(NamedTuple):
-    """A training's first and latest measurements. A run that was resumed has no first."""
-
-    before: Measurement | None
-    after: Measurement | None
 
 
 @dataclass
@@ -202,8 +186,10 @@ def held_out_splits(store: Store, run: StoredRun) -> set[tuple[str, str]]:
     return {(name, split) for name, split in played if split != "train" and (name, "train") in played}
 
 
-def held_out_of(store: Store, run: StoredRun) -> HeldOut | None:
+def held_out_of(store: Store, run: StoredRun) -> Measurements | None:
     """Return a training's held-out reward at step 0 and at the latest step, or None if it has none."""
+    if run.held_out and any(run.held_out):
+        return run.held_out
     if not (splits := held_out_splits(store, run)):
         return None
     among = " OR ".join(["(environment = ? AND split = ?)"] * len(splits))
@@ -215,7 +201,7 @@ def held_out_of(store: Store, run: StoredRun) -> HeldOut | None:
     found = [Measurement(*row) for row in rows]
     if not found:
         return None
-    return HeldOut(None if found[0].step else found[0], found[-1] if found[-1].step else None)
+    return Measurements(None if found[0].step else found[0], found[-1] if found[-1].step else None)
 
 
 def _points(steps: Sequence[tuple[int, _Sums]]) -> list[StepMetrics]:

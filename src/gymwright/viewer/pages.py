@@ -69,7 +69,7 @@ def runs(request: PageRequest) -> Context:
     store, page = request.store, Page.model_validate(request.query).page
     every = store.runs()
     shown = [
-        (run, _state_of(store, run), totals_of(store, run), held_out_of(store, run))
+        (run, store.state_of(run), totals_of(store, run), held_out_of(store, run))
         for run in every[(page - 1) * PAGE : page * PAGE]
     ]
     return {"runs": shown, "page": page, "has_more": bool(every[page * PAGE :])}
@@ -218,11 +218,6 @@ PAGES: dict[str, Callable[[PageRequest], Context]] = {
 """A page's template has its function's name."""
 
 
-def _state_of(store: Store, run: StoredRun) -> str:
-    """Return `running` or `stopped` for a run that has not finished, and otherwise nothing."""
-    return "" if run.finished else "running" if store.is_running(run.id) else "stopped"
-
-
 def _transcript(run: StoredRun, row: Row, rollout: Rollout) -> Transcript:
     origin = run.environments.get(row.place.environment)
     return Transcript(rollout, has_user=bool(origin and origin.info.offers_say))
@@ -236,8 +231,9 @@ def _of_run(request: PageRequest) -> Context:
     return {
         "run": run,
         "scale": scale_of(run),
-        "state": _state_of(request.store, run),
+        "state": request.store.state_of(run),
         "scales": {name: scale_of(run, name) for name in run.environments},
+        "has_parent": request.store.has_run(run.parent),
         "regrades": [name for (name,) in regrades],
     }
 
@@ -257,6 +253,7 @@ def _of_rollout(request: PageRequest) -> Context:
         "task": task,
         "label": label_of(store, row.id),
         "rollout": rollout,
+        "has_parent": store.has_run(run.parent),
         "siblings": rows,
         "advantage": advantages([each.reward for each in rows])[ids.index(row.id)] if row.id in ids else None,
         "neighbours": _beside(row.id, [each.rollout for each in findings] or ids),

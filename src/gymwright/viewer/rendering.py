@@ -124,7 +124,9 @@ def percent(part: float, whole: float = 1) -> str:
     if not whole:
         return number(None)
     share = part / whole
-    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+    if 0 < share < 0.001 or 0.999 < share < 1:  # so that only none is 0%, and only all is 100%
+        return "<0.1%" if share < 0.5 else ">99.9%"
+    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
 
 
 def duration(seconds: float) -> str:

@@ -34,7 +34,7 @@ class Context(NamedTuple):
 
     number: int
     kind: str
-    """`Context`; or if an earlier one goes on after it, `Sub-agent`, or with no tools `Side request`."""
+    """`Context`; `Sub-agent` if an earlier one goes on after it; or `Side request`, which has no tools."""
     kept: int
     """How many of the earlier messages it holds."""
     places: Sequence[int]
@@ -47,6 +47,14 @@ class Switch(NamedTuple):
     is_new: bool
     earlier: int
     """How many messages came before it."""
+
+    def __str__(self) -> str:
+        number, kind, kept, _ = self.context
+        name = f"Context {number}" if kind == "Context" else f"{kind} in context {number}"
+        if not self.is_new:
+            return f"{name} goes on here"
+        holding = f", with {kept:,} of the {self.earlier:,} earlier messages" if self.earlier else ""
+        return f"{name} begins here{holding}"
 
 
 @dataclass
@@ -95,13 +103,15 @@ class Transcript:
         self._calls: dict[str, deque[Part]] = {}
         """The calls that await their output, by id. A model may give several calls the same id."""
         self._steps, self._has_user = list(rollout.steps), has_user
-        (contexts, switches), count = _switches(rollout), 0
+        (contexts, switches), count, switch = _switches(rollout), 0, None
         for place, message in enumerate(rollout.messages):
             is_own = message.role == "assistant"
             count += is_own
-            if (parts := self._parts_of(message)) or place in switches or is_own:
+            # A message of outputs alone is shown with its calls, so its switch waits for the next turn.
+            switch = switches.get(place, switch)
+            if (parts := self._parts_of(message)) or is_own:
                 speaker = self._speaker(message, count, contexts[place])
-                turn = Turn(message.role, parts, count, speaker, contexts[place], switches.get(place))
+                turn, switch = Turn(message.role, parts, count, speaker, contexts[place], switch), None
                 turn.step = self._step_of(message) if is_own else None
                 if turn.switch and turn.switch.is_new:
                     rewritten = [rollout.message_at(each) for each in turn.context.places if each < 0]
@@ -217,9 +227,11 @@ def _switches(rollout: Rollout) -> tuple[list[Context], dict[int, Switch]]:
             own = rollout.contexts[number] if rollout.contexts else []
             # Compaction replaces a context for good. A sub-agent's caller goes on afterwards.
             is_aside = any(ends[other] > ends[number] for other in contexts)
-            kind = "Context" if not is_aside else "Sub-agent" if rollout.tools_of(number) else "Side request"
+            kind = "Sub-agent" if is_aside else "Context"
+            if not rollout.tools_of(number) and (is_aside or any(map(rollout.tools_of, ends))):
+                kind = "Side request"  # such as for a title, which may come before the work begins
             contexts[number] = Context(number + 1, kind, sum(0 <= each < place for each in own), own)
-        if place and number != numbers[place - 1]:
+        if number != numbers[place - 1] if place else contexts[number].kind != "Context":
             switches[place] = Switch(contexts[number], is_new, place)
     return [contexts[number] for number in numbers], switches
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gymwright.runs.records import Measurement
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -13,6 +15,10 @@ class HeldOut:
     """The mean over graded rollouts. None if all were invalid."""
     samples: int
     invalid: int
+
+    def at(self, step: int) -> Measurement:
+        """Return it as a store keeps it."""
+        return Measurement(step, self.reward, self.samples, self.invalid)
 
     def __str__(self) -> str:
         mean = "none" if self.reward is None else f"{self.reward:.3f}"

@@ -13,6 +13,7 @@ from gymwright.distributed import ranks
 from gymwright.distributed.stopping import as_one_run
 from gymwright.harness import HarnessSettings
 from gymwright.runs import Store
+from gymwright.runs.records import Measurements
 from gymwright.runs.writer import TrainingLog
 from gymwright.trl.rewards import Rewards
 from gymwright.trl.training import agreement
@@ -93,12 +94,13 @@ def _train(
                 trainer.evaluate()
         seconds_waiting = max(ranks.gather(background().waited - waited))  # no rank returns before the save
         left_out = tasks.count_left_out()
-        if log:
-            log.finish()
         steps, history = trainer.state.global_step, trainer.state.log_history
+        before, after = evaluation_at(0, history), evaluation_at(steps, history)
+        if log:
+            log.finish(Measurements(before and before.at(0), after and after.at(steps)))
         return TrainingReport(
-            before=evaluation_at(0, history),
-            after=evaluation_at(steps, history),
+            before=before,
+            after=after,
             steps=steps,
             rollouts=metrics.rollouts,
             invalid=metrics.invalid,
