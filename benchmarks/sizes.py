@@ -17,7 +17,7 @@ from gymwright import ToolCall, load
 from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
-from gymwright.tasks.data.index_cache import SETTLED_NS
+from gymwright.tasks.index_cache import SETTLED_NS
 from gymwright.tasks.scaffold import new_task
 
 ROLLOUTS, ROWS = 8, 1_000_000

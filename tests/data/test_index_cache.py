@@ -5,13 +5,14 @@ import os
 import pytest
 
 from gymwright import load
-from gymwright.tasks.data import index, index_cache
+from gymwright.tasks import index_cache
+from gymwright.tasks.data import index
 from gymwright.utils.cache import cache_folder
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    monkeypatch.setattr(index_cache, "MIN_BYTES", 0)
+    monkeypatch.setattr(index, "MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(index_cache, "SETTLED_NS", 0)
     seen, real = [], index.Index._build
     monkeypatch.setattr(index.Index, "_build", lambda self: seen.append(real(self)))
@@ -33,6 +34,6 @@ async def test_the_cache_follows_the_file_and_the_settings(reads, tmp_path, capl
     file.write_text(file.read_text().replace(",2,", ",3,"))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
     assert (await paid_for("3", file))[0] == 1 and len(reads) == 3
-    for saved in cache_folder("data").iterdir():
+    for saved in cache_folder("indexes").iterdir():
         saved.write_bytes(saved.read_bytes()[:-20])
     assert (await paid_for("3", file))[0] == 1 and len(reads) == 4

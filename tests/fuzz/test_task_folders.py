@@ -14,9 +14,7 @@ from hypothesis import strategies as st
 
 from gymwright import GymwrightError
 from gymwright.tasks.contents import pins_of
-from gymwright.tasks.gym import read_tasks
 from gymwright.tasks.lock import Lock, differences
-from gymwright.tasks.options import TaskOptions
 from gymwright.tasks.rubric import KINDS
 from gymwright.tasks.task import UnsupportedTask
 from tests.support.fuzzing import (
@@ -29,7 +27,7 @@ from tests.support.fuzzing import (
     numbers,
     texts,
 )
-from tests.support.tasks import write_task
+from tests.support.tasks import read_tasks, write_task
 
 SETTINGS = [
     {"task": {"name": "sum"}, "agent": {"timeout_sec": 60, "user": "agent"}, "solution": {"env": {"A": "b"}}},
@@ -131,7 +129,7 @@ def task_folder(files):
 def refusal_of(folder):
     """None if it loads, and then it must have the same pins each time."""
     try:
-        first, second = (pins_of(*read_tasks(folder, TaskOptions())[0]) for _ in range(2))
+        first, second = (pins_of(*read_tasks(folder)) for _ in range(2))
     except GymwrightError as error:
         assert_one_line(error)
         return error
@@ -191,7 +189,7 @@ def test_weights_too_large_to_add_up():
 def test_at_least_counts_the_words_of_a_words_verifier(gate):
     long = {"name": "long", "verifier": "words", "at_least": 50, "gate": gate}
     with task_folder({"task.toml": document(with_rubric(long, ITEMS[0]))}) as folder:
-        [task], _ = read_tasks(folder, TaskOptions())
+        [task] = read_tasks(folder)
     assert task.rubric.entries[0].check.at_least == 50
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from gymwright import load
+from gymwright.tasks.catalog import Catalog
+from gymwright.tasks.options import TaskOptions
 from tests.support.engine import IMAGE
 
 ON_DEBIAN = f'environment.docker_image = "{IMAGE}"\n'
@@ -35,6 +37,11 @@ def write_task(folder, settings="", *, test=None, solve=SOLVE, files=()):
     usual = {"task.toml": settings, "instruction.md": "Write 42 to /app/answer."}
     usual |= {"tests/test.sh": test or paying_for(ANSWERED), "solution/solve.sh": solve}
     return write_files(folder, usual | dict(files))
+
+
+def read_tasks(folder, **options):
+    catalog = Catalog(folder, TaskOptions(**options))
+    return list(map(catalog.task, catalog.listings))
 
 
 async def play(target, *commands, **options):

@@ -4,24 +4,18 @@ import pytest
 
 from gymwright import GymwrightError, load
 from gymwright.sandbox import Network
-from gymwright.tasks.gym import read_tasks
-from gymwright.tasks.options import TaskOptions
-from tests.support.tasks import write_task
+from tests.support.tasks import read_tasks, write_task
 
 
 def composed(text):
     return {"environment/docker-compose.yaml": f"services: {{{text}}}"}
 
 
-def read(folder, **options):
-    return read_tasks(folder, TaskOptions(**options))[0]
-
-
 def test_old_spellings_mean_what_new_ones_do(tmp_path, caplog):
     old = 'version = "1.0"\n[environment]\nmemory = "1.5G"\nstorage = "512M"\nallow_internet = false'
     new = '[environment]\nmemory_mb = 1536\nstorage_mb = 512\nnetwork_mode = "no-network"'
     write_task(tmp_path / "old", old), write_task(tmp_path / "new", new)
-    first, second = read(tmp_path)
+    first, second = read_tasks(tmp_path)
     assert first.spec == second.spec and first.spec.limits.memory_mb == 1536 and not caplog.text
 
 
@@ -36,9 +30,9 @@ def test_old_spellings_mean_what_new_ones_do(tmp_path, caplog):
     ],
 )
 def test_each_phases_network_rule(tmp_path, settings, agent, grader):
-    [step] = read(write_task(tmp_path, settings))[0].steps
+    [step] = read_tasks(write_task(tmp_path, settings))[0].steps
     assert [step.network, step.grading.network] == [rule and Network.parse(rule) for rule in (agent, grader)]
-    [step] = read(tmp_path, network="b.test")[0].steps
+    [step] = read_tasks(tmp_path, network="b.test")[0].steps
     assert step.network == step.grading.network == Network("allowlist", ["b.test"])
 
 
@@ -46,7 +40,7 @@ def test_a_step_may_have_any_folders_name_and_a_verifier_of_its_own(tmp_path):
     settings = """verifier.environment_mode = "shared"
     steps = [{name = "c++ port", verifier.environment.docker_image = "gcc"}, {name = "b"}]"""
     files = {f"steps/{name}/instruction.md": "Go." for name in ("c++ port", "b")}
-    port, other = read(write_task(tmp_path, settings, files=files))[0].steps
+    port, other = read_tasks(write_task(tmp_path, settings, files=files))[0].steps
     assert (port.name, port.grading.spec.image.name, port.grading.hand_over) == (
         "c++ port",
         "gcc",
@@ -57,7 +51,9 @@ def test_a_step_may_have_any_folders_name_and_a_verifier_of_its_own(tmp_path):
 
 def test_a_compose_file_may_build_from_the_whole_task(tmp_path):
     text = "main: {build: {context: '${CONTEXT_DIR}/..', dockerfile: '${CONTEXT_DIR}/Dockerfile'}}"
-    image = read(write_task(tmp_path, files=composed(text) | {"environment/Dockerfile": ""}))[0].spec.image
+    image = read_tasks(write_task(tmp_path, files=composed(text) | {"environment/Dockerfile": ""}))[
+        0
+    ].spec.image
     assert (image.build, image.dockerfile) == (str(tmp_path), "environment/Dockerfile")
 
 
@@ -70,13 +66,16 @@ def test_a_compose_file_gives_services_in_the_order_of_their_needs(tmp_path, mon
           environment: [KEY, 'A=${KEY:-none}'], hostname: www},
     db: {image: b, healthcheck: {test: [CMD, ping, a b], interval: 1m30s},
          mem_limit: 1g, environment: {B: true}}"""
-    services = read(write_task(tmp_path, files=composed(text)))[0].services
+    services = read_tasks(write_task(tmp_path, files=composed(text)))[0].services
     db, api, main = services.values()
     assert list(services) == ["db", "api", "main"] and not main.mounts
     assert (api.command, api.ports, api.aliases) == (["serve", "a b", "$HOME"], [8000], ["api", "www"])
     assert (api.spec.env, db.spec.env, db.spec.limits.memory_mb) == ({"A": "none"}, {"B": "true"}, 1024)
     assert (db.healthcheck.command, db.healthcheck.interval_sec) == ("ping 'a b'", 90)
-    assert read(tmp_path, allow_env=["KEY"])[0].services["api"].spec.env == {"KEY": "hunter2", "A": "hunter2"}
+    assert read_tasks(tmp_path, allow_env=["KEY"])[0].services["api"].spec.env == {
+        "KEY": "hunter2",
+        "A": "hunter2",
+    }
 
 
 @pytest.mark.parametrize(
@@ -130,21 +129,21 @@ def test_broken_and_unsupported_tasks_are_listed_together_and_can_be_left_out(tm
     write_task(tmp_path / "sound"), write_task(tmp_path / "gpu", "environment.gpus = 1")
     write_task(tmp_path / "broken", "["), write_task(tmp_path / "compose", files=composed("]"))
     with pytest.raises(GymwrightError, match=r"(?s)task broken.*task compose.*task gpu.*--skip-unsupported"):
-        read(tmp_path)
-    assert [task.name for task in read(tmp_path, skip_unsupported=True)] == ["sound"]
+        read_tasks(tmp_path)
+    assert [task.name for task in read_tasks(tmp_path, skip_unsupported=True)] == ["sound"]
     assert "left out 3 of 4: task broken" in caplog.text
 
 
 def test_parts_that_will_not_be_used_are_warned_of(tmp_path, caplog):
     write_task(tmp_path, 'gymwright.image = "host"', files={"environment/Dockerfile": "", "steps/b/x": ""})
     (tmp_path / "tests/expected").symlink_to("../expected")
-    read(tmp_path)
+    read_tasks(tmp_path)
     for warning in ("the Dockerfile is not run", "steps/b is not played", "tests/expected links out"):
         assert warning in caplog.text
 
 
 def test_a_misspelt_part_is_warned_of(tmp_path, caplog):
-    read(write_task(tmp_path, None, files={"Task.toml": "", "enviroment/given": "", "README.md": ""}))
+    read_tasks(write_task(tmp_path, None, files={"Task.toml": "", "enviroment/given": "", "README.md": ""}))
     assert [message.partition(": ")[2] for message in caplog.messages] == [
         "Task.toml is not used (did you mean task.toml?)",
         "enviroment is not used (did you mean environment?)",
@@ -161,18 +160,18 @@ def test_a_misspelt_part_is_warned_of(tmp_path, caplog):
 )
 def test_a_bad_option_is_not_blamed_on_a_task(tmp_path, option, said):
     with pytest.raises(GymwrightError, match=f"^{said}"):
-        read(write_task(tmp_path), **option)
+        read_tasks(write_task(tmp_path), **option)
 
 
 def test_a_word_that_is_no_network_rule_is_warned_of(tmp_path, caplog):
-    read(write_task(tmp_path), network="a.test")
+    read_tasks(write_task(tmp_path), network="a.test")
     assert not caplog.text
-    read(tmp_path, network="opne")
+    read_tasks(tmp_path, network="opne")
     assert "--network opne allows only a host of that name" in caplog.text
 
 
 def test_a_typo_in_harbors_tables_is_a_warning(tmp_path, caplog):
-    read(write_task(tmp_path, "verifier.timeout_secs = 5\nmetadata.anything = 1"))
+    read_tasks(write_task(tmp_path, "verifier.timeout_secs = 5\nmetadata.anything = 1"))
     assert (
         "verifier.timeout_secs (did you mean timeout_sec?)" in caplog.text and "anything" not in caplog.text
     )
@@ -181,7 +180,7 @@ def test_a_typo_in_harbors_tables_is_a_warning(tmp_path, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_instruction_loses_its_canary_however_it_was_saved(tmp_path, encoding):
     text = "<!-- harbor-canary GUID 1 -->\r\n# CANARY\r\n\r\n# Café\r\nFeed the canary.\r\n"
-    [task] = read(write_task(tmp_path, files={"instruction.md": text.encode(encoding)}))
+    [task] = read_tasks(write_task(tmp_path, files={"instruction.md": text.encode(encoding)}))
     assert task.steps[0].instruction == "# Café\nFeed the canary."
 
 
@@ -201,7 +200,7 @@ def test_splits_and_names(tmp_path):
         ".hidden/d": "",
     }.items():
         write_task(tmp_path / place, settings)
-    found = {task.name: task.split for task in read(tmp_path)}
+    found = {task.name: task.split for task in read_tasks(tmp_path)}
     assert found == {"org/a": "train", "test/b": "test", "more/c": "validation"}
     with pytest.raises(GymwrightError, match="holds no task"):
         load(tmp_path / "train/a/tests")
@@ -211,8 +210,8 @@ def test_which_image_a_task_gets(tmp_path):
     write_task(tmp_path / "a", files={"environment/Dockerfile": "FROM x"})
     write_task(tmp_path / "b", 'environment.docker_image = "x:1"', files={"environment/data": ""})
     write_task(tmp_path / "c")
-    built, pulled, plain = (task.spec.image for task in read(tmp_path))
+    built, pulled, plain = (task.spec.image for task in read_tasks(tmp_path))
     assert built.build and not built.files and pulled.name == "x:1" and pulled.files and plain.is_host
-    assert {(task.spec.image.name, task.spec.image.build) for task in read(tmp_path, image="y")} == {
+    assert {(task.spec.image.name, task.spec.image.build) for task in read_tasks(tmp_path, image="y")} == {
         ("y", None)
     }

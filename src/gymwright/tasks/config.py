@@ -202,8 +202,8 @@ class StepTable(Table):
     """One entry of `[[steps]]`."""
 
     name: Annotated[str, AfterValidator(_step_name)]
-    agent: AgentTable = AgentTable()
-    verifier: VerifierTable = VerifierTable()
+    agent: AgentTable = Field(default_factory=AgentTable)
+    verifier: VerifierTable = Field(default_factory=VerifierTable)
     healthcheck: HealthcheckTable | None = None
     artifacts: list[Artifact] = Field(default_factory=list)
     min_reward: Number | dict[str, Number] | None = None
@@ -270,14 +270,14 @@ class TaskConfig(Table):
     source: Any = None
     task: dict[str, Any] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
-    agent: AgentTable = AgentTable()
-    verifier: VerifierTable = VerifierTable()
-    solution: SolutionTable = SolutionTable()
-    environment: EnvironmentTable = EnvironmentTable()
+    agent: AgentTable = Field(default_factory=AgentTable)
+    verifier: VerifierTable = Field(default_factory=VerifierTable)
+    solution: SolutionTable = Field(default_factory=SolutionTable)
+    environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
     artifacts: list[Artifact] = Field(default_factory=list)
     steps: list[StepTable] = Field(default_factory=list)
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
-    gymwright: OwnTable = OwnTable()
+    gymwright: OwnTable = Field(default_factory=OwnTable)
 
     @classmethod
     def parse(cls, text: str) -> Self:

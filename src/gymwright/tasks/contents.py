@@ -124,7 +124,8 @@ def files_in(paths: Iterable[Path], *, harborignore: bool = False) -> Iterator[P
 
 def _digests(task: Task, paths: Iterable[Path], *, harborignore: bool = True) -> dict[str, str]:
     files = files_in(paths, harborignore=harborignore)
-    return {str(file.relative_to(task.folder)): fingerprint(file) for file in files}
+    prefix = f"{task.folder}/"  # `relative_to` takes as long as hashing a small file
+    return {str(file).removeprefix(prefix): fingerprint(file) for file in files}
 
 
 def _pack(packer: Packer, paths: Sequence[Path], place: str) -> None:

@@ -8,7 +8,9 @@ import codecs
 import difflib
 import os
 import re
+import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
 
@@ -29,18 +31,15 @@ class Layout:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._names = os.listdir(folder)  # noqa: PTH208
 
     def folder(self, name: str) -> Path | None:
         """Return a part that must be a folder."""
-        if (path := self._part(name)) and not path.is_dir():
-            raise DeclarationError(f"{name} must be a folder")
-        return path
+        return self._part(name, stat.S_IFDIR, "a folder")
 
     def file(self, name: str) -> Path | None:
         """Return a part that must be a file."""
-        if (path := self._part(name)) and not path.is_file():
-            raise DeclarationError(f"{name} must be a file")
-        return path
+        return self._part(name, stat.S_IFREG, "a file")
 
     def script(self, name: str) -> Path | None:
         """Return a part that must be a file in an encoding that bash can run."""
@@ -72,32 +71,56 @@ class Layout:
 
         `steps` are the steps that task.toml lists, and `sent` are the folders that go into sandboxes.
         """
-        names = {path.name.lower(): path.name for path in self._folder.iterdir()}
+        names = {name.lower(): name for name in self._names}
         for part in _OPTIONAL_PARTS:
-            if not (self._folder / part).exists():
+            if part not in self._names and not (self._folder / part).exists():
                 for close in difflib.get_close_matches(part, names, 1, cutoff=0.8):
                     yield f"{names[close]} is not used (did you mean {part}?)"
-        for name in sorted({path.name for path in self._folder.glob("steps/*/")} - set(steps)):
+        present = self._folder.glob("steps/*/") if "steps" in names else ()
+        for name in sorted({path.name for path in present} - set(steps)):
             yield f"steps/{name} is not played, since task.toml does not list it under [[steps]]"
-        for link in (path for top in sorted(set(sent)) for path in top.rglob("*") if _leads_out(path, top)):
+        for link in (path for top in sorted(set(sent)) for path in _links_in(top) if _leads_out(path, top)):
             yield f"{link.relative_to(self._folder)} links out of its folder, so it will lead nowhere"
 
-    def _part(self, name: str) -> Path | None:
+    def _part(self, name: str, kind: int, wanted: str) -> Path | None:
         """Return a part's path. A link must not bring the host's files into a prompt or a sandbox."""
+        text = str(self._folder)
+        # Resolving a path looks at every folder from the root, so that is left for a part behind a link.
+        for piece in name.split("/"):
+            try:
+                mode = os.lstat(text := f"{text}/{piece}").st_mode
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            if stat.S_ISLNK(mode):
+                break
         path = self._folder / name
-        if not path.exists():
-            if path.is_symlink():
-                raise DeclarationError(f"{name} is a link that leads nowhere")
-            return None
-        if not path.resolve().is_relative_to(self._folder):
-            raise DeclarationError(f"{name} links to outside the task's folder")
+        if stat.S_ISLNK(mode):
+            if not path.exists():
+                if path.is_symlink():
+                    raise DeclarationError(f"{name} is a link that leads nowhere")
+                return None
+            if not path.resolve().is_relative_to(self._folder):
+                raise DeclarationError(f"{name} links to outside the task's folder")
+            mode = path.stat().st_mode
+        if stat.S_IFMT(mode) != kind:
+            raise DeclarationError(f"{name} must be {wanted}")
         return path
 
 
-def _leads_out(path: Path, folder: Path) -> bool:
-    if not path.is_symlink() or (target := path.readlink()).is_absolute():
+def _links_in(folder: Path | os.DirEntry[str]) -> Iterator[Path]:
+    """Yield the links beneath a folder. An unreadable folder is reported when its files are hashed."""
+    with suppress(PermissionError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_symlink():
+                yield Path(entry)
+            elif entry.is_dir():
+                yield from _links_in(entry)
+
+
+def _leads_out(link: Path, folder: Path) -> bool:
+    if (target := link.readlink()).is_absolute():
         return False
-    return not Path(os.path.normpath(path.parent / target)).is_relative_to(folder)
+    return not Path(os.path.normpath(link.parent / target)).is_relative_to(folder)
 
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -110,6 +133,8 @@ class Variables:
     def __init__(self, allowed: Collection[str]) -> None:
         self._allowed = allowed
         self._withheld: set[str] = set()
+        self.were_read = False
+        """Whether any of the allowed variables has been asked for."""
 
     @property
     def warnings(self) -> list[str]:
@@ -158,4 +183,5 @@ class Variables:
         return value or fallback or ""
 
     def _read(self, name: str) -> str | None:
+        self.were_read |= name in self._allowed
         return os.environ.get(name) if name in self._allowed else None

@@ -115,6 +115,7 @@ class _Reader:
             candidates=list(map(_candidate, own.candidates)),
             resources=Resources(table.cpus or 1, table.memory_mb or 0) if is_sized else None,
             warnings=list(self._warnings(spec, steps)),
+            reads_variables=self._variables.were_read,
         )
 
     def _unsupported(self) -> Iterator[str]:

@@ -195,6 +195,8 @@ class Task:
     candidates: Sequence[Candidate] = ()
     resources: Resources | None = None
     warnings: Sequence[str] = ()
+    reads_variables: bool = False
+    """Whether it asked for any variable of this machine that it is allowed."""
 
     @property
     def spec(self) -> SandboxSpec:

@@ -100,6 +100,7 @@ def read_task(folder: Path, name: str, split: str, options: TaskOptions) -> Task
         Sources(world, graded, solved, {}),
         scoring=Scoring(weights=_weights(weights) if weights else None),
         warnings=variables.warnings,
+        reads_variables=variables.were_read,
     )
 
 

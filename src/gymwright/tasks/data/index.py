@@ -17,15 +17,16 @@ from gymwright.core.world import Exclusion
 from gymwright.tasks.data import csv_reader, json_reader, parquet_reader
 from gymwright.tasks.data.columns import Columns
 from gymwright.tasks.data.hub_reader import HubData
-from gymwright.tasks.data.index_cache import IndexCache
 from gymwright.tasks.data.options import DataOptions
 from gymwright.tasks.data.pins import pinned
 from gymwright.tasks.data.problems import Problem, problem_of
 from gymwright.tasks.data.records import BadData, LeftOut, Record, naming_file
+from gymwright.tasks.index_cache import IndexCache, file_stamp
 from gymwright.utils.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
+MIN_CACHED_BYTES = 2**20
 MAX_SPLITS = 32
 MAX_NAMED = 5
 MAX_CHECKED = 20_000
@@ -71,7 +72,7 @@ class Index:
         self._flawed, self._unsuited = Tally(), Tally()
         self._verifiers: Counter[str] = Counter()
         with naming_file(source):
-            cache = IndexCache(source, options) if isinstance(source, Path) else None
+            cache = _cache_of(source, options)
             if found := cache and cache.load():
                 self._copy, state = found
                 vars(self).update(state)
@@ -83,7 +84,7 @@ class Index:
         self.sizes = {split: len(offsets) for split, offsets in self.offsets.items()}
         self._report()
         if cache and not found:
-            cache.save(self._copy, {name: value for name, value in vars(self).items() if name != "_copy"})
+            cache.save({name: value for name, value in vars(self).items() if name != "_copy"}, self._copy)
 
     def _build(self) -> None:
         digest, written = hashlib.sha256(), 0
@@ -168,6 +169,13 @@ class Index:
                 logger.warning(
                     "%s: %d keys fail their check, and give no rewards: %s", source, rows.count, rows
                 )
+
+
+def _cache_of(source: Path | HubData, options: DataOptions) -> IndexCache | None:
+    """Return the cache of a large file as it is now, which no longer matches once the file changes."""
+    if isinstance(source, HubData) or source.stat().st_size < MIN_CACHED_BYTES:
+        return None
+    return IndexCache(source, options, stamp) if (stamp := file_stamp(source)) else None
 
 
 def _roomy_folder() -> Path | None:
