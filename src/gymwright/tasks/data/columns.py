@@ -65,6 +65,9 @@ class Columns:
         self._question, self._answer = options.question or "", options.answer or ""
         self._choices: str | None = None
         self._layout: str | None = None
+        self._plain_names: list[str] | None = None
+        """The names in a record whose question and answer are simply two of its cells."""
+        self._split = ""
         in_question = _FIELD.findall(self._question) or [self._question]
         self._named = [name for name in (*in_question, self._answer) if name]
         self._named_keys = {key_of(name) for name in self._named}
@@ -78,6 +81,9 @@ class Columns:
 
         Raises `BadData`, with the setting to add, if the columns are missing or ambiguous.
         """
+        cells = record.cells
+        if list(cells) == self._plain_names and not isinstance(answer := cells[self._answer], list):
+            return Row(cells[self._question], answer, record.split or (self._split and cells[self._split]))
         by_key = _by_key(record)
         cell, split = partial(_cell, record, by_key), record.split or by_key.get("split")
         if not self._layout:
@@ -85,6 +91,7 @@ class Columns:
                 cell(name)
             self._layout = self._layout_of(record, by_key)
             self._choose(record)
+            self._note_if_plain(record, by_key)
         question, choices = self._question_in(record, by_key)
         if self._layout == "function":
             return Row(question, split=split)
@@ -105,6 +112,13 @@ class Columns:
                 f"add {self._options.as_suffix('verifier=text')} to the target"
             )
         return Row(question, answer, split, family="choice" if choices else None)
+
+    def _note_if_plain(self, record: Record, by_key: Mapping[str, Any]) -> None:
+        """Let later records with the same columns be read directly, if those need nothing worked out."""
+        is_composed = self._choices or _FIELD.search(self._question) or by_key.keys() & {"image", "images"}
+        if self._layout == "answers" and not is_composed and {self._question, self._answer} <= {*record.cells}:
+            self._plain_names = list(record.cells)
+            self._split = {key_of(name): name for name in record.cells}.get("split", "")
 
     def _layout_of(self, record: Record, by_key: Mapping[str, Any]) -> str:
         """Return `function`, `verl`, `code` or `answers`. Raises `BadData` for another kind of task."""

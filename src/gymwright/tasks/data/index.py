@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from gymwright.tasks.data import csv_reader, json_reader, parquet_reader
 from gymwright.tasks.data.columns import Columns
 from gymwright.tasks.data.hub_reader import HubData
 from gymwright.tasks.data.options import DataOptions
-from gymwright.tasks.data.pins import pinned
+from gymwright.tasks.data.pins import line_of, pinned
 from gymwright.tasks.data.problems import Problem, problem_of
 from gymwright.tasks.data.records import BadData, LeftOut, Record, naming_file
 from gymwright.tasks.index_cache import IndexCache, file_stamp
@@ -38,7 +38,8 @@ _READERS = {".csv": csv_reader, ".tsv": csv_reader, ".parquet": parquet_reader}
 
 def records_of(file: Path, columns: Columns) -> Generator[Record, None, None]:
     """Yield the records of a file, in the format that its suffix names."""
-    yield from _READERS.get(file.suffix.lower(), json_reader).read(file, columns)
+    records: Generator[Record, None, None] = _READERS.get(file.suffix.lower(), json_reader).read(file, columns)
+    return records
 
 
 class Tally:
@@ -65,12 +66,12 @@ class Index:
     def __init__(self, source: Path | HubData, options: DataOptions) -> None:
         self.offsets: dict[str, array[int]] = {}
         """For each split, where each of its problems starts in the copy."""
-        self.kinds: Counter[str] = Counter()
+        self.kinds: dict[str, int] = defaultdict(int)
         self.has_reference = False
         self._source, self._options = source, options
         self._left_out: dict[str, Tally] = defaultdict(Tally)
         self._flawed, self._unsuited = Tally(), Tally()
-        self._verifiers: Counter[str] = Counter()
+        self._verifiers: dict[str, int] = {}
         with naming_file(source):
             cache = _cache_of(source, options)
             if found := cache and cache.load():
@@ -87,12 +88,26 @@ class Index:
             cache.save({name: value for name, value in vars(self).items() if name != "_copy"}, self._copy)
 
     def _build(self) -> None:
-        digest, written = hashlib.sha256(), 0
-        for split, problem in self._read():
-            self.offsets.setdefault(split, array("Q")).append(written)
-            written += self._copy.write(json.dumps(problem).encode() + b"\n")
-            kind, line = pinned(problem, is_chosen=bool(self._options.verifier))
+        digest, written, is_chosen = hashlib.sha256(), 0, bool(self._options.verifier)
+        columns: Columns = Columns(self._options, partial(self._records, Columns(self._options)))
+        for record in self._records(columns):
+            try:
+                row = columns.read(record)
+                problem = problem_of(record, row, self._options)
+            except RecursionError:
+                raise BadData(f"{record.place}: it nests too deep") from None
+            except LeftOut as why:
+                self._left_out[str(why)].add(record.place)
+                continue
+            if (split := str(row.split).strip().lower() if row.split else "train") not in self.offsets:
+                if len(self.offsets) == MAX_SPLITS:
+                    raise BadData(f"{record.place}: the column 'split' has over {MAX_SPLITS} values; rename it")
+                self.offsets[split] = array("Q")
+            self._check(record, problem)
+            kind, line = pinned(problem, is_chosen=is_chosen)
             digest.update(split.encode(errors="replace") + line)
+            self.offsets[split].append(written)
+            written += self._copy.write(line if kind == problem.verifier else line_of(*problem[:3]))
             self.kinds[kind] += 1
             self.has_reference = self.has_reference or problem.reference is not None
         self._copy.flush()
@@ -110,33 +125,17 @@ class Index:
             return self._source.read(columns)
         return records_of(self._source, columns)
 
-    def _read(self) -> Iterator[tuple[str, Problem]]:
-        columns: Columns = Columns(self._options, partial(self._records, Columns(self._options)))
-        for record in self._records(columns):
-            try:
-                row = columns.read(record)
-                problem = problem_of(record, row, self._options)
-            except RecursionError:
-                raise BadData(f"{record.place}: it nests too deep") from None
-            except LeftOut as why:
-                self._left_out[str(why)].add(record.place)
-                continue
-            split = str(row.split or "train").strip().lower()
-            if split not in self.offsets and len(self.offsets) == MAX_SPLITS:
-                raise BadData(f"{record.place}: the column 'split' has over {MAX_SPLITS} values; rename it")
-            self._check(record, problem)
-            yield split, problem
-
     def _check(self, record: Record, problem: Problem) -> None:
         """Check a problem's key, and note it if it fails."""
-        self._verifiers[problem.verifier] += 1
-        count, is_formula = self._verifiers[problem.verifier], problem.verifier == "math"
+        verifier = problem.verifier
+        count = self._verifiers[verifier] = self._verifiers.get(verifier, 0) + 1
+        is_formula = verifier == "math"
         if is_formula and count == 1:
             try:
                 require_extra("math", "math_verify")
             except GymwrightError as error:
                 raise BadData(f"{record.place}: its answer is a formula, and {error}") from None
-        if why := problem.unsuited(self._options):
+        if verifier == "text" and (why := problem.unsuited(self._options)):
             self._unsuited.add(f"{record.place}: {why}")
         elif count <= (MAX_FORMULAS_CHECKED if is_formula else MAX_CHECKED) and (why := problem.key_flaw()):
             self._flawed.add(f"{record.place}: {why}")

@@ -58,6 +58,7 @@ def _records(file: Path, columns: Columns) -> Iterator[Record]:
                 yield from _object(scanner, columns)
             else:
                 yield _record(scanner, None)
+                yield from scanner.lines()
 
 
 def _record(scanner: "_Scanner", split: str | None) -> Record:
@@ -150,6 +151,23 @@ class _Scanner:
                 raise BadData(f"{self.place()}: a number has too many digits") from None
             except RecursionError:
                 raise BadData(f"{self.place()}: it nests too deep") from None
+
+    def lines(self) -> Iterator[Record]:
+        """Consume and yield the objects that follow, while each starts the next line and is in the buffer.
+
+        That is nearly all of a file of JSON lines. Whatever else comes, errors too, is left for `value`.
+        """
+        self._count()
+        buffer, at, decode = self._buffer, self._at, self._decoder.raw_decode
+        while buffer.startswith("\n{", at):
+            try:
+                cells, end = decode(buffer, at + 1)
+            except (ValueError, RecursionError):
+                break
+            yield Record(f"line {self._line + 1}", cells)
+            self._line += buffer.count("\n", at, end)
+            at = end
+        self._at = self._counted = at
 
     def _failure(self, error: json.JSONDecodeError) -> BadData:
         began = self.place()

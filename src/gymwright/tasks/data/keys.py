@@ -15,7 +15,8 @@ MAX_TEXT = 200
 """Nobody could be expected to match a longer text word for word."""
 
 _SYNONYMS = {"true": "yes", "false": "no", "yes": "true", "no": "false"}
-_WHOLE_NUMBER = re.compile(r"[1-9][0-9]{0,99}")
+_PLAIN_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,99}|0)(?:\.[0-9]{1,99})?")
+_SECOND_OPTION, _BRACKETED = re.compile(r"B[.):]"), re.compile(r"\([A-Z]\)")
 _LATEX = re.compile(r"\\[a-zA-Z{,;(\[]|\^|_\{|\$.+\$(?!\d)", re.DOTALL)
 _WORDS_IN_LATEX = re.compile(r"\$*\\text\w{0,2} ?\{+[^{}\\\d]+\}+\$*")
 _SYMBOL = r"[\d\s+\-*/=<>().,;:!%|_\[\]{}π∞√≠≤≥±²³°·\u00d7\u2212\u222a]"
@@ -50,9 +51,11 @@ def key_in(solution: str) -> str:
 
 def letters_of(key: str, question: str) -> str:
     """Return the letters that a key stands for, if it names options of the question, and otherwise ""."""
-    options = options_in(question) if re.search(r"B[.):]", question) else {}
+    if "(" not in key and "(" not in question and "B" not in question:  # most rows, and quick to see
+        return ""
+    options = options_in(question) if _SECOND_OPTION.search(question) else {}
     # Options need not start at A, or be set apart well enough to be read.
-    is_bracketed = re.search(r"\([A-Z]\)", key) or (
+    is_bracketed = _BRACKETED.search(key) or (
         len(key) == 1 and key.isupper() and f"({key})" in question
     )
     if not (options or is_bracketed):
@@ -69,7 +72,7 @@ def suited_verifier(key: str, question: str) -> str:
     """Return the name of the verifier that suits a key."""
     if letters_of(key, question):
         return "choice"
-    if _WHOLE_NUMBER.fullmatch(key):  # most keys are, and the rest is slower
+    if _PLAIN_NUMBER.fullmatch(key):  # most keys are, and the rest is slower
         return "number"
     is_time = _TIME.fullmatch(key) and not re.search(r"\b(?:ratio|odds)", question, re.IGNORECASE)
     if is_time or _CODE_OR_DATE.fullmatch(key) or _WORDS_IN_LATEX.fullmatch(key):

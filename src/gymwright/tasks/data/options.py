@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,7 +68,7 @@ class DataOptions:
         parsed |= {"answer_format": ""} if given.get("answer_format") == "none" else {}
         return cls(**{**given, **parsed, "verifier": verifier and absolute_verifier(verifier)})
 
-    @property
+    @cached_property
     def function(self) -> tuple[Path, str] | None:
         """The file and the name of the user's own verifier, if there is one."""
         named = FUNCTION.fullmatch(self.verifier or "")

@@ -6,6 +6,7 @@ choice of verifiers, which may improve.
 
 import json
 import re
+from json.encoder import encode_basestring_ascii as _quoted
 
 from gymwright.tasks.data.problems import Problem
 
@@ -32,10 +33,19 @@ def pinned(problem: Problem, *, is_chosen: bool) -> tuple[str, bytes]:
     if problem.details is not None:
         return problem.verifier, json.dumps(problem).encode() + b"\n"
     kind = problem.verifier if is_chosen else "text" if problem.answers[1:] else _kind(problem.answers[0])
-    return kind, json.dumps([problem.question, problem.answers, kind]).encode() + b"\n"
+    return kind, line_of(problem.question, problem.answers, kind)
+
+
+def line_of(question: object, answers: list[str], kind: str) -> bytes:
+    """Return the JSON of a list of the three, as a line."""
+    if isinstance(question, str):  # `json.dumps` gives the same, and takes five times as long to set out
+        return f'[{_quoted(question)}, [{", ".join(map(_quoted, answers))}], "{kind}"]\n'.encode()
+    return json.dumps([question, answers, kind]).encode() + b"\n"
 
 
 def _kind(key: str) -> str:
+    if key.replace(".", "", 1).isdecimal() and key[0] != "0" and key[-1] != ".":  # most keys, and quick to see
+        return "number"
     if _NUMBER.fullmatch(_DECORATION.sub("", re.sub(r"(?<=\d)\\,(?=\d{3})", ",", key)).strip()):
         return "text" if re.fullmatch(r"0\d+", key) else "number"
     return "math" if len(key) < 500 and (_LATEX.search(key) or _FORMULA.fullmatch(key)) else "text"

@@ -113,9 +113,11 @@ def problem_of(record: Record, row: Row, options: DataOptions) -> Problem:
             return Problem(question, [], "function", cells)
         if row.tests is not None:
             return Problem(question, [], "code", code_problem(_asked(question), with_numbers(row.tests)))
-        given = row.answer if isinstance(row.answer, list) else [row.answer]
-        texts = (_answer(each, record, options) for each in given)
-        if not (accepted := list(dict.fromkeys(filter(None, texts)))):
+        if isinstance(row.answer, list):
+            accepted = list(dict.fromkeys(filter(None, [_answer(each, record, options) for each in row.answer])))
+        else:
+            accepted = [text] if (text := _answer(row.answer, record, options)) else []
+        if not accepted:
             raise LeftOut("has no answer")
         verifier = _verifier(accepted, _asked(question), options.verifier, row.family)
         return Problem(question, accepted, verifier)
@@ -129,10 +131,11 @@ def _verifier(accepted: list[str], question: str, chosen: str | None, family: st
     if not chosen:
         if accepted[1:] or family in ("text", "choice"):
             return "choice" if family == "choice" else "text"
-        suited = keys.suited_verifier(key, question)
+        if (suited := keys.suited_verifier(key, question)) != "text" or family != "math":
+            return suited
         # Where the source is about mathematics, "n" and "ab" are formulas.
         is_product = key.isalpha() and len(key) < 4 and key.lower() not in ("yes", "no", "odd")
-        return "math" if family == "math" and suited == "text" and is_product else suited
+        return "math" if is_product else "text"
     if accepted[1:] and chosen != "text":
         raise BadData(f"it has several answers, and the {chosen} verifier takes one")
     if chosen == "number" and not quantity_in(key):
@@ -147,7 +150,7 @@ def _turns(question: str | list[dict[str, str]]) -> list[dict[str, str]]:
 
 
 def _asked(question: str | list[dict[str, str]]) -> str:
-    return _turns(question)[-1]["content"]
+    return question if isinstance(question, str) else question[-1]["content"]
 
 
 def _message(role: str, content: str) -> Message:
@@ -174,7 +177,7 @@ def _turn(given: Mapping[str, Any]) -> dict[str, str]:
 def _answer(value: Any, record: Record, options: DataOptions) -> str:
     """Return an answer as text. For a worked solution, that is the last answer that it marks."""
     text = _text(value, "answer", options)
-    if options.verifier == "exact":
+    if text.isdecimal() or options.verifier == "exact":
         return text
     return key if (key := keys.key_in(text)) != text else _with_decimal_point(text, record.separator, options)
 
@@ -195,6 +198,8 @@ def _with_decimal_point(text: str, separator: str | None, options: DataOptions) 
 
 
 def _text(value: Any, what: str, options: DataOptions) -> str:
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").strip()
     if isinstance(value, Mapping) and "0" in value:
         raise BadData('it holds whole columns; in pandas, save it with orient="records"')
     if isinstance(value, Mapping) and value:
@@ -204,4 +209,4 @@ def _text(value: Any, what: str, options: DataOptions) -> str:
         raise BadData(f"its {what} is a {type(value).__name__}, not text")
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    return str(value).replace("\r\n", "\n").strip()
+    return _text(str(value), what, options)
