@@ -6,7 +6,7 @@ import pytest
 
 from gymwright import Server
 from gymwright.sandbox import get_backend
-from tests.support import engine, judges, lab
+from tests.support import engine, images, judges, lab
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1", TRL_EXPERIMENTAL_SILENCE="1")
 os.environ["UV_PYTHON_DOWNLOADS"] = "never"
@@ -158,6 +158,16 @@ def shared_cache(tmp_path_factory):
 def sandboxed(isolated, shared_cache, monkeypatch):
     """For tests that start sandboxes: images are unpacked once for all of them."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(shared_cache))
+
+
+@pytest.fixture
+def registry(isolated, tmp_path, monkeypatch):
+    """Publishes small images for bubblewrap to pull, into a cache that starts empty."""
+    published = images.Registry(tmp_path / "registry")
+    for name, value in published.variables.items():
+        monkeypatch.setenv(name, value)
+    yield published
+    get_backend("bubblewrap").clear_cache()
 
 
 @pytest.fixture(scope="session")

@@ -135,8 +135,8 @@ class Actor:
         """Whether a call was abandoned, and may still be blocking it. If so, it takes no more episodes."""
         self.node = ""
         """The id of its node, once it has started."""
-        self.loading: dict[str, asyncio.Task[None]] = {}
-        """The upload of each Gym to it, by the Gym's key."""
+        self.loading: dict[str, asyncio.Task[Any]] = {}
+        """The upload of each Gym, image and archive to it, by its key."""
         asked = resources or Resources()
         options = {"num_cpus": cpus, "num_gpus": asked.gpus, "memory": asked.memory_mb * 2**20 or None}
         actor: Any = ray.remote(EpisodeHost)

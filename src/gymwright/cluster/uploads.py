@@ -22,6 +22,7 @@ from gymwright.core.gym import Gym
 from gymwright.sandbox import Image
 from gymwright.sandbox.bubblewrap.connection import Supervisor
 from gymwright.sandbox.bubblewrap.images import ImageCache, ImageLabel
+from gymwright.sandbox.cache import kept
 from gymwright.sandbox.images import locked
 from gymwright.utils.cache import cache_folder
 
@@ -179,12 +180,12 @@ class UploadReceiver:
 
     def find_files(self, digest: str) -> str | None:
         """Return the path of the files with this digest, or None if the node does not have them."""
-        folder = cache_folder("sent", digest)
+        folder = kept(cache_folder("sent", digest))
         return str(next(folder.iterdir())) if folder.exists() else None
 
     def keep_files(self, digest: str) -> str | None:
         """Unpack an archive of files that has arrived into the cache, and return their path."""
-        with self._arrived(digest) as file, locked(folder := cache_folder("sent", digest)):
+        with self._arrived(digest) as file, locked(folder := kept(cache_folder("sent", digest))):
             if not folder.exists():
                 shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
                 with tarfile.open(fileobj=file) as archive:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import urldefrag, urljoin, urlsplit
 
 from gymwright.core.errors import one_line
+from gymwright.sandbox.cache import Hold, kept
 from gymwright.sandbox.network import Network, address_of
 from gymwright.utils.cache import cache_folder
 
@@ -159,7 +160,7 @@ class Downloads:
         """Store a response's body under its digest, and add it to the index. Raises `_TooLarge`."""
         (folder := cache_folder("downloads")).mkdir(parents=True, exist_ok=True)
         digest, size = hashlib.sha256(), 0
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, Hold([Path(scratch)]):
             with (partial := Path(scratch, "body")).open("wb") as file:
                 async for data in reply.content.iter_any():
                     size += len(data)
@@ -287,5 +288,5 @@ def describe_failure(error: Exception) -> str:
 
 
 def _body(digest: str) -> Path:
-    """Return the file of the cache that holds the body with this digest."""
-    return cache_folder("downloads", digest)
+    """Return the file of the cache that holds the body with this digest, and keep it there."""
+    return kept(cache_folder("downloads", digest))

@@ -239,16 +239,19 @@ def fetch(image: Image, known: str | None, is_unpacked: Callable[[str], bool], a
     `known` is the digest that it had last time, which stands unless a tool now has another image under that
     name. Raises `ImageError` if no tool can build or pull it.
     """
+    was_built = bool(known and image.build)
     known = known if known and is_unpacked(known) else None
     if known and (image.build or "@" in image.name):
         return known
     archive.unlink(missing_ok=True)
     tools = working_tools()
-    for tool in [] if image.build else tools:
-        if digest := tool.digest_of(image.name):
+    # To build it again would give another digest, which a lock or a running task may depend on.
+    name = _build_tag(archive.stem) if image.build else image.name
+    for tool in tools if was_built or not image.build else []:
+        if digest := tool.digest_of(name):
             if is_unpacked(digest):
                 return digest
-            tool.save(image.name, archive, image.build_timeout)
+            tool.save(name, archive, image.build_timeout)
             return None
     if known:
         return known
@@ -287,9 +290,13 @@ def obtain(tool: ImageTool, image: Image, key: str) -> str:
         flags = ["--file", str(Path(image.build, image.dockerfile))]
         flags += [f"--build-arg={name}={value}" for name, value in image.build_args]
         flags += [f"--target={image.target}"] if image.target else []
-        return tool.build(Path(image.build), f"{TAG_PREFIX}-build:{key}", image.build_timeout, flags)
+        return tool.build(Path(image.build), _build_tag(key), image.build_timeout, flags)
     logger.info("pulling %s with %s", image.name, tool.name)
     return tool.pull(image.name, image.build_timeout)
+
+
+def _build_tag(key: str) -> str:
+    return f"{TAG_PREFIX}-build:{key}"
 
 
 def cannot_obtain(image: Image, failure: ImageError) -> ImageError:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 from gymwright.core.errors import ToolError
 from gymwright.core.stopwatch import leave_out
 from gymwright.sandbox.admission import GRADER_RUN, admit_episode
+from gymwright.sandbox.cache import trim_cache
 from gymwright.sandbox.clock import CommandClock, Threads
 from gymwright.sandbox.command import CommandRequest, Result
 from gymwright.sandbox.errors import ImageError, SandboxError, SandboxWrecked
@@ -331,8 +332,9 @@ class Backend(ABC):
         def once() -> PreparedImage:
             with self._preparing[image]:
                 if again or image not in self._prepared:
-                    with _explaining_file_errors():
+                    with explaining_file_errors():
                         self._prepared[image] = self.prepare_image(image)
+                        trim_cache()
                 return self._prepared[image]
 
         if image in self._prepared and not again:
@@ -412,7 +414,8 @@ class Backend(ABC):
 
 
 @contextmanager
-def _explaining_file_errors() -> Iterator[None]:
+def explaining_file_errors() -> Iterator[None]:
+    """Turn an `OSError` in preparing an image into an `ImageError` that gives the remedy."""
     try:
         yield
     except OSError as error:

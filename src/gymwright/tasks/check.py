@@ -19,6 +19,7 @@ from gymwright.grading.guard.calibration import Calibration, Run, calibrate, sta
 from gymwright.grading.guard.oracle import Report
 from gymwright.grading.guard.run import guard_digest, may_hold_reward
 from gymwright.sandbox import Network, Sandbox
+from gymwright.sandbox.cache import kept
 from gymwright.sandbox.downloads import Downloads
 from gymwright.sandbox.spec import within
 from gymwright.sandbox.workspace import MAIN
@@ -93,7 +94,8 @@ class TaskCheck:
         with suppress(OSError, ValueError):
             plan = GradingPlan.model_validate_json(self._record.read_bytes())
             layer, indexes = plan.toolchain.layer, plan.downloads.values()
-            if (not layer or layer.exists()) and all(Downloads(index).is_complete() for index in indexes):
+            has_layer = not layer or kept(layer).exists()
+            if has_layer and all(Downloads(index).is_complete() for index in indexes):
                 return plan
         return None
 
@@ -383,7 +385,7 @@ class TaskCheck:
         for given, left in played.snapshots:
             installed = toolchain.learn_from_files(given, left, workdir)
             if keeps_layer and len(installed) > len(toolchain.installed):
-                toolchain.keep_layer(left, installed, self._record.with_suffix(".tar"))
+                toolchain.keep_layer(left, installed, kept(self._record.with_suffix(".tar")))
 
     async def _withheld_from(self, reference: CheckEpisode) -> set[str]:
         """Return the parts of the reference's work that conflict with the toolchain as it is now known."""

@@ -65,9 +65,14 @@ class Bubblewrap(Backend):
         ImageCache(Supervisor.get()).clear()
         super().clear_cache()
 
+    async def prepare(self, image: Image, *, again: bool = False) -> PreparedImage:
+        if not again and (earlier := self._prepared.get(image)):
+            (await earlier.handle.hold()).release()  # which makes again what the cache has lost
+        return await super().prepare(image, again=again)
+
     def prepare_image(self, image: Image) -> PreparedImage:
         self.check()
-        return ImageCache(Supervisor.get()).prepare(image)
+        return ImageCache(Supervisor.get(), overlay=self._overlay).prepare(image)
 
     def create_sandbox(self, spec: SandboxSpec, image: PreparedImage) -> Sandbox:
         return BubblewrapSandbox(spec, image, self._program or self._find_program(), self._overlay)

@@ -25,6 +25,7 @@ from gymwright.sandbox.bubblewrap.connection import (
     SupervisorReply,
 )
 from gymwright.sandbox.bubblewrap.images import Accounts, RootFilesystem
+from gymwright.sandbox.bubblewrap.stacks import HeldParts
 from gymwright.sandbox.clock import Threads, parse_threads
 from gymwright.sandbox.command import KILLED, CommandRequest, Output, Result, exports
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
@@ -61,6 +62,7 @@ class BubblewrapSandbox(Sandbox):
         self._program, self._overlay = program, overlay
         self._connection: SupervisorConnection | None = None
         self._shell: ResidentShell | None = None
+        self._base = HeldParts([], 0)
         self._listeners: list[socket.socket] = []
         self._on_machines_network = spec.network.mode == "open"
 
@@ -100,6 +102,7 @@ class BubblewrapSandbox(Sandbox):
 
     async def launch(self, agent_tree: Snapshot | None, beside: Self | None) -> None:
         supervisor = Supervisor.running() or await asyncio.to_thread(Supervisor.get)
+        self._base = await self.image.handle.hold()
         self._connection = SupervisorConnection(supervisor)
         if beside:
             await self._join(beside)
@@ -132,8 +135,9 @@ class BubblewrapSandbox(Sandbox):
 
     async def release(self) -> None:
         self._disconnect()
-        if self._connection:
-            await self._connection.close()
+        with self._base:
+            if self._connection:
+                await self._connection.close()
 
     async def _join(self, other: Self) -> None:
         """Make the sandbox that is about to start use the network of another."""
@@ -157,7 +161,7 @@ class BubblewrapSandbox(Sandbox):
         return LaunchOptions(
             bubblewrap=self._program,
             overlay=self._overlay and supervisor.overlay,
-            folders=root.folders,
+            folders=[*self._base.folders, *root.folders],
             copies=root.copies,
             mounts=[*root.mounts, *shown],
             shell=self.image.shell,

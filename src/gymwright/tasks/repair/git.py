@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gymwright.core.errors import GymwrightError, one_line
+from gymwright.sandbox.cache import kept
 from gymwright.sandbox.images import locked
 from gymwright.utils.cache import cache_folder
 
@@ -150,7 +151,7 @@ def open_repository(place: str) -> Iterator[GitRepository]:
 
 def cloned(url: str, name: str, commit: str) -> GitRepository:
     """Return the cache's clone of a URL, which is kept under `name`, and updated if it lacks a commit."""
-    with locked(folder := cache_folder("repositories", f"{name}.git")):
+    with locked(folder := kept(cache_folder("repositories", f"{name}.git"))):
         folder.mkdir(exist_ok=True)
         (repository := GitRepository(str(folder)))._git("init", "--quiet", "--bare")
         if not repository.commit(commit):

@@ -15,6 +15,7 @@ from typing import Self
 from gymwright.core.errors import DeclarationError, GymwrightError
 from gymwright.core.logs import WarnOnce
 from gymwright.sandbox import Backend, Image, Network, SandboxSpec, Selection
+from gymwright.sandbox.cache import kept
 from gymwright.sandbox.errors import ImageError
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.spec import HOST
@@ -140,7 +141,7 @@ def _find_commit(instance: Instance, own: RowOptions) -> tuple[GitRepository, st
 
 def _exported(repository: GitRepository, commit: str) -> Path:
     """Return a folder of the cache with a commit's files."""
-    if not (folder := cache_folder("trees", commit)).exists():
+    if not (folder := kept(cache_folder("trees", commit))).exists():
         with _making(folder) as draft:
             repository.write(repository.files(commit), draft)
     return folder
@@ -184,7 +185,7 @@ def _files_of(instance: Instance, tests: dict[str, bytes]) -> dict[str, bytes]:
 
 def _stored(files: Mapping[str, bytes]) -> Path:
     """Return a folder of the cache that has just these files."""
-    if not (folder := cache_folder("rows", digest_of(files)[:32])).exists():
+    if not (folder := kept(cache_folder("rows", digest_of(files)[:32]))).exists():
         with _making(folder) as draft:
             for name, content in files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -197,7 +198,7 @@ def _stored(files: Mapping[str, bytes]) -> Path:
 def _making(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which becomes `folder` if the block succeeds."""
     folder.parent.mkdir(exist_ok=True)
-    draft = Path(tempfile.mkdtemp(".partial", dir=folder.parent))
+    draft = Path(tempfile.mkdtemp(".partial", f"{folder.name}.", dir=folder.parent))
     try:
         yield draft
         with suppress(OSError):  # another process was first

@@ -17,6 +17,7 @@ from gymwright.sandbox import (
     Selection,
     Snapshot,
 )
+from gymwright.sandbox.cache import kept
 from gymwright.sandbox.errors import ImageError
 from gymwright.sandbox.packing import digest_of
 from gymwright.sandbox.protocol import GUEST_FOLDER
@@ -54,7 +55,7 @@ async def changes_in(sandbox: Sandbox, *left_out: str) -> Snapshot:
 
 async def cached(key: object, make: Callable[[], Awaitable[Snapshot | str]]) -> Path:
     """Return the cache's file for a key. Only one caller on this machine makes it, and the others wait."""
-    path = cache_folder("layers", digest_of(key)[:32])
+    path = kept(cache_folder("layers", digest_of(key)[:32]))
     path.parent.mkdir(exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
         while not path.exists():

@@ -23,7 +23,7 @@ from gymwright.sandbox.errors import Evicted, SandboxError
 def serve(connection: socket.socket, area: MountArea, sharing: Sharing) -> None:
     """Answer requests and enforce the sandbox's limits until the connection closes. Then free the sandbox."""
     with connection, ExitStack() as cleanup, suppress(ConnectionError):
-        state, store = SandboxState(area, sharing, cleanup), ImageStore(area.users)
+        state, store = SandboxState(area, sharing, cleanup), ImageStore(area.users, area.new_path)
         due = time.monotonic() + BUSY_INTERVAL
         while True:
             # A sandbox causes requests by using its proxy, so a request must not put the next check off.
