@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from gymwright import Environment, ToolCall, ToolError, ToolOutput, tool
+from gymwright.core.gym import Wrapper
 
 ANSWER = "the-answer-is-42"
 EVENTS = []
@@ -34,6 +35,18 @@ def wait_until(condition):
 
 async def until(condition):
     await asyncio.to_thread(wait_until, condition)
+
+
+class Prefetching(Wrapper):
+    """Notes the tasks that it is asked to prepare, and fails to."""
+
+    def __init__(self, gym):
+        super().__init__(gym)
+        self.prefetched = []
+
+    async def prefetch(self, task):
+        self.prefetched.append(task.position)
+        raise RuntimeError(ANSWER)
 
 
 class Lab(Environment):

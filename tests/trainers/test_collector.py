@@ -12,7 +12,7 @@ from statistics import fmean
 import pytest
 import yaml
 
-from gymwright import Environment
+from gymwright import Environment, load
 from gymwright.core.errors import GymwrightError
 from gymwright.models import Tokens
 from gymwright.models.templated import template_text
@@ -22,6 +22,7 @@ from gymwright.testing.trainers import GROUP_SIZE
 from gymwright.trainers import Collector, TaskPool, TrainingSetup
 from gymwright.verl.dataset import setup_of, write_dataset
 from tests.support import commands, manual
+from tests.support.lab import Lab, Prefetching, wait_until
 from tests.support.sampling import Dice
 from tests.support.tiny import END, call, save_tiny_model, tiny_model
 
@@ -115,6 +116,14 @@ async def test_a_mix_leaves_out_unfit_tasks_and_favours_signal(tokenizer):
         for _ in range(20):
             played += [group.task.position for group in await collector.collect(collector.draw(3), sample, 6)]
     assert played[15:].count(0) > 30
+
+
+def test_the_next_draws_tasks_are_prepared_ahead(tokenizer):
+    gym = Prefetching(load(Lab))
+    with Collector(TrainingSetup(targets=[gym], eval_tasks=0), tokenizer) as collector:
+        first = collector.draw(3)
+        wait_until(lambda: len(gym.prefetched) == 3)
+        assert gym.prefetched[:] == [task.position for task in collector.draw(3) if task not in first]
 
 
 async def test_a_sampler_that_keeps_failing_stops_the_run(tokenizer):

@@ -253,3 +253,16 @@ def test_a_conversation_is_trained_on_the_agents_turns_alone(tmp_path):
     [segment], tokenizer = rollout.segments, AutoTokenizer.from_pretrained(tmp_path / "model")
     trained = tokenizer.decode(list(compress(segment.ids, segment.mask)))
     assert "Which order?" in trained and LINES[1] not in trained and LINES[1] in tokenizer.decode(segment.ids)
+
+
+def test_each_batchs_tasks_are_prepared_before_it_is_played(plan, monkeypatch):
+    named = []
+
+    async def expect(_, tasks):
+        named.append([f"train-{task.position}" for task in tasks])
+
+    monkeypatch.setattr("gymwright.rollouts.connection.Connection.expect", expect)
+    options = {"eval_tasks": 0, "keep_flawed": True, "spec": {"indices": [0, 1, 3]}}
+    train(plan(Patchy, fields={"max_steps": 5}, **options))
+    played = [event for event in EVENTS if event.startswith("train-")][-20::4]
+    assert named[:5] == [played[step + 1 : step + 3] for step in range(5)]

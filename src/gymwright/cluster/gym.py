@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -89,6 +89,13 @@ class RayGym(Wrapper):
             return needs
         asked = replace(needs.resources or Resources(), cpus=self._cpus)
         return replace(needs, resources=asked if self._cpus else None)
+
+    async def prefetch(self, task: TaskRef) -> None:
+        if self.is_local:  # the actors share this machine's cache
+            await super().prefetch(task)
+        elif self._connection:
+            for image in (await self.needs(task)).images:
+                await self._connection[1].label(image)
 
     @property
     def is_local(self) -> bool:
@@ -272,18 +279,28 @@ class Uploader:
         """
         await attempt_once(actor.loading, self.key, partial(self._load, actor, variables))
         for image in images:
-            assert isinstance(image, Image)
-            label = await self._make(image, partial(label_of, image))
-            send = partial(self._send_image, actor, label)
-            await attempt_once(self._pool.sending, (actor.node, label.record), send)
+            label = await self.label(image)
+            await self._deliver(actor, label.record, partial(self._send_image, actor, label))
+
+    async def label(self, image: object) -> ImageLabel:
+        """Build or pull an image here, once, and return the label by which nodes know it."""
+        assert isinstance(image, Image)
+        return await self._make(image, partial(label_of, image))
 
     async def upload_files(self, actor: Actor, local: DriverPath) -> str:
         """Send a file or folder to an actor's node, unless it has them, and return their path there."""
         if actor.node == self._own_node:
             return local.path
         archive = await self._make(local, partial(pack, Path(local.path), is_code=bool(local.name)))
-        send = partial(self._send_files, actor, local, archive)
-        return await attempt_once(self._pool.sending, (actor.node, archive.digest), send)
+        return await self._deliver(actor, archive.digest, partial(self._send_files, actor, local, archive))
+
+    async def _deliver(self, actor: Actor, key: str, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run `send` once for an actor's node, and then once for the actor.
+
+        The second time it normally finds what was sent, which this actor then keeps in the node's cache.
+        """
+        await attempt_once(self._pool.sending, (actor.node, key), send)
+        return await attempt_once(actor.loading, key, send)
 
     async def _make(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the result of `make`, which runs in a thread and once for all nodes."""

@@ -164,6 +164,12 @@ class Gym(ABC):
         """Return what an episode of this task needs of a machine."""
         return Needs()
 
+    async def prefetch(self, task: TaskRef) -> None:  # noqa: B027
+        """Build or pull what a task needs, as it will soon be played.
+
+        This only saves time: an episode must work without it, and any error from it is ignored.
+        """
+
     def open(
         self,
         split: str,
@@ -246,6 +252,9 @@ class Wrapper(Gym):
 
     async def needs(self, task: TaskRef | JSONObject) -> Needs:
         return await self.gym.needs(task)
+
+    async def prefetch(self, task: TaskRef) -> None:
+        await self.gym.prefetch(task)
 
     def world(self, request: EpisodeRequest) -> World:
         return self.gym.world(request)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +18,7 @@ from gymwright.core.messages import JSONObject
 from gymwright.core.world import EpisodeOptions, GymInfo, TaskRef
 from gymwright.harness import Rollout
 from gymwright.rollouts.monitor import RewardMonitor
+from gymwright.rollouts.prefetch import Prefetcher
 from gymwright.targets import Target, load
 from gymwright.utils.background import background
 
@@ -103,6 +104,7 @@ class Connection:
     monitor: RewardMonitor
 
     _gym: Gym | None
+    _prefetcher: Prefetcher | None
     _episodes: set[Episode]
     _closing: set[asyncio.Task[None]]
 
@@ -145,8 +147,13 @@ class Connection:
                 if not hasattr(self, "info"):
                     self._register(gym.info)
                 background().at_exit.add(self.close)
-                self._gym = gym
+                self._gym, self._prefetcher = gym, Prefetcher(gym)
             return self._gym
+
+    async def expect(self, tasks: Sequence[TaskRef]) -> None:
+        """Start preparing the tasks that come next, without waiting for them. See `Prefetcher`."""
+        if self._prefetcher:
+            self._prefetcher.expect(tasks)
 
     async def open(self, task: TaskRef | JSONObject) -> Episode:
         """Return a new episode, not yet started. Give it back with `release`."""
@@ -180,8 +187,11 @@ class Connection:
 
     async def close(self) -> None:
         """Close every episode, and then the Gym."""
+        prefetcher, self._prefetcher = self._prefetcher, None
         for episode in list(self._episodes):
             self.release(episode)
+        if prefetcher:
+            await prefetcher.close()
         await self.wait_for_released()
         background().at_exit.discard(self.close)  # only now, since a signal may end the wait for this
         gym, self._gym = self._gym, None
@@ -197,4 +207,4 @@ class Connection:
 
     def _reset(self) -> None:
         self._process, self._connecting = os.getpid(), asyncio.Lock()
-        self._gym, self._episodes, self._closing = None, set(), set()
+        self._gym, self._prefetcher, self._episodes, self._closing = None, None, set(), set()

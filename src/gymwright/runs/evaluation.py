@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from gymwright.core.world import EpisodeOptions, TaskRef
 from gymwright.harness import Agent, Rollout
 from gymwright.rollouts import RewardMonitor, run_group
 from gymwright.rollouts.group import MAX_REPLAYS, invalidate
+from gymwright.rollouts.prefetch import MAX_AHEAD, Prefetcher
 from gymwright.runs.groups import Summary
 from gymwright.runs.records import Origin, Place, Row, StoredRun
 from gymwright.runs.replay import Replay
@@ -86,10 +88,8 @@ async def evaluate(
     run = _run_to_resume(store, origin, settings) if resume else None
     writer = RunWriter(store, run or store.new_run("eval", {name: origin}, settings), redactor)
     with writer.locked():
-        evaluator = _Evaluator(
-            gym, agent, writer, plan, partial(watch, writer.run, len(indices) * plan.group)
-        )
-        await for_each(enumerate(indices), lambda each: evaluator.complete(*each), plan.concurrency)
+        progress = partial(watch, writer.run, len(indices) * plan.group)
+        await _Evaluator(gym, agent, writer, plan, indices, progress).run()
         writer.save(finished=True)
     return Summary.of(store, writer.run)
 
@@ -98,16 +98,34 @@ class _Evaluator:
     """Plays the rollouts that a run still lacks."""
 
     def __init__(
-        self, gym: Gym, agent: Agent, writer: RunWriter, plan: Evaluation, watch: Callable[[list[Row]], None]
+        self,
+        gym: Gym,
+        agent: Agent,
+        writer: RunWriter,
+        plan: Evaluation,
+        indices: Sequence[int],
+        watch: Callable[[list[Row]], None],
     ) -> None:
         self._gym, self._agent, self._writer, self._plan, self._watch = gym, agent, writer, plan, watch
         self._rows = {(row.place.group, row.place.sample): row for row in writer.store.rows(writer.run)}
         self._slots, self._concurrency = asyncio.Semaphore(plan.concurrency), plan.concurrency
+        self._indices, self._prefetcher = indices, Prefetcher(gym)
+        self._ahead = math.ceil(plan.concurrency / plan.group)
+        """How many tasks are played at once, and so how many more are prepared meanwhile."""
+        self._next = 0
+        """The number of the first group that has not begun."""
         self._monitor = RewardMonitor(gym.info, plan.max_invalid_share)
         self._monitor.widen_for(plan.group * (plan.retries + 1))
         watch([row for row in self._rows.values() if self._is_result(row)])
 
-    async def complete(self, number: int, index: int) -> None:
+    async def run(self) -> None:
+        """Complete every group."""
+        try:
+            await for_each(enumerate(self._indices), lambda each: self._complete(*each), self._concurrency)
+        finally:
+            await self._prefetcher.close()
+
+    async def _complete(self, number: int, index: int) -> None:
         """Play the rest of one group. It is scored again only if it has gained a member."""
         gym, plan, task = self._gym, self._plan, TaskRef(self._plan.split, index)
         stored = [self._rows.get((number, sample)) for sample in range(plan.group)]
@@ -127,6 +145,8 @@ class _Evaluator:
         if row and self._is_result(row):
             _, rollout = await asyncio.to_thread(self._writer.store.read, row.id)
             return invalidate([rollout], Invalid(row.cause))[0] if row.cause else rollout
+        if place.group >= self._next:
+            self._prefetch_after(place.group)
         another = partial(self._gym.episode, self._plan.request(TaskRef(place.split, place.task), place.seed))
         while True:
             stored = (await asyncio.to_thread(self._writer.store.read, row.id))[1] if row else None
@@ -146,6 +166,14 @@ class _Evaluator:
             if has_cause(rollout.outcome, EVICTED):
                 await self._play_fewer_at_once()
             episode = another()
+
+    def _prefetch_after(self, number: int) -> None:
+        """Have the tasks prepared that follow a group which has just begun, unless they are stored."""
+        self._next = max(number + 1, self._ahead)  # the first ones all begin at once
+        coming = range(len(self._indices))[self._next : self._next + min(self._ahead, MAX_AHEAD)]
+        last = self._plan.group - 1
+        lacking = (each for each in coming if not self._is_result(self._rows.get((each, last))))
+        self._prefetcher.expect(TaskRef(self._plan.split, self._indices[each]) for each in lacking)
 
     async def _attempt(
         self, failed: Rollout | None, episode: Episode, another: Callable[[], Episode]

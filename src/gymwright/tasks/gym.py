@@ -25,7 +25,7 @@ from gymwright.tasks import harbor, terminal_bench
 from gymwright.tasks.check import TaskCheck
 from gymwright.tasks.contents import Pins, hints_of, pins_of
 from gymwright.tasks.options import TaskOptions
-from gymwright.tasks.prepared import PreparedTask, prepare_images
+from gymwright.tasks.prepared import PreparedTask, prefetch_images, prepare_images
 from gymwright.tasks.task import Task, UnsupportedTask
 from gymwright.tasks.text import gym_name, printable
 from gymwright.tasks.world import TaskWorld, tool_specs
@@ -114,6 +114,9 @@ class FolderGym(Gym):
         return Needs(
             found.resources, [image for image in images if not image.is_host], self._options.allow_env
         )
+
+    async def prefetch(self, task: TaskRef) -> None:
+        await prefetch_images(await self._find(task), self._backend)
 
     def world(self, request: EpisodeRequest) -> World:
         make = partial(TaskWorld, partial(self._prepare, request), request)

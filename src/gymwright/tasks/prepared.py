@@ -155,6 +155,15 @@ async def prepare_images(task: Task, backend: Backend) -> dict[Image, PreparedIm
     return images
 
 
+async def prefetch_images(task: Task, backend: Backend) -> None:
+    """Do the slow part of `prepare_images`, unless this process has: pull, build and install."""
+    for image in task.images:
+        if not image.is_host:
+            await backend.prepare(image)
+    if task.project:
+        await backend.prepare(await built(backend, task.spec.image, task.project))
+
+
 def seeded(spec: SandboxSpec, seed: int | None) -> SandboxSpec:
     """Return the spec with the episode's seed among its variables, if there is a seed."""
     return spec if seed is None else replace(spec, env={**spec.env, SEED_VARIABLE: str(seed)})

@@ -1,10 +1,10 @@
 """Playing groups for any trainer, which lends a sampler from token ids to token ids."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, tee
 from typing import Any, Self
 
 from gymwright.core.errors import GymwrightError
@@ -12,6 +12,7 @@ from gymwright.core.world import TaskRef
 from gymwright.models import ChatError, Tokens
 from gymwright.models.templated import Sample, Templated, add_call_parser, turn_ends
 from gymwright.rollouts import RolloutGroup, run_group
+from gymwright.rollouts.prefetch import MAX_AHEAD
 from gymwright.trainers.pool import Environments, Pool, Task, TaskPool, TrainingSetup
 from gymwright.trainers.relay import PoolClient, PoolServer
 from gymwright.utils.background import background
@@ -54,7 +55,7 @@ class Collector:
         own = self._pool if isinstance(self._pool, TaskPool) else None
         self._environments = own.environments if own else Environments(setup)
         self._close = own.close if own else self._environments.close
-        self._drawn = own.shuffled() if own else iter(())
+        self._drawn: Iterator[Task] = own.shuffled() if own else iter(())
         self._server = PoolServer(self._pool)
         self.tasks = own.tasks if own else []
         """One epoch of the tasks to train on."""
@@ -77,8 +78,17 @@ class Collector:
         return self._environments.gyms[task.target].info.name
 
     def draw(self, count: int) -> list[Task]:
-        """Return the next tasks to train on. They come round again, shuffled, for ever."""
-        return list(islice(self._drawn, count))
+        """Return the next tasks to train on. They come round again, shuffled, for ever.
+
+        The images of as many more are prepared in the background.
+        """
+        tasks = list(islice(self._drawn, count))
+        self._drawn, later = tee(self._drawn)
+        coming = list(islice(later, min(count, MAX_AHEAD)))
+        for target, split in {(task.target, task.split) for task in coming}:
+            own = [TaskRef(split, task.position) for task in coming if task.target == target]
+            background().start(self._environments.connection(target, split).expect(own))
+        return tasks
 
     async def collect(
         self, tasks: Sequence[Task], sample: Sample, group_size: int, step: int | None = None

@@ -18,7 +18,7 @@ from gymwright.tasks.check import TaskCheck
 from gymwright.tasks.contents import Pins, hints_of, pins_of
 from gymwright.tasks.data.hub_reader import HubData
 from gymwright.tasks.options import TaskOptions
-from gymwright.tasks.prepared import PreparedTask, prepare_images
+from gymwright.tasks.prepared import PreparedTask, prefetch_images, prepare_images
 from gymwright.tasks.repair.formats import read_instance, require_parsers
 from gymwright.tasks.repair.instances import RowOptions, task_of
 from gymwright.tasks.repair.rows import Rows, columns_of, open_rows
@@ -76,6 +76,10 @@ class RowGym(Gym):
         except EnvironmentFailure:  # the audit reports that, when it starts the world
             return AuditHints(is_local=True)
         return await asyncio.to_thread(hints_of, check.prepared.task)
+
+    async def prefetch(self, task: TaskRef) -> None:
+        check = await self._build(await self._find(task))
+        await prefetch_images(check.prepared.task, self._backend)  # the cache may have lost them since
 
     def world(self, request: EpisodeRequest) -> World:
         return TaskWorld(partial(self._prepare, request), request)

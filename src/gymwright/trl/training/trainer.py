@@ -25,6 +25,7 @@ from gymwright.trl.training.agreement import check_alike
 from gymwright.trl.training.config import lora_config
 from gymwright.trl.training.drawing import training_dataset
 from gymwright.trl.training.plan import Plan
+from gymwright.trl.training.prefetch import PrefetchTasks
 from gymwright.trl.training.report import mean_and_invalid_share
 from gymwright.trl.training.tasks import TrainingTasks
 from gymwright.utils.background import background
@@ -66,6 +67,7 @@ def make_trainer(
         remedy = " USE_HUB_KERNELS=NO trains without them." * ("kernels" in str(error).lower())
         raise GymwrightError(f"cannot set the trainer up: {one_line(error)}{remedy}") from error
     check_correction(trainer)
+    trainer.add_callback(PrefetchTasks(trainer, tasks.train, rows))
     return trainer, metrics
 
 
