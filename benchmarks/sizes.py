@@ -1,6 +1,6 @@
 """What a large end state costs to store, and a large data file to open.
 
-python -m benchmarks.sizes [store] [rows]
+python -m benchmarks.sizes [store] [rows] [images]
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from gymwright import ToolCall, load
 from gymwright.harness import Harness
@@ -73,8 +74,49 @@ def rows(folder: Path) -> None:
         print(f"{ROWS:,} rows, {which} time: {seconds:.1f} CPU s, {seconds / parsing:.1f} times json.loads")
 
 
+def images(folder: Path) -> None:
+    """Prepare 100 images that have Python's library as their base, and each a megabyte of its own."""
+    from gymwright.sandbox import Image, get_backend
+    from gymwright.sandbox.cache import disk_usage
+    from gymwright.utils.cache import cache_folder
+    from tests.support.images import Registry, layer, system_layer
+
+    def cpu_seconds() -> float:
+        """Return the time of this process and of its supervisor, without the stand-in that pulls."""
+        children = (file.read_text().split() for file in Path("/proc/self/task").glob("*/children"))
+        stats = [Path(f"/proc/{pid}/stat").read_text().split() for each in children for pid in each]
+        ticks = sum(int(fields[13]) + int(fields[14]) for fields in stats)
+        return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+
+    library, left_out = Path(os.__file__).parent, {"site-packages", "test", "__pycache__"}
+    names = [path.relative_to(library) for path in sorted(library.rglob("*")) if path.is_file()]
+    base = layer(
+        {f"opt/{name}": (library / name).read_bytes() for name in names if left_out.isdisjoint(name.parts)}
+    )
+    registry, backend = Registry(folder / "registry"), get_backend("bubblewrap")
+    distinct, seconds = len(system_layer()) + len(base), []
+    with patch.dict(os.environ, registry.variables, XDG_CACHE_HOME=str(folder)):
+        try:
+            backend.check()
+            for number in range(100):
+                own = layer({f"app/{part % 8}/{part}": os.urandom(16_000) for part in range(64)})
+                distinct, image = distinct + len(own), Image(registry.publish(f"task-{number}", base, own))
+                began = cpu_seconds()
+                asyncio.run(backend.prepare(image))
+                seconds.append(cpu_seconds() - began)
+                (folder / f"registry/{image.name}.tar").unlink()
+            [taken] = disk_usage([str(cache_folder())]).values()
+        finally:
+            backend.clear_cache()
+    print(
+        f"100 images on a base of {len(base) / 1e6:.0f} MB take {taken / 1e6:.0f} MB, "
+        f"{taken / distinct:.2f} times their {distinct / 1e6:.0f} distinct; "
+        f"the first takes {seconds[0]:.2f} CPU s, and a later one {sum(seconds[1:]) / 99:.2f}"
+    )
+
+
 if __name__ == "__main__":
-    for case in (store, rows):
+    for case in (store, rows, images):
         if case.__name__ in (sys.argv[1:] or [case.__name__]):
             with tempfile.TemporaryDirectory() as name:
                 case(Path(name))
