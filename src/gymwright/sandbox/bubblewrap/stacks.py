@@ -79,11 +79,16 @@ class Stack:
     folder: Path = field(repr=False)
     overlay: bool = field(repr=False)
     """Without an overlay, an image must be one part."""
+    _found: list[Path] = field(default_factory=list, init=False, repr=False, compare=False)
+    """The parts that `hold` last found. To search at each sandbox's start would take a millisecond."""
 
     def hold(self) -> HeldParts | None:
         """Hold and return the parts of the whole image, or return None if some are not in the cache."""
+        if self._found and (held := _hold_all(self._found[:], len(self.keys))):
+            return held
         held = self._hold_most(self._most_parts)
         if held.count == len(self.keys):
+            self._found[:] = held.parts
             return held
         held.release()
         return None
@@ -135,10 +140,8 @@ class Stack:
                         is_shorter = end not in routes or len(routes[end]) > len(routes[start]) + 1
                         if is_shorter and (part := self._part(start, end)).exists():
                             routes[end] = [*routes[start], part]
-            held = HeldParts(routes[max(routes)], max(routes))
-            if all(map(Path.exists, held.parts)):
+            if held := _hold_all(routes[max(routes)], max(routes)):  # or one was removed meanwhile
                 return held
-            held.release()  # one was removed meanwhile
 
     def _ends(self, layers: Sequence[SavedLayer], start: int, room: int) -> list[int]:
         """Choose where the parts end that are to hold the layers from `start` on.
@@ -160,5 +163,13 @@ class Stack:
         return self.folder / f"{key}.seen"
 
 
+def _hold_all(parts: Sequence[Path], count: int) -> HeldParts | None:
+    held = HeldParts(parts, count)
+    if all(map(Path.exists, parts)):
+        return held
+    held.release()
+    return None
+
+
 def _folders_of(parts: Sequence[Path]) -> list[str]:
-    return [str(folder) for part in parts for folder in (part / HIDDEN, part / FILES) if folder.exists()]
+    return list(filter(os.path.exists, (f"{part}/{name}" for part in parts for name in (HIDDEN, FILES))))
