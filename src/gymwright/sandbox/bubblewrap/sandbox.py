@@ -26,6 +26,7 @@ from gymwright.sandbox.bubblewrap.connection import (
 )
 from gymwright.sandbox.bubblewrap.images import Accounts, RootFilesystem
 from gymwright.sandbox.bubblewrap.spares import Spares
+from gymwright.sandbox.bubblewrap.stacks import HeldParts
 from gymwright.sandbox.clock import Threads, parse_threads
 from gymwright.sandbox.command import KILLED, CommandRequest, Output, Result, exports
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
@@ -63,6 +64,7 @@ class BubblewrapSandbox(Sandbox):
         self._program, self._overlay = program, overlay
         self._connection: SupervisorConnection | None = None
         self._shell: ResidentShell | None = None
+        self._base = HeldParts([], 0)
         self._listeners: list[socket.socket] = []
         self._on_machines_network = spec.network.mode == "open"
         self._captured: dict[Selection, Snapshot] = {}
@@ -105,6 +107,7 @@ class BubblewrapSandbox(Sandbox):
 
     async def launch(self, agent_tree: Snapshot | None, beside: Self | None) -> None:
         supervisor = Supervisor.running() or await asyncio.to_thread(Supervisor.get)
+        self._base = await self.image.handle.hold()
         options = self._launch_options(supervisor, new_network=not (beside or self._on_machines_network))
         self._is_plain = options.new_network and not agent_tree
         if not (self._is_plain and (descriptors := await self._claim_spare(options))):
@@ -154,8 +157,9 @@ class BubblewrapSandbox(Sandbox):
     async def release(self) -> None:
         self._captured = {}
         self._disconnect()
-        if self._connection:
-            await self._connection.close()
+        with self._base:
+            if self._connection:
+                await self._connection.close()
 
     def expect_another(self) -> None:
         if self._is_plain and (supervisor := Supervisor.running()):
@@ -192,7 +196,7 @@ class BubblewrapSandbox(Sandbox):
         return LaunchOptions(
             bubblewrap=self._program,
             overlay=self._overlay and supervisor.overlay,
-            folders=root.folders,
+            folders=[*self._base.folders, *root.folders],
             copies=root.copies,
             mounts=[*root.mounts, *shown],
             shell=self.image.shell,
