@@ -166,7 +166,8 @@ def _read_task(folder: Path, place: str, options: TaskOptions) -> Task:
     top, _, rest = place.partition("/")
     is_harbor = not (folder / terminal_bench.MARKER_FILE).exists() or (folder / "instruction.md").exists()
     split = top if rest and top in _SPLITS else "train"
-    return (harbor if is_harbor else terminal_bench).read_task(folder, place, split, options)
+    read = harbor.read_task if is_harbor else terminal_bench.read_task
+    return read(folder, place, split, options)
 
 
 def _read_pins(task: Task) -> Pins:

@@ -116,7 +116,8 @@ class Columns:
     def _note_if_plain(self, record: Record, by_key: Mapping[str, Any]) -> None:
         """Let later records with the same columns be read directly, if those need nothing worked out."""
         is_composed = self._choices or _FIELD.search(self._question) or by_key.keys() & {"image", "images"}
-        if self._layout == "answers" and not is_composed and {self._question, self._answer} <= {*record.cells}:
+        has_both = {self._question, self._answer} <= {*record.cells}
+        if self._layout == "answers" and has_both and not is_composed:
             self._plain_names = list(record.cells)
             self._split = {key_of(name): name for name in record.cells}.get("split", "")
 

@@ -38,8 +38,7 @@ _READERS = {".csv": csv_reader, ".tsv": csv_reader, ".parquet": parquet_reader}
 
 def records_of(file: Path, columns: Columns) -> Generator[Record, None, None]:
     """Yield the records of a file, in the format that its suffix names."""
-    records: Generator[Record, None, None] = _READERS.get(file.suffix.lower(), json_reader).read(file, columns)
-    return records
+    yield from _READERS.get(file.suffix.lower(), json_reader).read(file, columns)
 
 
 class Tally:
@@ -101,7 +100,9 @@ class Index:
                 continue
             if (split := str(row.split).strip().lower() if row.split else "train") not in self.offsets:
                 if len(self.offsets) == MAX_SPLITS:
-                    raise BadData(f"{record.place}: the column 'split' has over {MAX_SPLITS} values; rename it")
+                    raise BadData(
+                        f"{record.place}: the column 'split' has over {MAX_SPLITS} values; rename it"
+                    )
                 self.offsets[split] = array("Q")
             self._check(record, problem)
             kind, line = pinned(problem, is_chosen=is_chosen)

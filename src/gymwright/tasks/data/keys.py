@@ -55,9 +55,7 @@ def letters_of(key: str, question: str) -> str:
         return ""
     options = options_in(question) if _SECOND_OPTION.search(question) else {}
     # Options need not start at A, or be set apart well enough to be read.
-    is_bracketed = _BRACKETED.search(key) or (
-        len(key) == 1 and key.isupper() and f"({key})" in question
-    )
+    is_bracketed = _BRACKETED.search(key) or (len(key) == 1 and key.isupper() and f"({key})" in question)
     if not (options or is_bracketed):
         return ""
     letters = key_letters(key)

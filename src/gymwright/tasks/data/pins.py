@@ -44,7 +44,8 @@ def line_of(question: object, answers: list[str], kind: str) -> bytes:
 
 
 def _kind(key: str) -> str:
-    if key.replace(".", "", 1).isdecimal() and key[0] != "0" and key[-1] != ".":  # most keys, and quick to see
+    # Most keys are plain numbers, and this is quicker to see.
+    if key.replace(".", "", 1).isdecimal() and key[0] not in "0." and key[-1] != ".":
         return "number"
     if _NUMBER.fullmatch(_DECORATION.sub("", re.sub(r"(?<=\d)\\,(?=\d{3})", ",", key)).strip()):
         return "text" if re.fullmatch(r"0\d+", key) else "number"

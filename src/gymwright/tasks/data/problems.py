@@ -114,7 +114,8 @@ def problem_of(record: Record, row: Row, options: DataOptions) -> Problem:
         if row.tests is not None:
             return Problem(question, [], "code", code_problem(_asked(question), with_numbers(row.tests)))
         if isinstance(row.answer, list):
-            accepted = list(dict.fromkeys(filter(None, [_answer(each, record, options) for each in row.answer])))
+            texts = (_answer(each, record, options) for each in row.answer)
+            accepted = list(dict.fromkeys(filter(None, texts)))
         else:
             accepted = [text] if (text := _answer(row.answer, record, options)) else []
         if not accepted:

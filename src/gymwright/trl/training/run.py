@@ -97,7 +97,7 @@ def _train(
         steps, history = trainer.state.global_step, trainer.state.log_history
         before, after = evaluation_at(0, history), evaluation_at(steps, history)
         if log:
-            log.finish(Measurements(before and before.at(0), after and after.at(steps)))
+            log.finish(Measurements(before.at(0) if before else None, after.at(steps) if after else None))
         return TrainingReport(
             before=before,
             after=after,
