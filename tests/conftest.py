@@ -15,7 +15,7 @@ for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYM
 
 
 # `make test-fast` leaves out the tests that have one of these markers or fixtures, or whose ids start so.
-NOT_FAST_MARKERS = {"torch", "thorough", "agents", "containers", "install", "interop", "scale", "trainers"}
+NOT_FAST_MARKERS = set("torch thorough agents cgroups containers install interop scale trainers".split())
 NOT_FAST_FIXTURES = {"engine_variables", "model_options"}
 NEEDS_TORCH = (
     "tests/trl/",

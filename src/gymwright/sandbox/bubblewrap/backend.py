@@ -57,7 +57,12 @@ class Bubblewrap(Backend):
                 "for each sandbox" if per_sandbox else "shared by all of them",
                 "use Linux 5.14 or newer",
             ),
-            Diagnostic("cpu limit", False, "not enforced", "use --sandbox docker or --sandbox podman"),
+            Diagnostic(
+                "cpu limit",
+                supervisor.has_cgroups,
+                "a cgroup for each sandbox" if supervisor.has_cgroups else "not enforced",
+                "run under `systemd-run --user --scope -p Delegate=yes`, or use --sandbox docker",
+            ),
             *tool_diagnostics(),
         ]
 

@@ -43,6 +43,7 @@ class LaunchOptions:
     path: str
     disk_bytes: int
     memory_bytes: int
+    cpus: float | None
     processes: int
     budget_bytes: float
     """The memory that all of the supervisor's sandboxes may hold together."""
@@ -117,6 +118,7 @@ class Supervisor:
             raise SandboxError(f"bubblewrap cannot be used ({hello['error']}); {namespace_remedy()}")
         self.users: int = hello["users"]
         self.overlay: bool = hello["overlay"]
+        self.has_cgroups: bool = hello["cgroups"]
 
     @classmethod
     def running(cls) -> "Supervisor | None":

@@ -203,6 +203,7 @@ class BubblewrapSandbox(Sandbox):
             path=self.image.env["PATH"],
             disk_bytes=min(limits.disk_mb * MIB, usable // 4),  # the layer is in memory
             memory_bytes=min(limits.memory_mb * MIB, usable // 2),
+            cpus=limits.cpus,
             processes=limits.processes,
             budget_bytes=memory_budget(),
             is_grader=self.is_grader,

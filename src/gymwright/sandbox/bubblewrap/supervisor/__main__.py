@@ -68,7 +68,8 @@ def main() -> None:
     except (OSError, SandboxError) as error:
         send(parent, {"error": str(error)})
         return
-    send(parent, {"users": area.users, "overlay": has_overlay(area.new_path(), area.empty)})
+    overlay = has_overlay(area.new_path(), area.empty)
+    send(parent, {"users": area.users, "overlay": overlay, "cgroups": bool(sharing.cgroups)})
     try:
         while parent_ended not in select.select([parent.fileno(), parent_ended], [], [])[0]:
             if not (descriptors := receive(parent)[1]):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from gymwright.sandbox.bubblewrap.connection import LaunchOptions
 from gymwright.sandbox.bubblewrap.supervisor import linux
+from gymwright.sandbox.bubblewrap.supervisor.cgroups import Cgroup
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, opened
 from gymwright.sandbox.command import RESIDENT_SHELLS
 from gymwright.sandbox.spec import CAPABILITIES
@@ -71,7 +72,9 @@ class BubblewrapProcess:
     shell: socket.socket
     """The socket that is the shell's input and output."""
 
-    def __init__(self, launch: LaunchOptions, mounts: Sequence[str], users: int) -> None:
+    def __init__(
+        self, launch: LaunchOptions, mounts: Sequence[str], users: int, cgroup: Cgroup | None
+    ) -> None:
         """Start it and wait until the shell answers. Raises `RuntimeError` with what bubblewrap printed."""
         self._init: int | None = None
         with ExitStack() as files:
@@ -89,6 +92,10 @@ class BubblewrapProcess:
                 passed = [info_writer.fileno(), held.fileno(), *([rules.fileno()] if _FILTER else [])]
                 flags = zip(("--info-fd", "--userns-block-fd", "--seccomp"), map(str, passed), strict=False)
                 command = [launch.bubblewrap, *_FLAGS, *(word for flag in flags for word in flag)]
+                if cgroup:  # it then waits for more arguments, and so can be moved before it forks
+                    gate, opener = map(files.enter_context, socket.socketpair())
+                    command += ["--args", str(gate.fileno())]
+                    passed.append(gate.fileno())
                 # dash cannot name a descriptor above 9. It then keeps a socket whose other end is closed.
                 closing = f"{held.fileno()}>&-" if launch.shell == "bash" else ""
                 self.shell.sendall(f"exec {closing} 2>/dev/null; echo\n".encode())
@@ -101,6 +108,9 @@ class BubblewrapProcess:
                     env={"PATH": launch.path},
                 )
             try:
+                if cgroup:
+                    cgroup.add(self._process.pid)
+                    opener.shutdown(socket.SHUT_WR)
                 self._release(info_socket, users)
                 if not (wait_readable(self.shell.fileno(), START_TIMEOUT) and self.shell.recv(1)):
                     raise EOFError("the shell did not answer")

@@ -1,4 +1,4 @@
-"""Shares the machine's cores and memory between sandboxes, which have no cgroups to do that."""
+"""Shares the machine's cores and memory between sandboxes, with or without cgroups."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gymwright.sandbox.admission import LARGE_BYTES, RESERVE_SHARE
+from gymwright.sandbox.bubblewrap.supervisor.cgroups import Cgroup, Cgroups
 from gymwright.sandbox.slots import slots
 from gymwright.utils import machine
 
@@ -24,6 +25,7 @@ class Share:
     """What one sandbox is using, and how it ranks against the others."""
 
     is_grader: bool
+    cgroup: Cgroup | None
     has_priority: bool = False
     """Whether it belongs to a grader that has been given a core."""
     held_bytes: int = 0
@@ -36,18 +38,23 @@ class Sharing:
     """The shares of one supervisor's sandboxes. Make it before the supervisor leaves its user and mounts."""
 
     def __init__(self) -> None:
+        self.cgroups = Cgroups.if_delegated()
         self._shares: set[Share] = set()
         self._lock = threading.Lock()
         self._cores, self._starved = machine.cores(), slots("starved")
         self._memory, self._measured = machine.memory(), time.monotonic()
 
-    def add(self, share: Share) -> None:
-        """Count a sandbox, until `remove`."""
+    def add(self, *, is_grader: bool) -> Share:
+        """Count a sandbox until `remove`, and give it a cgroup if there are any."""
+        share = Share(is_grader, self.cgroups.new() if self.cgroups else None)
         with self._lock:
             self._shares.add(share)
+        return share
 
     def remove(self, share: Share) -> None:
         """Forget a sandbox whose memory has been freed."""
+        if share.cgroup:
+            share.cgroup.remove()
         with self._lock:
             self._shares.discard(share)
             self._measured = -math.inf
@@ -83,6 +90,10 @@ class Sharing:
         if machine.runnable_threads() <= self._cores + 1 and not share.has_yielded:  # one is this thread
             return
         base = YIELDING if not share.has_priority and self._starved.is_used_elsewhere else 0
+        if share.cgroup:
+            share.cgroup.set_nice(base)
+            share.has_yielded = bool(base)
+            return
         running = dict(_running_threads(first_process))
         for thread in running:
             with suppress(OSError):  # it has ended, or is lower already: only root could raise it again

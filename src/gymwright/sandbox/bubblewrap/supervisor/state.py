@@ -48,6 +48,11 @@ class MountArea:
         os.mkdir(self.empty)
         self._limits: dict[int, str] = {}
         self._cgroup: str | None = None
+        # From inside the namespace that the mount needs, no process could be moved to a sandbox's cgroup.
+        (mounting := threading.Thread(target=self._mount_cgroup)).start()
+        mounting.join()
+
+    def _mount_cgroup(self) -> None:
         with suppress(OSError):
             os.mkdir(cgroup := self.new_path())
             linux.unshare(linux.NEW_CGROUPS)
@@ -106,6 +111,7 @@ class MountArea:
 
 
 BUSY_INTERVAL, IDLE_INTERVAL = 0.05, 0.2
+_CGROUP_HEADROOM = 1.25  # a cgroup also counts what the kernel keeps, such as inodes and page tables
 
 
 class SandboxState:
@@ -140,9 +146,12 @@ class SandboxState:
     def start(self, launch: dict[str, Any], agent_tree: int | None = None) -> None:
         """Mount the layers and start bubblewrap. Sends the resident shell's socket and the control folder."""
         self._launch = LaunchOptions(**launch)
-        self._share = Share(self._launch.is_grader)
-        self._sharing.add(self._share)
+        self._share = self._sharing.add(is_grader=self._launch.is_grader)
         self._cleanup.callback(self._sharing.remove, self._share)
+        if cgroup := self._share.cgroup:
+            # It cannot tell processes from files, so `watch` still holds the processes to their own part.
+            in_all = self._launch.memory_bytes + self._launch.disk_bytes
+            cgroup.limit(int(_CGROUP_HEADROOM * in_all), self._launch.cpus)
         if self._launch.new_network:
             linux.new_network()
         self._layer = self._new_layer(Copies(*self._launch.copies))
@@ -159,7 +168,7 @@ class SandboxState:
             mounts += ["--ro-bind", "/dev/null", memory]
         mounts += ["--bind", self._layer.shared_memory_path, "/dev/shm", "--remount-ro", "/dev"]
         mounts += self._area.memory_limit(self._launch.memory_bytes)
-        self._process = BubblewrapProcess(self._launch, mounts, self._area.users)
+        self._process = BubblewrapProcess(self._launch, mounts, self._area.users, cgroup)
         self._cleanup.callback(self.stop)
         for layer in layers:
             layer.detach()
@@ -224,11 +233,11 @@ class SandboxState:
 
     def was_killed(self) -> bool:
         """Return whether the sandbox was killed from outside."""
-        return self._process.was_killed()
+        return self._process.was_killed() and not self._exceeded_cgroup()
 
     def ran_out_of_memory(self) -> bool:
         """Return whether the memory limit has killed a process so far."""
-        return self._ran_out_of_memory
+        return self._ran_out_of_memory or self._exceeded_cgroup()
 
     def stop(self) -> None:
         """Kill every process. The layers stay until the connection closes."""
@@ -251,6 +260,9 @@ class SandboxState:
             self.is_evicted, self._layers = True, []
             self._cleanup.close()
         return BUSY_INTERVAL if resident else IDLE_INTERVAL
+
+    def _exceeded_cgroup(self) -> bool:
+        return bool(self._share and self._share.cgroup and self._share.cgroup.ran_out_of_memory())
 
     def _new_layer(self, copies: Copies) -> Layer:
         kind = OverlayLayer if self._launch.overlay else CopyLayer
