@@ -94,8 +94,9 @@ def eval(
     progress, output = RunProgress(), keep_output_for_the_report()
     try:
         summary = asyncio.run(run())
-    except (KeyboardInterrupt, GymwrightError):
-        if progress.run and progress.done:
+    except (KeyboardInterrupt, GymwrightError) as error:
+        # An interrupt can come after a rollout is stored and before it is counted.
+        if progress.run and (progress.done or isinstance(error, KeyboardInterrupt)):
             print(f"Run {progress.run.id} is kept as far as it got; add --resume to go on.", file=sys.stderr)
         raise
     with Store(store) as kept:
