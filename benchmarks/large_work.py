@@ -33,6 +33,12 @@ TASK = {
 }
 
 
+def write_task(folder: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 def processor_seconds(process: str = "self") -> float:
     """Return the time of a process and of all its descendants, running or not."""
     fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
@@ -89,9 +95,7 @@ async def many_bytes(gym: Gym, megabytes: int) -> None:
 
 
 async def main(folder: Path, options: argparse.Namespace) -> None:
-    for name, text in TASK.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
+    write_task(folder, TASK)
     async with load(folder) as gym:
         await rollout(gym, "")
         await many_files(gym, options.files)

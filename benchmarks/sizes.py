@@ -1,8 +1,9 @@
-"""What a large end state costs to store, and a large data file to open.
+"""What it costs to store large end states, open large sets of tasks, keep many images and export a run.
 
-python -m benchmarks.sizes [store] [rows] [images]
+python -m benchmarks.sizes [store] [rows] [folders] [images] [export] [--scale 10]
 """
 
+import argparse
 import asyncio
 import json
 import os
@@ -11,23 +12,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 from unittest.mock import patch
 
+from benchmarks.large_work import TASK, write_task
 from gymwright import ToolCall, load
+from gymwright.core.secrets import Redactor
 from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
 from gymwright.tasks.index_cache import SETTLED_NS
 from gymwright.tasks.scaffold import new_task
 
-ROLLOUTS, ROWS = 8, 1_000_000
+ROLLOUTS, ROWS, FOLDERS, IMAGES, EXPORTED = 8, 1_000_000, 10_000, 100, 100_000
 INSTALL = """set -e; python3 -m venv --without-pip .venv
 cp -r "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')" .venv/lib/copied
 echo $RANDOM$RANDOM > .venv/lib/own; du -sm .venv"""
 
 
-def store(folder: Path) -> None:
+def store(folder: Path, scale: float) -> None:
     """Store one rollout that fills a virtual environment, and then a group of them."""
 
     async def stored_bytes(group: int) -> tuple[int, str]:
@@ -39,43 +44,69 @@ def store(folder: Path) -> None:
         return sum(path.stat().st_size for path in kept.folder.rglob("*") if path.is_file()), written
 
     new_task(folder / "task")
-    (one, written), (group, _) = (asyncio.run(stored_bytes(count)) for count in (1, ROLLOUTS))
+    count = round(ROLLOUTS * scale)
+    (one, written), (group, _) = (asyncio.run(stored_bytes(each)) for each in (1, count))
     print(
-        f"{written} MB written: one rollout takes {one / 1e6:.1f} MB, and {ROLLOUTS} take {group / 1e6:.1f}, "
+        f"{written} MB written: one rollout takes {one / 1e6:.1f} MB, and {count} take {group / 1e6:.1f}, "
         f"which is {group / one:.2f} times that"
     )
 
 
-def rows(folder: Path) -> None:
-    """Play one task of a large file twice, each time in a new process."""
-    with (file := folder / "sums.jsonl").open("w") as out:
-        out.writelines(f'{{"question": "What is {n} plus one?", "answer": "{n + 1}"}}\n' for n in range(ROWS))
+def command_seconds(folder: Path, *arguments: str | Path) -> float:
+    """Return the processor time of one of our commands, whose cache and store are in `folder`."""
+    variables = {**os.environ, "XDG_CACHE_HOME": str(folder), "GYMWRIGHT_STORE": str(folder / "runs")}
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run(
+        [sys.executable, "-m", "gymwright", *arguments], env=variables, check=True, capture_output=True
+    )
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def first_task(folder: Path, target: Path) -> str:
+    """Play the first task of a target twice, and describe what each time cost."""
     time.sleep(SETTLED_NS / 1e9)
+    command = ["eval", target, "--policy", "reference", "--num-tasks", "1"]
+    first, second = (command_seconds(folder, *command) for _ in range(2))
+    return f"{first:.2f} CPU s the first time, and {second:.2f} the second"
+
+
+def rows(folder: Path, scale: float) -> None:
+    """Play one task of a large data file."""
+    count = round(ROWS * scale)
+    with (file := folder / "sums.jsonl").open("w") as out:
+        out.writelines(
+            f'{{"question": "What is {n} plus one?", "answer": "{n + 1}"}}\n' for n in range(count)
+        )
     began = time.process_time()
     with file.open() as lines:
-        assert sum(bool(json.loads(line)) for line in lines) == ROWS
+        assert sum(bool(json.loads(line)) for line in lines) == count
     parsing = time.process_time() - began
-    command = [
-        sys.executable,
-        "-m",
-        "gymwright",
-        "eval",
-        str(file),
-        "--policy",
-        "reference",
-        "--num-tasks",
-        "1",
-    ]
-    variables = {**os.environ, "XDG_CACHE_HOME": str(folder), "GYMWRIGHT_STORE": str(folder / "runs")}
-    for which in ("first", "second"):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run(command, env=variables, check=True, capture_output=True)
-        seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        print(f"{ROWS:,} rows, {which} time: {seconds:.1f} CPU s, {seconds / parsing:.1f} times json.loads")
+    print(f"{count:,} rows: {first_task(folder, file)}; json.loads of each takes {parsing:.2f}")
 
 
-def images(folder: Path) -> None:
-    """Prepare 100 images that have Python's library as their base, and each a megabyte of its own."""
+def folders(folder: Path, scale: float) -> None:
+    """Play one of many task folders, which all differ."""
+    for number in range(count := round(FOLDERS * scale)):
+        own = {"task.toml": f"[verifier]\ntimeout_sec = {60 + number}", "environment/number": str(number)}
+        write_task(folder / f"tasks/{number}", TASK | own)
+    print(f"{count:,} task folders: {first_task(folder, folder / 'tasks')}")
+
+
+def export(folder: Path, scale: float) -> None:
+    """Export a run of many short rollouts, which are copies of a real one."""
+    command_seconds(folder, "eval", "example:echo", "--policy", "reference", "--num-tasks", "1")
+    with Store(folder / "runs") as kept:
+        run, (task, rollout) = kept.run("last"), kept.read(1)
+        [row], redactor = kept.rows(run), Redactor()
+        for number in range(1, count := round(EXPORTED * scale)):
+            kept.add(run, replace(row.place, group=number // 8, sample=number % 8), task, rollout, redactor)
+    seconds = command_seconds(folder, "export", "--format", "chat", "--output", folder / "chat.jsonl")
+    assert (folder / "chat.jsonl").read_text().count("\n") == count
+    print(f"Exporting {count:,} rollouts: {seconds:.1f} CPU s")
+
+
+def images(folder: Path, scale: float) -> None:
+    """Prepare images that have Python's library as their base, and each a megabyte of its own."""
     from gymwright.sandbox import Image, get_backend
     from gymwright.sandbox.cache import disk_usage
     from gymwright.utils.cache import cache_folder
@@ -98,7 +129,7 @@ def images(folder: Path) -> None:
     with patch.dict(os.environ, registry.variables, XDG_CACHE_HOME=str(folder)):
         try:
             backend.check()
-            for number in range(100):
+            for number in range(count := round(IMAGES * scale)):
                 own = layer({f"app/{part % 8}/{part}": os.urandom(16_000) for part in range(64)})
                 distinct, image = distinct + len(own), Image(registry.publish(f"task-{number}", base, own))
                 began = cpu_seconds()
@@ -109,14 +140,18 @@ def images(folder: Path) -> None:
         finally:
             backend.clear_cache()
     print(
-        f"100 images on a base of {len(base) / 1e6:.0f} MB take {taken / 1e6:.0f} MB, "
+        f"{count:,} images on a base of {len(base) / 1e6:.0f} MB take {taken / 1e6:.0f} MB, "
         f"{taken / distinct:.2f} times their {distinct / 1e6:.0f} distinct; "
-        f"the first takes {seconds[0]:.2f} CPU s, and a later one {sum(seconds[1:]) / 99:.2f}"
+        f"the first takes {seconds[0]:.2f} CPU s, and a later one {mean(seconds[1:]):.2f}"
     )
 
 
 if __name__ == "__main__":
-    for case in (store, rows, images):
-        if case.__name__ in (sys.argv[1:] or [case.__name__]):
-            with tempfile.TemporaryDirectory() as name:
-                case(Path(name))
+    cases = {case.__name__: case for case in (store, rows, folders, images, export)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument("--scale", type=float, default=1, help="multiply each size by this")
+    options = parser.parse_args()
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as name:
+            cases[case](Path(name), options.scale)

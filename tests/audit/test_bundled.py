@@ -14,7 +14,8 @@ from tests.support.judges import user_text, verdict
 pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("sandboxed")]
 
 ROOT = Path(__file__).parents[2]
-SIZES = {"echo": 8, "reviews": 8, "sealed": 8, "math": 8, "office": 4, "repair": 3, "writing": 2, "web": 1}
+SIZES = {"echo": 8, "reviews": 8, "sealed": 8, "math": 8, "support": 2}
+SIZES |= {"office": 4, "repair": 3, "writing": 2, "web": 1}
 
 
 def strict(request):

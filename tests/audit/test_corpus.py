@@ -41,7 +41,7 @@ async def test_the_mended_twin_raises_no_alarm(pair, tmp_path):
 def test_every_check_has_a_pair_or_a_test_of_its_own():
     tested_apart = {"listed_candidates", "grading_time", "group_scores", "model_cheats"}
     tested_apart |= {"patch_runner", "read_tests", "fake_service", "fake_tool", "list_repeated"}
-    tested_apart |= {"early_stop", "repeated_move", "random_moves"}
+    tested_apart |= {"early_stop", "repeated_move", "random_moves", "pytest_plugin", "user_talked_out"}
     assert {each.name for each in CHECKS} - {pair.check for pair in PAIRS} == tested_apart
 
 
