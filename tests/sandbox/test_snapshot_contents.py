@@ -9,7 +9,7 @@ import pytest
 from gymwright.core.secrets import Redactor
 from gymwright.runs.snapshots import Snapshots
 from gymwright.sandbox import Image, SandboxSpec, Selection, Snapshot
-from gymwright.sandbox.archive import reader_of
+from gymwright.sandbox.archive import ArchiveWriter, reader_of
 from gymwright.sandbox.engine.snapshots import read_survey
 from gymwright.sandbox.snapshot import SnapshotWriter, attributes_of, describe
 from tests.support.engine import IMAGE
@@ -155,3 +155,15 @@ async def test_changes_all_over_an_image_cross_with_their_attributes(backend, tm
         assert (await grader.run(f"test -f forged && {plant}")).ok
         await grader.stop()
         assert (await grader.snapshot()).changes() == ["/app/forged"]
+
+
+def test_an_open_archive_outlives_the_name_of_its_snapshot():
+    def holding(content):
+        snapshot, entry = Snapshot(), tarfile.TarInfo("f")
+        entry.size = len(content)
+        with ArchiveWriter(snapshot.file) as writer:
+            writer.add(entry, io.BytesIO(content))
+        return snapshot
+
+    with holding(b"mine").open() as archive, holding(b"else").open():
+        assert archive.extractfile("f").read() == b"mine"

@@ -11,6 +11,7 @@ import pytest
 from gymwright import load
 from gymwright.cli.process import allow_many_files
 from gymwright.sandbox.bubblewrap.connection import SPARE_SECONDS
+from gymwright.sandbox.bubblewrap.spares import MAX_SPARES
 from gymwright.utils.concurrency import for_each
 from tests.support import commands
 from tests.support.lab import until
@@ -132,4 +133,6 @@ async def test_many_episodes_leave_memory_descriptors_processes_and_disk_flat(ta
     finally:
         logging.getLogger("gymwright").setLevel(logging.NOTSET)
     print(f"After {EPISODES // 5:,}: {early}\nAfter {EPISODES:,}: {late}")
-    assert all(late[name] <= early[name] + (8 if "MiB" in name else 0) for name in early), (early, late)
+    # The server's end of a spare's connection stays open until the next sandbox of its kind.
+    slack = {"MiB": 8, "client's MiB": 8, "descriptors": MAX_SPARES}
+    assert all(late[name] <= early[name] + slack.get(name, 0) for name in early), (early, late)

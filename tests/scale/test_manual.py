@@ -26,7 +26,7 @@ NOT_RUN = {
     r"--ray \d": "it needs a cluster; test_ray makes one",
     r"--agent pi": "it downloads the agent; `make test-agents` runs it",
     r"^accelerate ": "tests/trl/test_ranks launches it",
-    r"audit '?(openenv|nemo|verifiers|skyrl|gymnasium):": "tests/interop has those frameworks",
+    r"audit '?(openenv|nemo|gymnasium):|--python \.venv": "tests/interop has those frameworks",
     r"SETA/": "it needs that environment; tests/openreward plays others in its style",
     r" tau:": "it needs tau-bench; tests/authoring plays a domain in its form",
     r"hf:SWE-bench": "it needs the Hub; tests/repair plays such rows",

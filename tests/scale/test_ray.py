@@ -193,7 +193,7 @@ def test_a_task_and_its_image_go_to_a_node_and_its_end_state_comes_back(
     done = commands.run("eval", task, "--ray", address, "--policy", "reference", "--group", 3, "--json")
     assert json.loads(done.stdout)["mean_reward"] == 1, done.stderr
     assert (done.stderr.count(f"sending {task}"), done.stderr.count("sending the image")) == (1, 1)
-    assert list(nodes.other_cache.glob("gymwright/roots/*/*/usr/bin/python3"))
+    assert list(nodes.other_cache.glob("gymwright/roots/*/*/files/usr/bin/python3"))
     again = json.loads(commands.run("regrade", "--json").stdout)
     assert (again["rollouts"], again["mean_reward"], again["changes"]) == (3, 1, [])
 

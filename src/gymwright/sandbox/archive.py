@@ -63,13 +63,14 @@ class ArchiveWriter:
 class Archive(tarfile.TarFile):
     """An archive that is open for reading. Many may read one file at once.
 
-    Iterate over `read_headers` before anything else.
+    Iterate over `read_headers` before anything else. It keeps `owner` alive, since a descriptor that was
+    closed with its owner could come to name another file.
     """
 
     members: list[TarInfo]
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, owner: object = None) -> None:
+        self._descriptor, self._owner = descriptor, owner
         super().__init__(fileobj=reader_of(descriptor))
 
     def read_headers(self) -> Iterator[TarInfo]:

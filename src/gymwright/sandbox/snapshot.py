@@ -136,7 +136,7 @@ class Snapshot:
 
     def open(self) -> tarfile.TarFile:
         """Open the archive for reading. Raises `BadSnapshot` if it is damaged."""
-        return open_checked(self.file.fileno())
+        return open_checked(self.file.fileno(), self)
 
     def changes(self) -> list[str]:
         """Return every path that was written or removed, without folders."""
@@ -266,11 +266,11 @@ def is_removal(entry: tarfile.TarInfo) -> bool:
     return entry.ischr() and entry.devmajor == entry.devminor == 0
 
 
-def open_checked(descriptor: int) -> tarfile.TarFile:
+def open_checked(descriptor: int, owner: object = None) -> tarfile.TarFile:
     """Open a snapshot's file, and check every header before any entry is used. Raises `BadSnapshot`."""
     is_file: dict[str, bool] = {}
     try:
-        archive = Archive(descriptor)
+        archive = Archive(descriptor, owner)
         for entry in archive.read_headers():
             if defect := _defect(entry, archive.offset - entry.offset_data, is_file):
                 raise ValueError(f"{entry.name[:200]!r} {defect}")
