@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from gymwright import Server
+from gymwright.grading.control import CLEAN_RUNS
 from gymwright.sandbox import get_backend
 from tests.support import engine, images, judges, lab
 
@@ -82,6 +83,26 @@ ENGINE_ONLY_IN_FULL = (
     "tests/tasks/test_tools_that_tests_install.py::test_the_agent",
     "tests/tasks/test_two_phases.py::test_a_grader_that_breaks",
 )
+# Slow cases of which a close relative always runs. A test is listed if its id has all of an entry's words.
+VARIANTS_ONLY_IN_FULL = (
+    "cli/test_commands.py test_a_short_run_of_invalid_rollouts",
+    "cli/test_commands.py test_interrupting_train",
+    "cli/test_new.py test_a_git_folder",
+    "cli/test_shell.py docker",
+    "examples/ test_references_earn_one repair",
+    "examples/ test_it_conforms web",
+    "grading/ test_on_both_back_ends docker",
+    "harness/test_command.py docker",
+    "runs/test_regrade.py docker",
+    "tasks/test_blame.py test_a_loop_is_graded False",
+    "tasks/test_blame.py test_a_script_that_dies_by_chance [reference",
+    "tasks/test_check.py test_tests_that_never_ran memory-reference",
+    "tasks/test_guard.py test_tampering_with_pytest pytest-reference",
+    "tasks/test_protection.py test_no_change_to_the_graders_tools -reference",
+    "tasks/test_services.py -reference]",
+    "trl/test_harnessed.py test_mini_swe_agents_tokens",
+    "trl/test_task_folders.py test_a_step_through_the_spec[True",
+)
 
 
 def is_listed_as_not_fast(test_id):
@@ -102,7 +123,9 @@ def is_fast(item):
 
 
 def only_in_full(items):
-    """Yield the container tests that need `FULL=1`: the listed ones, and all but one case of each other."""
+    """Yield the tests that need `FULL=1`: the listed ones, and all but one case of each container test."""
+    for words in map(str.split, VARIANTS_ONLY_IN_FULL):
+        yield from (item for item in items if all(word in item.nodeid for word in words))
     seen = set()
     for item in filter(lambda item: item.get_closest_marker("containers"), items):
         if (test := item.nodeid.partition("[")[0]) in seen or test.startswith(ENGINE_ONLY_IN_FULL):
@@ -171,6 +194,14 @@ def shared_cache(tmp_path_factory):
 def sandboxed(isolated, shared_cache, monkeypatch):
     """For tests that start sandboxes: images are unpacked once for all of them."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(shared_cache))
+    # Most graders here never fail by chance, and to rule that out would take most of their tests' time.
+    monkeypatch.setattr("gymwright.grading.control.CLEAN_RUNS", 2)
+
+
+@pytest.fixture
+def all_control_runs(sandboxed, monkeypatch):
+    """For sandboxed tests of graders that fail by chance: a control runs as often as it does for users."""
+    monkeypatch.setattr("gymwright.grading.control.CLEAN_RUNS", CLEAN_RUNS)
 
 
 @pytest.fixture
@@ -199,8 +230,6 @@ def with_engine(sandboxed, engine_variables, monkeypatch):
 @pytest.fixture(params=["bubblewrap", engine.NAME])
 def backend(request, with_engine, monkeypatch):
     monkeypatch.setenv("GYMWRIGHT_SANDBOX", request.param)
-    if request.param == engine.NAME:  # each run of a control takes a second or two
-        monkeypatch.setattr("gymwright.grading.control.CLEAN_RUNS", 2)
     return get_backend()
 
 

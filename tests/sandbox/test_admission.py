@@ -78,7 +78,7 @@ async def test_work_that_does_not_fit_in_memory_is_graded_one_at_a_time(monkeypa
 def test_the_youngest_large_sandbox_goes_before_the_machine_is_exhausted(monkeypatch, available, evicted):
     monkeypatch.setattr(machine, "memory", lambda: machine.Memory(available, 20 * GIB))
     sizes = {"old": 4 * GIB, "young": 2 * GIB, "grader": 4 * GIB, "small": 100 * MIB}
-    shares = {name: Share(name == "grader", held_bytes=size) for name, size in sizes.items()}
+    shares = {name: Share(name == "grader", None, held_bytes=size) for name, size in sizes.items()}
     sharing = Sharing()
     for share in shares.values():
         sharing.add(share)

@@ -47,7 +47,7 @@ def test_no_fault_gives_a_wrong_reward_runs_a_tool_twice_or_leaks(tmp_path, sand
 
 
 @pytest.mark.timeout(3600)
-def test_a_crowded_machine_and_outages_give_no_wrong_reward(tmp_path, sandboxed):
+def test_a_crowded_machine_and_outages_give_no_wrong_reward(tmp_path, all_control_runs):
     episodes, outage = (2004, 60) if os.environ.get("FULL") else (96, 3)
     counts = (crowd := Crowd(tmp_path, episodes, outage)).run()
     print(json.dumps(counts, indent=2))

@@ -109,13 +109,13 @@ DIES = "(( SRANDOM % 3 )) || exit 1"
     [(paying_for(ANSWERED), SOLVE), (paying_for(ANSWERED), None), (f"set -e; {ANSWERED}; {PAY}", None)],
     ids=["reference", "no reference", "set -e"],
 )
-async def test_a_script_that_dies_by_chance_gives_the_right_rewards(sandboxed, tmp_path, test, solve):
+async def test_a_script_that_dies_by_chance_gives_the_right_rewards(all_control_runs, tmp_path, test, solve):
     task = write_task(tmp_path, test=f"{DIES}\n{test}", solve=solve)
     async with load(task) as gym:
         assert [each.reward for each in await play_at_once(gym, 40, SOLVE)] == [1] * 40
 
 
-async def test_work_that_breaks_a_sound_script_at_random_gets_only_two_tries(sandboxed, tmp_path):
+async def test_work_that_breaks_a_sound_script_at_random_gets_only_two_tries(all_control_runs, tmp_path):
     task = write_task(tmp_path, test=f"set -e; bash run; {paying_for('true')}", solve="touch run")
     async with load(task) as gym:
         outcomes = await play_at_once(gym, 20, "echo 'exit $((SRANDOM % 8))' > run")
