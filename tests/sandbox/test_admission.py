@@ -7,7 +7,8 @@ from subprocess import PIPE
 import pytest
 
 from gymwright.sandbox.admission import GraderRun
-from gymwright.sandbox.bubblewrap.supervisor.sharing import Share, Sharing
+from gymwright.sandbox.bubblewrap.supervisor.cgroups import Cgroups
+from gymwright.sandbox.bubblewrap.supervisor.sharing import Sharing
 from gymwright.sandbox.spec import MIB
 from gymwright.utils import machine
 
@@ -78,10 +79,11 @@ async def test_work_that_does_not_fit_in_memory_is_graded_one_at_a_time(monkeypa
 def test_the_youngest_large_sandbox_goes_before_the_machine_is_exhausted(monkeypatch, available, evicted):
     monkeypatch.setattr(machine, "memory", lambda: machine.Memory(available, 20 * GIB))
     sizes = {"old": 4 * GIB, "young": 2 * GIB, "grader": 4 * GIB, "small": 100 * MIB}
-    shares = {name: Share(name == "grader", None, held_bytes=size) for name, size in sizes.items()}
+    monkeypatch.setattr(Cgroups, "if_delegated", lambda: None)  # it would move the tests' own process
     sharing = Sharing()
-    for share in shares.values():
-        sharing.add(share)
+    shares = {name: sharing.add(is_grader=name == "grader") for name in sizes}
+    for name, share in shares.items():
+        share.held_bytes = sizes[name]
     assert [name for name, share in shares.items() if sharing.must_evict(share, 100 * GIB)] == evicted
 
 
