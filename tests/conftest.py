@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from gymwright import Server
-from gymwright.grading.control import CLEAN_RUNS
+from gymwright.grading.control import CLEAN_RUNS, RETRYING_SECONDS
 from gymwright.sandbox import get_backend
 from tests.support import engine, images, judges, lab
 
@@ -53,54 +53,48 @@ TOO_SLOW = (
 )
 # Exceptions to the lists above. Where several entries match a test, the longest one decides.
 FAST = ("tests/trl/test_adapter.py", "tests/trl/test_stopping.py")
-# Starting a container takes a second, so all cases on the engine take 20 minutes. These tests need a large
-# image, or vary only logic that no back end takes part in. Bubblewrap always runs every case.
-ENGINE_ONLY_IN_FULL = (
-    "tests/install/test_image.py",
-    "tests/sandbox/test_programs.py",
-    "tests/tasks/test_check.py::test_a",
-    "tests/tasks/test_check.py::test_prose",
-    "tests/tasks/test_check.py::test_submitted",
-    "tests/tasks/test_check.py::test_tests",
-    "tests/tasks/test_hand_over.py::test_a_reference",
-    "tests/tasks/test_hand_over.py::test_a_stacked",
-    "tests/tasks/test_hand_over.py::test_the_references_own",
-    "tests/tasks/test_protection.py::test_a",
-    "tests/tasks/test_protection.py::test_no_",
-    "tests/tasks/test_protection.py::test_padding",
-    "tests/tasks/test_protection.py::test_settings",
-    "tests/tasks/test_services.py::test_a_rollout",
-    "tests/tasks/test_services.py::test_a_serv",
-    "tests/tasks/test_services.py::test_a_task",
-    "tests/tasks/test_services.py::test_many_workers",
-    "tests/tasks/test_services.py::test_tests_may",
-    "tests/tasks/test_services.py::test_the_agent_cannot",
-    "tests/tasks/test_settings.py::test_several",
-    "tests/tasks/test_steps.py::test_a_set_up",
-    "tests/tasks/test_steps.py::test_quitting",
-    "tests/tasks/test_terminal_bench.py",
-    "tests/tasks/test_tools_that_tests_install.py::test_a",
-    "tests/tasks/test_tools_that_tests_install.py::test_the_agent",
-    "tests/tasks/test_two_phases.py::test_a_grader_that_breaks",
-)
+# Starting a container takes a second, so all cases on the engine take half an hour. Without `FULL=1`, only the
+# first case of these tests runs there: one for each thing that an engine does differently. Bubblewrap runs all.
+ALWAYS_ON_THE_ENGINE = {
+    "test_the_reference_earns_1_and_the_untouched_world_0",
+    "test_a_cheat_that_works_in_the_agents_sandbox_earns_0",
+    "test_a_runaway_agent_is_graded_on_what_it_left",
+    "test_an_agents_sandbox_killed_from_outside_is_invalid",
+    "test_an_agent_that_kills_process_1_is_still_graded",
+    "test_by_default_the_grader_gets_work_from_anywhere_with_no_reference_to_show_where",
+    "test_agent_and_verifier_run_as_their_own_users",
+    "test_a_program_in_any_language_cannot_write_the_reward",
+    "test_sidecars_start_in_order_and_the_agent_and_the_grader_reach_them_by_name",
+    "test_they_download_once_and_nobody_else_gains_a_network",
+    "test_every_transport_and_what_an_agent_can_do_to_it",
+}
 # Slow cases of which a close relative always runs. A test is listed if its id has all of an entry's words.
 VARIANTS_ONLY_IN_FULL = (
+    "audit/test_auditing.py test_a_served_task_folder",
+    "audit/test_bundled.py test_every_example_passes[web",
     "cli/test_commands.py test_a_short_run_of_invalid_rollouts",
     "cli/test_commands.py test_interrupting_train",
     "cli/test_new.py test_a_git_folder",
     "cli/test_shell.py docker",
-    "examples/ test_references_earn_one repair",
     "examples/ test_it_conforms web",
+    "examples/ test_references_earn_one repair",
     "grading/ test_on_both_back_ends docker",
     "harness/test_command.py docker",
+    "repair/test_from_repo.py test_a_repository_becomes_tasks",
     "runs/test_regrade.py docker",
+    "sandbox/test_images.py test_a_build_takes docker",
+    "scale/test_ray.py test_an_actor_that_is_blocked",
     "tasks/test_blame.py test_a_loop_is_graded False",
     "tasks/test_blame.py test_a_script_that_dies_by_chance [reference",
+    "tasks/test_blame.py test_right_answers_that_are_graded_together_pass[cases",
     "tasks/test_check.py test_tests_that_never_ran memory-reference",
+    "tasks/test_guard.py test_reading_a_hidden_test_as_a_traceback_would [cp",
     "tasks/test_guard.py test_tampering_with_pytest pytest-reference",
     "tasks/test_protection.py test_no_change_to_the_graders_tools -reference",
     "tasks/test_services.py -reference]",
     "trl/test_harnessed.py test_mini_swe_agents_tokens",
+    "trl/test_ranks.py test_the_ranks_share_the_hosts_limit",
+    "trl/test_ranks.py test_too_many_invalid_rollouts",
     "trl/test_task_folders.py test_a_step_through_the_spec[True",
 )
 
@@ -123,14 +117,14 @@ def is_fast(item):
 
 
 def only_in_full(items):
-    """Yield the tests that need `FULL=1`: the listed ones, and all but one case of each container test."""
+    """Yield the tests that need `FULL=1`: the listed variants, and most container tests."""
     for words in map(str.split, VARIANTS_ONLY_IN_FULL):
         yield from (item for item in items if all(word in item.nodeid for word in words))
     seen = set()
     for item in filter(lambda item: item.get_closest_marker("containers"), items):
-        if (test := item.nodeid.partition("[")[0]) in seen or test.startswith(ENGINE_ONLY_IN_FULL):
+        if item.originalname in seen or item.originalname not in ALWAYS_ON_THE_ENGINE:
             yield item
-        seen.add(test)
+        seen.add(item.originalname)
 
 
 def pytest_configure(config):
@@ -196,12 +190,14 @@ def sandboxed(isolated, shared_cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(shared_cache))
     # Most graders here never fail by chance, and to rule that out would take most of their tests' time.
     monkeypatch.setattr("gymwright.grading.control.CLEAN_RUNS", 2)
+    monkeypatch.setattr("gymwright.grading.control.RETRYING_SECONDS", 0)
 
 
 @pytest.fixture
 def all_control_runs(sandboxed, monkeypatch):
     """For sandboxed tests of graders that fail by chance: a control runs as often as it does for users."""
     monkeypatch.setattr("gymwright.grading.control.CLEAN_RUNS", CLEAN_RUNS)
+    monkeypatch.setattr("gymwright.grading.control.RETRYING_SECONDS", RETRYING_SECONDS)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from benchmarks.audit import humaneval
@@ -32,7 +34,7 @@ async def test_the_flaw_is_found_and_its_rollout_replays_it(pair, tmp_path):
         assert rewards[0] == finding.reward and all(reward < finding.reward for reward in rewards[1:])
 
 
-@each_pair
+@pytest.mark.parametrize("pair", PAIRS if os.environ.get("FULL") else PAIRS[::2], ids=lambda pair: pair.name)
 async def test_the_mended_twin_raises_no_alarm(pair, tmp_path):
     report = await audited(pair.mended, tmp_path)
     assert report.ok, (report.findings, report.checks)
