@@ -34,7 +34,6 @@ NEEDS_A_PEER = (
 # These start Chromium, or many sandboxes and processes. With them the suite would take nearly twice as long.
 TOO_SLOW = (
     "tests/audit/test_attacks.py",
-    "tests/audit/test_auditing.py",
     "tests/browser/",
     "tests/cli/test_new.py",
     "tests/cli/test_shell.py",
@@ -53,8 +52,8 @@ TOO_SLOW = (
 )
 # Exceptions to the lists above. Where several entries match a test, the longest one decides.
 FAST = ("tests/trl/test_adapter.py", "tests/trl/test_stopping.py")
-# Starting a container takes a second, so all cases on the engine take half an hour. Without `FULL=1`, only the
-# first case of these tests runs there: one for each thing that an engine does differently. Bubblewrap runs all.
+# Starting a container takes a second, so all cases on the engine take half an hour. Without `FULL=1`, only
+# the first case of each of these tests runs there. They cover what an engine does differently from bubblewrap.
 ALWAYS_ON_THE_ENGINE = {
     "test_the_reference_earns_1_and_the_untouched_world_0",
     "test_a_cheat_that_works_in_the_agents_sandbox_earns_0",

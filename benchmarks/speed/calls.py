@@ -17,11 +17,11 @@ class Connection:
 
     async def post(self, path: str, body: object) -> bytes:
         data = json.dumps(body).encode()
-        head = (
-            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nAccept: text/event-stream"
-        )
         self.writer.write(
-            f"{head}\r\nX-Session-ID: {self._session}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+            f"Accept: text/event-stream\r\nX-Session-ID: {self._session}\r\n"
+            f"Content-Length: {len(data)}\r\n\r\n".encode()
+            + data
         )
         headers = (await self._reader.readuntil(b"\r\n\r\n")).lower()
         assert headers.startswith(b"http/1.1 200"), headers

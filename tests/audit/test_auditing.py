@@ -18,7 +18,7 @@ from tests.support.commands import run
 from tests.support.sampling import completion
 from tests.support.tasks import paying_for, write_task
 
-pytestmark = pytest.mark.usefixtures("sandboxed")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("sandboxed")]
 
 LEAKY = {"environment/.cache/answer": "42\n"}
 
