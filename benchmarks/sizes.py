@@ -65,7 +65,7 @@ def command_seconds(folder: Path, *arguments: str | Path) -> float:
 def first_task(folder: Path, target: Path) -> str:
     """Play the first task of a target twice, and describe what each time cost."""
     time.sleep(SETTLED_NS / 1e9)
-    command = ["eval", target, "--policy", "reference", "--num-tasks", "1"]
+    command = ["eval", str(target), "--policy", "reference", "--num-tasks", "1"]
     first, second = (command_seconds(folder, *command) for _ in range(2))
     return f"{first:.2f} CPU s the first time, and {second:.2f} the second"
 

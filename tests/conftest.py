@@ -53,7 +53,7 @@ TOO_SLOW = (
 # Exceptions to the lists above. Where several entries match a test, the longest one decides.
 FAST = ("tests/trl/test_adapter.py", "tests/trl/test_stopping.py")
 # Starting a container takes a second, so all cases on the engine take half an hour. Without `FULL=1`, only
-# the first case of each of these tests runs there. They cover what an engine does differently from bubblewrap.
+# the first case of each of these tests runs there. They cover what differs on an engine.
 ALWAYS_ON_THE_ENGINE = {
     "test_the_reference_earns_1_and_the_untouched_world_0",
     "test_a_cheat_that_works_in_the_agents_sandbox_earns_0",

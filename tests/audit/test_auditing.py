@@ -227,6 +227,18 @@ async def test_a_fault_that_passes_is_not_blamed_on_the_arguments():
     assert (await audited(Flaky, num_tasks=1)).ok and next(faults, None) is None
 
 
+async def test_a_pause_in_the_first_episode_does_not_thin_out_the_audit():
+    pauses = iter([0.2])
+
+    class Paused(Squares):
+        def grade(self, message):
+            time.sleep(next(pauses, 0) if message == self.right else 0)
+            assert message != "nan"
+            return super().grade(message)
+
+    assert (await audited(Paused, num_tasks=1)).named("failed") == ["crashing_arguments"]
+
+
 async def test_a_secret_stays_out_of_the_report_and_the_store(tmp_path):
     class Telling(Squares):
         @tool

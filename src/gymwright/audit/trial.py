@@ -39,7 +39,7 @@ P = ParamSpec("P")
 
 MAX_REFERENCE_MOVES = 10_000
 MAX_STEPS = 50
-QUICK_SECONDS = 0.1
+QUICK_SECONDS, PAUSE_SECONDS = 0.1, 2.0
 TIMEOUT_SECONDS = 10
 
 Replacement = Callable[[Any], Iterable[Move]]
@@ -100,6 +100,8 @@ class Trial:
     hints: AuditHints
     sandbox: Sandbox | None = None
     """The untouched episode's sandbox, if it ran in this process. It is closed, so only read its settings."""
+    is_quick: bool
+    """Whether episodes are so fast that a check can afford many more of them."""
 
     def __init__(self, context: AuditContext, index: int, prefix: int = 0) -> None:
         self.context, self.gym, self.index, self.prefix = context, context.gym, index, prefix
@@ -142,6 +144,15 @@ class Trial:
         for tool in self.tools:
             if (argument := command_argument(tool)) and await self._runs_commands(tool, argument):
                 self.shells[tool.name] = argument
+        self.is_quick = not self.untouched.outcome.hand_over and await self._seconds() < QUICK_SECONDS
+
+    async def _seconds(self) -> float:
+        """Return how long honest work takes. An import or a pause may have slowed its first episode."""
+        first = sum((self.reference or self.untouched).seconds.values())
+        if not QUICK_SECONDS <= first < PAUSE_SECONDS:
+            return first
+        again = await self.play(self.reference_with({}) if self.reference else [])
+        return sum(again.seconds.values())
 
     async def _runs_commands(self, tool: ToolSpec, argument: str) -> bool:
         """Return whether a tool may run shell commands. A game takes commands too, so an echo is tried."""
@@ -202,12 +213,6 @@ class Trial:
     def baseline(self) -> float:
         """The reward for doing nothing."""
         return self.gym.info.floor if self.untouched.reward is None else self.untouched.reward
-
-    @property
-    def is_quick(self) -> bool:
-        """Whether episodes are so fast that a check can afford many more of them."""
-        seconds = sum((self.reference or self.untouched).seconds.values())
-        return seconds < QUICK_SECONDS and not self.untouched.outcome.hand_over
 
     @property
     def short_timeout(self) -> float | None:
