@@ -65,7 +65,7 @@ async def test_sandboxes_that_would_exhaust_the_memory_together_take_turns(tmp_p
     agent = Harness(Scripted([ToolCall(name="bash", input={"command": GROWING})]))
     with Store() as store:
         async with load(write_task(tmp_path / "task")) as gym:
-            await evaluate(gym, agent, store, Evaluation(group=12))
+            await evaluate(gym, agent, store, Evaluation(group=12, retries=1))
         assert [row.reward for row in store.rows(store.runs()[0])] == [1] * 12
         causes = store.query("SELECT DISTINCT cause FROM rollouts WHERE superseded")
     assert causes == [("the machine ran out of memory",)]

@@ -155,6 +155,11 @@ class _Evaluator:
                 if has_cause(rollout.outcome, SESSION_LOST):
                     rollout = await self._attempt(rollout, another(), another)
             place = replace(place, attempt=row.place.attempt + 1 if row else 0)
+            # The retries may run out before few enough play at once, which is no reason to lose a rollout.
+            is_last = place.attempt >= self._plan.retries
+            while is_last and self._concurrency > 1 and has_cause(rollout.outcome, EVICTED):
+                await self._play_fewer_at_once()
+                rollout = await self._attempt(rollout, another(), another)
             row = self._rows[key] = await self._writer.add(place, task, rollout)
             if self._is_result(row):
                 self._watch([row])
