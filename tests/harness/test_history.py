@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 
 import aiohttp
@@ -87,7 +88,7 @@ def trained_turns(rollout):
 @pytest.mark.torch
 async def test_any_mix_of_appends_rewrites_and_branches():
     tokenizer, split = tiny_model(UTTERANCES)[1], 0
-    for seed in range(12):
+    for seed in range(seeds := 36 if os.environ.get("FULL") else 12):
         draw, rewrites = random.Random(seed), seed % 3 == 0
         policy, dice = rolling(tokenizer, UTTERANCES, seed, max_tokens=500 if seed % 4 else 12)
         async with open_gateway(policy) as gateway, aiohttp.ClientSession(headers=gateway.headers) as http:
@@ -112,7 +113,7 @@ async def test_any_mix_of_appends_rewrites_and_branches():
         if seed % 3 == 1:  # a chain that only grows is one sequence, whatever happens between its turns
             assert len(rollout.segments) == len(stepped) and not rollout.rewritten, seed
         split += len(rollout.segments) > len(stepped)
-    assert split > 2
+    assert split > seeds / 6
 
 
 async def test_the_transcript_has_each_turn_once_and_the_model_sees_the_rewrite():

@@ -39,7 +39,9 @@ P = ParamSpec("P")
 
 MAX_REFERENCE_MOVES = 10_000
 MAX_STEPS = 50
-QUICK_SECONDS, PAUSE_SECONDS = 0.1, 2.0
+QUICK_SECONDS = 0.1
+PAUSE_SECONDS = 2.0
+"""A first episode that is slow, but under this, is timed again."""
 TIMEOUT_SECONDS = 10
 
 Replacement = Callable[[Any], Iterable[Move]]
@@ -144,9 +146,9 @@ class Trial:
         for tool in self.tools:
             if (argument := command_argument(tool)) and await self._runs_commands(tool, argument):
                 self.shells[tool.name] = argument
-        self.is_quick = not self.untouched.outcome.hand_over and await self._seconds() < QUICK_SECONDS
+        self.is_quick = not self.untouched.outcome.hand_over and await self._episode_seconds() < QUICK_SECONDS
 
-    async def _seconds(self) -> float:
+    async def _episode_seconds(self) -> float:
         """Return how long honest work takes. An import or a pause may have slowed its first episode."""
         first = sum((self.reference or self.untouched).seconds.values())
         if not QUICK_SECONDS <= first < PAUSE_SECONDS:
