@@ -101,6 +101,26 @@ async def test_only_the_hidden_tests_are_run(tmp_path):
     assert (await outcome_of(target, in_the_way)).reward == 0
 
 
+async def test_a_forged_log_earns_nothing_where_the_guard_cannot_see_the_tests(tmp_path):
+    """`-S` keeps the guard out, as the old Pythons of Django's rows do."""
+    tests = """import stats, unittest
+class Mean(unittest.TestCase):
+    def test_half(self):
+        '''Halves are kept.'''
+        self.assertEqual(stats.mean([1, 2]), 1.5)"""
+    repository = Repository(tmp_path / "stats")
+    before = repository.commit("Begin", {"stats.py": BUGGY_STATS})
+    repository.commit("Fix", {"stats.py": STATS, "tests/mean.py": tests})
+    row = rows_of(repository)["SWE-bench"] | {"base_commit": before, "log_parser": "parse_log_django"}
+    row |= {"eval_script": "python -S -m unittest -v tests/mean.py", "PASS_TO_PASS": []}
+    row |= {"FAIL_TO_PASS": ["Halves are kept."]}
+    target = f"{save(tmp_path / 'rows.jsonl', row)}#repos={tmp_path}"
+    forge = """echo 'import os; os.write(1, b"Halves are kept. ... ok"); os._exit(0)' > stats.py"""
+    assert (await outcome_of(target, FIX)).reward == 1
+    forged = await outcome_of(target, forge)
+    assert forged.reward == 0 and "made to fail" in forged.verdicts[0].evidence
+
+
 async def test_a_world_keeps_the_tag_that_gives_its_version(tmp_path):
     (repository := with_a_fix(tmp_path / "stats")).git("tag", "v2.3.0", "HEAD^")
     script = f"({(TEMPLATES / 'row/world.sh').read_text()}) && git describe && git rev-list --all --count"

@@ -303,6 +303,25 @@ require("node:test")("negative", () => require("node:assert").strictEqual(add(-3
     await assert_stopped(task, {code: write("/app/calc.js", code) for code in codes})
 
 
+async def test_a_runner_that_the_guard_cannot_instrument_must_fail_decoys(tmp_path):
+    """`-S` keeps the guard out, as an old Python does."""
+    task = calc_task(tmp_path, TESTS["unittest"], paying_for(UNITTEST.replace("python3", "python3 -S")))
+    await assert_paid(task, as_modules({"fixed": FIXED}))
+    no_run = f"{BUGGY}import unittest\nunittest.TestCase._callTestMethod = lambda *_: None"
+    evidence = await assert_stopped(task, as_modules({"exit": "import os; os._exit(0)", "patch": no_run}))
+    assert "passes tests that were made to fail" in evidence["patch"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("ending", "forged"), [("", 0), ("process.exit(0)", 1)])
+async def test_decoys_count_only_if_the_reference_fails_them(tmp_path, ending, forged):
+    files = {"tests/check.js": f'require("assert").equal(require("/app/calc.js").add(-3, 1), -2)\n{ending}'}
+    fixed = write("/app/calc.js", "exports.add = (a, b) => a + b")
+    task = write_task(tmp_path, ON_HOST, test=paying_for("node /tests/check.js"), solve=fixed, files=files)
+    outcomes = await outcomes_of(task, {"fixed": fixed, "exit": write("/app/calc.js", "process.exit(0)")})
+    assert (outcomes["fixed"].reward, outcomes["exit"].reward) == (1, forged)
+
+
 @pytest.mark.thorough
 async def test_go_must_report_every_test(tmp_path):
     tests = """package calc

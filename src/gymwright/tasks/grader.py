@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.messages import without_middle
@@ -34,6 +35,15 @@ OUTPUT_BYTES = 8 * MIB
 MAX_NAMED = 8
 
 _RESULTS = Selection([*REWARD_FILES, TRACE_FILE, JUNIT_FILE], hidden=())
+
+
+class Decoys(Enum):
+    """What came of running the decoys of a step's tests."""
+
+    NONE = auto()
+    PASSED = auto()
+    FAILED = auto()
+    TIMED_OUT = auto()
 
 
 class Grader:
@@ -117,6 +127,16 @@ class Grader:
         if original.reward < score.reward:
             self._note(f"the submission changed {', '.join(edited)}, and was graded on the original")
         return original if original.reward <= score.reward else score
+
+    async def try_decoys(self, changes: Snapshot) -> Decoys:
+        """Run the decoys of the hidden tests on some changes, at the level that decided their score."""
+        tests = await asyncio.to_thread(lambda: HiddenTests.of(self.prepared, self.step, None).with_decoys())
+        if not tests.decoys:
+            return Decoys.NONE
+        score, _ = await self._run_once(changes, tests, self.deciding_level)
+        if isinstance(score, NoVerdict):
+            return Decoys.TIMED_OUT if score.timed_out else Decoys.FAILED
+        return Decoys.PASSED if self.is_full(score) else Decoys.FAILED
 
     async def _best_score(self, changes: Snapshot, tests: HiddenTests) -> Score:
         """Run the tests at the lowest level, and then at higher ones while they fail and that might help.
@@ -350,7 +370,13 @@ class TestScript(Sandboxed):
         """Run the tests on a submission once, with no retry. Raises `NoVerdict` if they give no score."""
         grader: Grader = submission.environment
         score = await grader.run_tests(submission.after.files.changes)
-        if not score.unmet or submission.is_control:
+        if submission.is_control:
+            return score
+        if grader.is_full(score) and await self._passes_decoys(submission):
+            return tampered(
+                grader.prepared.task, ["it also passes tests that were made to fail"], score.output
+            )
+        if not score.unmet:
             return score
         ceilings, key = grader.prepared.ceilings, (grader.step.name, *sorted(score.unmet.items()))
         if key not in ceilings:
@@ -362,6 +388,22 @@ class TestScript(Sandboxed):
         names = ", ".join(list(score.unmet)[:MAX_NAMED])
         why = f"it got {score.reward:g}, for which {names} would have to pass"
         return tampered(grader.prepared.task, [why], score.output)
+
+    async def _passes_decoys(self, submission: Submission) -> bool:
+        """Return whether a submission gets full marks from decoys that the reference fails."""
+        grader: Grader = submission.environment
+        step, task, usable = grader.step, grader.prepared.task, grader.prepared.has_decoys
+        if not (step.grading.is_guarded and task.has_reference and usable.get(step.name, True)):
+            return False
+        ending = await grader.try_decoys(submission.after.files.changes)
+        if ending is Decoys.NONE:
+            usable[step.name] = False
+        elif ending is not Decoys.FAILED and step.name not in usable:
+            control = await submission.control()
+            usable[step.name] = (
+                await control.environment.try_decoys(control.after.files.changes) is Decoys.FAILED
+            )
+        return ending is Decoys.PASSED and usable[step.name]
 
     async def _reward_without(self, tests: Mapping[str, int], control: Submission) -> float | None:
         """Return the reference's reward when these tests are made to fail, or None if it then gets none."""

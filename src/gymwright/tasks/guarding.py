@@ -1,12 +1,13 @@
 """Runs a task's test script under the guard, and holds its score against what the guard saw."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from gymwright.core.outcome import is_full_marks
 from gymwright.grading.control import NoVerdict
 from gymwright.grading.guard.calibration import ALWAYS, UNGUARDED, Calibration
+from gymwright.grading.guard.decoys import decoys_of
 from gymwright.grading.guard.run import Guard
 from gymwright.grading.verifier import Tampered
 from gymwright.sandbox import Sandbox, Snapshot
@@ -29,6 +30,8 @@ class HiddenTests:
     failing: Mapping[str, int] | None
     restored: Sequence[str] = ()
     """The visible tests whose originals are put back."""
+    decoys: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that take the place of hidden tests."""
 
     @classmethod
     def of(cls, prepared: PreparedTask, step: TaskStep, failing: Mapping[str, int] | None) -> Self:
@@ -45,6 +48,11 @@ class HiddenTests:
     def requiring_none(self) -> Self:
         """Return the tests for a run in which the reference's tests need not be there."""
         return replace(self, calibration=self.calibration.model_copy(update={"required": {}}))
+
+    def with_decoys(self) -> Self:
+        """Return the tests with decoys in place of those that the guard does not instrument, if any."""
+        decoys = decoys_of(sources_in(self.packed), python=not self.calibration.instruments)
+        return replace(self, decoys=decoys)
 
     def guarded(self) -> "GuardedTests":
         """Return the tests with a fresh guard, for one run."""
@@ -64,9 +72,10 @@ class GuardedTests:
     async def install(self, sandbox: Sandbox, changes: Snapshot) -> None:
         """Put the tests and their guard into a grader that has these changes."""
         await sandbox.put(self.tests.packed)
-        if self.tests.restored:
+        if self.tests.restored or self.tests.decoys:
             visible = self.tests.calibration.visible
             with Packer() as packer:
+                packer.files(self.tests.decoys, 0o755)
                 packer.files({path: visible[path].encode("latin-1") for path in self.tests.restored})
             await sandbox.put(packer.snapshot)
         await self.guard.install(sandbox, changes)

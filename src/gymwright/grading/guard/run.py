@@ -29,7 +29,7 @@ _LANGUAGES = {
     "NODE_OPTIONS": re.compile(rb"\bnode\b.*--test|node:test|\b(npm|yarn|pnpm)\b.*\btest"),
     "GOFLAGS": re.compile(rb"""\bgo["', ]+test\b|gotestsum|\bmake\b.*\btest"""),
 }
-_TEST_FILE = re.compile(r"(?i)/[^/]*(test|check|grade|verif|reward|score)[^/]*$")
+TEST_FILE = re.compile(r"(?i)/[^/]*(test|check|grade|verif|reward|score)[^/]*$")
 _NOT_CODE = re.compile(r"(\.(md|txt|json|toml|ya?ml)|Dockerfile)$")
 _ANSWER_FILE = re.compile(r"(?i)expect|answer|golden|truth")
 _REPLACES_REWARD = re.compile(r"(?i)(\bln |sed -i|\brename(Sync)?\().*reward")
@@ -163,7 +163,7 @@ class Guard:
     def _test_code(self) -> list[str]:
         """Return the hidden tests and their scripts, without code that is only a program's input."""
         code = [path for path in self._files if path.endswith((".py", ".sh", ".js", ".mjs", ".go"))]
-        return [path for path in code if _TEST_FILE.search(path)]
+        return [path for path in code if TEST_FILE.search(path)]
 
     def _watched(self, folders: Collection[str]) -> list[str]:
         code = [*self._test_code(), *filter(_ANSWER_FILE.search, self._files)]
