@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 JSONValue = Mapping[str, Any] | Sequence[Any] | str | int | float | bool | None
 JSONObject = Mapping[str, Any]
@@ -73,7 +73,8 @@ class Message(BaseModel, extra="forbid"):
     """One turn of a conversation. Tool results are in user turns."""
 
     role: Role
-    blocks: MessageBlocks
+    # By default pydantic goes on to try every kind of block, even after one has matched.
+    blocks: Sequence[Annotated[MessageBlock, Field(union_mode="left_to_right")]]
     detail: JSONObject | None = None
 
     @property

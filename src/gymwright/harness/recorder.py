@@ -81,9 +81,10 @@ class Recorder:
             outside=bool(outside),
         )
         self.rollout.steps.append(step)  # now, since calls may end in another order than they were made
+        workspace = self.episode.workspace
         if name == SUBMIT:  # afterwards, the next step's files would be there
-            step.state = await self._snapshot()
-        elif outside or ((workspace := self.episode.workspace) and name in workspace.file_tools):
+            step.state = None if workspace and workspace.ends_at_submit else await self._snapshot()
+        elif outside or (workspace and name in workspace.file_tools):
             self.has_unsaved_work = True
         else:
             await self._save_work(step)

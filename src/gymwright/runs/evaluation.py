@@ -155,22 +155,22 @@ class _Evaluator:
                 if has_cause(rollout.outcome, SESSION_LOST):
                     rollout = await self._attempt(rollout, another(), another)
             place = replace(place, attempt=row.place.attempt + 1 if row else 0)
-            # The retries may run out before few enough play at once, which is no reason to lose a rollout.
-            is_last = place.attempt >= self._plan.retries
-            while is_last and self._concurrency > 1 and has_cause(rollout.outcome, EVICTED):
-                await self._play_fewer_at_once()
-                rollout = await self._attempt(rollout, another(), another)
             row = self._rows[key] = await self._writer.add(place, task, rollout)
-            if self._is_result(row):
-                self._watch([row])
-            self._monitor.record([rollout.outcome])
-            self._monitor.check()
-            if self._is_result(row):
+            # The retries may run out before few enough play at once, which is no reason to lose a rollout.
+            if has_cause(rollout.outcome, EVICTED) and self._concurrency > 1:
+                await self._play_fewer_at_once()
+            elif self._count(row, rollout):
                 # A snapshot is an open file, and the rest of the group may take long.
                 return rollout.model_copy(update={"states": [], "before": None})
-            if has_cause(rollout.outcome, EVICTED):
-                await self._play_fewer_at_once()
             episode = another()
+
+    def _count(self, row: Row, rollout: Rollout) -> bool:
+        """Report an attempt, and return whether it is its place's result. Raises `TooManyInvalid`."""
+        if is_result := self._is_result(row):
+            self._watch([row])
+        self._monitor.record([rollout.outcome])
+        self._monitor.check()
+        return is_result
 
     def _prefetch_after(self, number: int) -> None:
         """Have the tasks prepared that follow a group which has just begun, unless they are stored."""
@@ -208,9 +208,8 @@ class _Evaluator:
 
         Episodes start empty, so free memory cannot show how many will fit. Evictions do.
         """
-        if self._concurrency > 1:
-            self._concurrency -= 1
-            await self._slots.acquire()
+        self._concurrency -= 1
+        await self._slots.acquire()
 
     def _is_result(self, row: Row | None) -> bool:
         return row is not None and (row.reward is not None or row.place.attempt >= self._plan.retries)

@@ -88,15 +88,18 @@ def chat(one: Exported) -> Iterator[Record]:
         if own and context[own[-1]] not in taught:
             taught.update(context)
             messages = write_messages(map(rollout.message_at, context[: own[-1] + 1]), wire=False)
-            yield {
-                "messages": json.loads(json.dumps(messages), parse_int=_integer),
-                "tools": write_tools(rollout.tools_of(number)),
-                **one.heading,
-            }
+            for call in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
+                call["arguments"] = _long_integers_as_text(call["arguments"])
+            yield {"messages": messages, "tools": write_tools(rollout.tools_of(number)), **one.heading}
 
 
-def _integer(digits: str) -> int | str:
-    return int(digits) if len(digits) < 19 else digits  # `datasets` would refuse the whole file
+def _long_integers_as_text(value: Any) -> Any:
+    """Return JSON without the integers for which `datasets` would refuse the whole file."""
+    if isinstance(value, dict):
+        return {key: _long_integers_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_long_integers_as_text, value))
+    return str(value) if isinstance(value, int) and not -(10**17) < value < 10**18 else value
 
 
 def tokens(one: Exported) -> Iterator[Record]:
@@ -237,10 +240,14 @@ def export(
 
 
 def _exported(store: Store, run: StoredRun, min_reward: float | None) -> Iterator[Exported]:
-    for group in groups_of(store.rows(run)):
-        for row, advantage in zip(group, advantages([row.reward for row in group]), strict=True):
-            if min_reward is None or (row.reward is not None and row.reward >= min_reward):
-                yield Exported(run.id, row, *store.read(row.id), advantage)
+    chosen = [
+        (row, advantage)
+        for group in groups_of(store.rows(run))
+        for row, advantage in zip(group, advantages([row.reward for row in group]), strict=True)
+        if min_reward is None or (row.reward is not None and row.reward >= min_reward)
+    ]
+    for (row, advantage), stored in zip(chosen, store.read_each([row.id for row, _ in chosen]), strict=True):
+        yield Exported(run.id, row, *stored, advantage)
 
 
 def _why_none(store: Store, run: StoredRun, form: str, min_reward: float | None) -> str:

@@ -61,6 +61,8 @@ CREATE TABLE IF NOT EXISTS transcripts (
 _AUDIT_RESULTS = "CREATE TABLE IF NOT EXISTS audit_results (key TEXT PRIMARY KEY, run TEXT, body BLOB)"
 _USAGE = "CREATE TABLE IF NOT EXISTS usage (rollout INTEGER PRIMARY KEY, cached_tokens INTEGER, cost REAL)"
 
+_TRANSCRIPTS = "SELECT rollout, task, body, states, segments FROM transcripts WHERE rollout"
+_READ_AT_ONCE = 32
 _PLACE = [f'"{field.name}"' for field in fields(Place)]
 _MEASURES = Row._fields[2:]
 _COLUMNS = ["run", *_PLACE, *_MEASURES, "failed", *(f"{phase}_seconds" for phase in PHASES)]
@@ -451,9 +453,20 @@ class Store:
 
     def read(self, number: int) -> tuple[JSONObject, Rollout]:
         """Return a rollout's task and its full record. Its `states` are digests, for `snapshots.get`."""
-        task, body, states, segments = self._of_rollout(
-            "SELECT task, body, states, segments FROM transcripts WHERE rollout = ?", number
-        )
+        return self._parsed(*self._of_rollout(f"{_TRANSCRIPTS} = ?", number))
+
+    def read_each(self, numbers: Sequence[int]) -> Iterator[tuple[JSONObject, Rollout]]:
+        """Yield what `read` would return for each of these rollouts, with fewer queries."""
+        for start in range(0, len(numbers), _READ_AT_ONCE):
+            batch = numbers[start : start + _READ_AT_ONCE]
+            found = {
+                row[0]: row for row in self.query(f"{_TRANSCRIPTS} IN ({','.join('?' * len(batch))})", *batch)
+            }
+            yield from (self._parsed(*found[each]) if each in found else self.read(each) for each in batch)
+
+    def _parsed(
+        self, number: int, task: str, body: str, states: str, segments: bytes
+    ) -> tuple[JSONObject, Rollout]:
         with self._parsing(f"rollout {number}"):
             apart = {"states": json.loads(states), "segments": json.loads(zlib.decompress(segments))}
             return json.loads(task), Rollout.model_validate(json.loads(body) | apart)

@@ -45,8 +45,11 @@ def fingerprint(path: Path) -> str:
     mode = path.lstat().st_mode
     if not stat.S_ISREG(mode):
         return digest_of(str(path.readlink()) if stat.S_ISLNK(mode) else None)
-    with path.open("rb") as file:
-        return digest_of([hashlib.file_digest(file, "sha256").hexdigest(), bool(mode & stat.S_IXUSR)])
+    content = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:  # `file_digest` would first clear 256 KiB for each small file
+        while piece := file.read(2**16):
+            content.update(piece)
+    return digest_of([content.hexdigest(), bool(mode & stat.S_IXUSR)])
 
 
 def folder_digest(folder: Path) -> str:

@@ -32,6 +32,8 @@ class Workspace:
     """Returns how many more times work is to be handed in."""
     step_seconds: Callable[[], float | None] = lambda: None
     """Returns how long the agent's commands may take in the present step, if there is a limit."""
+    ends_at_submit: bool = False
+    """Whether handing work in is sure to end the episode."""
 
     @property
     def sandbox(self) -> Sandbox:

@@ -313,11 +313,11 @@ def first_fault(error: ValidationError) -> str:
 
 def unknown_keys(table: Table, prefix: str = "") -> Iterator[str]:
     """Yield each unknown key in a table or beneath it, with a hint at what was meant."""
-    known = list(type(table).model_fields)
     for key in table.model_extra or ():
-        yield prefix + key + _hint(key, known)
-    for key in known:
-        value = getattr(table, key)
+        yield prefix + key + _hint(key, list(type(table).model_fields))
+    for key, value in vars(table).items():
+        if key not in table.model_fields_set:
+            continue
         for inner in value if isinstance(value, list) else [value]:
             if isinstance(inner, Table):
                 yield from unknown_keys(inner, f"{prefix}{key}.")

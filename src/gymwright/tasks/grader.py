@@ -34,7 +34,8 @@ TERMINATED = 143
 OUTPUT_BYTES = 8 * MIB
 MAX_NAMED = 8
 
-_RESULTS = Selection([*REWARD_FILES, TRACE_FILE, JUNIT_FILE], hidden=())
+# Whole files need no comparison with the image, for which an engine reads all of it.
+_RESULTS = Selection([*REWARD_FILES, TRACE_FILE, JUNIT_FILE], hidden=(), whole=True)
 
 
 class Decoys(Enum):

@@ -188,6 +188,7 @@ class TaskWorld(ObservableWorld):
             file_tools,
             lambda: len(steps) - len(self._scores),
             lambda: self._step.seconds,
+            ends_at_submit=len(steps) == 1,
         )
 
     async def record_external_call(self, name: str, arguments: JSONObject, output: ToolOutput) -> ToolOutput:

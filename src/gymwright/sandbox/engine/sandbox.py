@@ -17,6 +17,7 @@ from gymwright.sandbox.engine.snapshots import (
     ContainerCapture,
     Survey,
     put_snapshot,
+    read_diff,
     survey,
 )
 from gymwright.sandbox.errors import BadSnapshot, SandboxError, SandboxWrecked
@@ -60,8 +61,13 @@ class EngineSandbox(Sandbox):
         self._survey: Survey = {}
         self._network_files: dict[str, bytes] = {}
         """The content of those of `NETWORK_FILES` that have changed."""
+        self._is_untouched, self._has_stopped = True, False
+        self._diff: bytes | None = None
+        self._captured: dict[Selection, Snapshot] = {}
+        """The snapshots that were taken since it stopped."""
 
     async def put(self, snapshot: Snapshot) -> None:
+        self._is_untouched = False
         await self._put(self._container, snapshot, "")
         self._used = True
 
@@ -117,6 +123,7 @@ class EngineSandbox(Sandbox):
         self._disk_watch = asyncio.create_task(self._watch_disk())
 
     async def execute(self, command: CommandRequest) -> Result:
+        self._is_untouched = False
         for relay in self._relays:
             with suppress(SandboxError):  # the command that killed it may have removed Perl too
                 await relay.restart_if_dead()
@@ -136,16 +143,28 @@ class EngineSandbox(Sandbox):
         return result
 
     async def capture(self, selection: Selection) -> Snapshot:
-        name, volumes = self._container.name, self.image.handle.volumes
+        if self._is_untouched and not (selection.whole or self.image.handle.volumes):
+            return Snapshot.empty()
+        if not self._has_stopped:
+            try:
+                return await self._capture(selection)
+            finally:
+                self._diff = None
+        if selection not in self._captured:
+            self._captured[selection] = await self._capture(selection)
+        return self._captured[selection]
+
+    async def _capture(self, selection: Selection) -> Snapshot:
+        program, name, volumes = self._engine.program, self._container.name, self.image.handle.volumes
         can_pause = "pause" in self._enforced
         if self.is_running:
             await self._look_inside(selection.paths)
             await (self._engine("pause", name) if can_pause else self._container.tell("kill -STOP -1"))
         try:
-            shown = list(self.mounts)
-            source = CaptureSource(
-                self._engine.program, name, volumes, shown, self._survey, self._network_files
-            )
+            if self._diff is None and not selection.whole:
+                self._diff = await asyncio.to_thread(read_diff, program, name)
+            shown, diff = list(self.mounts), self._diff or b""
+            source = CaptureSource(program, name, volumes, shown, self._survey, self._network_files, diff)
             return await asyncio.to_thread(
                 ContainerCapture(source, selection).run, self.spec.limits.disk_mb * MIB
             )
@@ -160,8 +179,10 @@ class EngineSandbox(Sandbox):
         if await self._container.tell("kill -KILL -1"):
             await self._look_inside(["/"])
         await self._container.stop()
+        self._has_stopped = True
 
     async def release(self) -> None:
+        self._captured, self._diff, self._is_untouched = {}, None, False
         await self._stop_helpers()
         await self._container.remove()
         await self._tree_holder.remove()

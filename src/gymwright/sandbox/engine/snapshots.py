@@ -123,6 +123,8 @@ class CaptureSource:
     survey: Survey
     network_files: Mapping[str, bytes]
     """The content of those of `NETWORK_FILES` that have changed."""
+    diff: bytes
+    """What the engine's `diff` printed. A selection of whole files does not need it."""
 
 
 class ContainerCapture:
@@ -167,11 +169,7 @@ class ContainerCapture:
 
     def _compare(self) -> list[str]:
         """Note what was written, and return what was removed."""
-        command = [self._source.program, "diff", self._source.name]
-        done = subprocess.run(command, capture_output=True, timeout=ENGINE_TIMEOUT)
-        if done.returncode:
-            raise _failure(done.stderr)
-        lines = [line.partition(" ") for line in os.fsdecode(done.stdout).split("\n")]
+        lines = [line.partition(" ") for line in os.fsdecode(self._source.diff).split("\n")]
         changes = [(kind, posixpath.normpath(path)) for kind, _, path in lines if path.startswith("/")]
         # `diff` overlooks a change that leaves a file's size, time, mode and owner as they were.
         for path in (*(path for kind, path in changes if kind != "D"), *self._source.survey):
@@ -263,6 +261,14 @@ class ContainerCapture:
         if self._bytes_to_waste < 0:
             raise SandboxWrecked("what was left is far larger than the disk limit")
         return False
+
+
+def read_diff(program: str, container: str) -> bytes:
+    """Return the engine's list of a container's changes. It blocks while the engine reads the whole image."""
+    done = subprocess.run([program, "diff", container], capture_output=True, timeout=ENGINE_TIMEOUT)
+    if done.returncode:
+        raise _failure(done.stderr)
+    return done.stdout
 
 
 def _failure(output: bytes) -> Exception:
