@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import os
 import re
+import resource
 import subprocess
 import tempfile
 import time
@@ -69,6 +70,7 @@ async def many_files(gym: Gym, count: int) -> None:
         outside = await cost_of(asyncio.to_thread(subprocess.check_call, command, shell=True, cwd=folder))
     inside = await cost_of(rollout(gym, command))
     print(f"{count:,} files: {inside:.1f} CPU s, {inside / outside:.1f} times writing them outside")
+    print(f"This process has taken {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB at most")
     alone = [await rollout(gym, "") for _ in range(20)]
     large, beside = asyncio.create_task(rollout(gym, command)), []
     while not large.done():

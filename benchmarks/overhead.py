@@ -10,11 +10,13 @@ import asyncio
 import logging
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks.harbor import timed_trials
 from gymwright import load
 from gymwright.core.gym import Gym
 from gymwright.harness import Harness
@@ -52,21 +54,32 @@ async def timed_rollout(gym: Gym, index: int, store: Store) -> tuple[float, floa
     return sum(commands), seconds - sum(commands)
 
 
+def report(task: str, runner: str, times: Sequence[tuple[float, float]]) -> None:
+    commands, overhead = (median(each) * 1000 for each in zip(*times, strict=True))
+    print(
+        f"| {task} | {runner} | {commands:,.0f} | {overhead:,.0f} | {overhead / commands:.0%} |", flush=True
+    )
+
+
 async def main(options: argparse.Namespace, store: Store) -> None:
-    print("| Task | Its commands, ms | Overhead, ms | Share |\n|---|---|---|---|")
-    async with load(options.target, image=options.image, sandbox=options.sandbox) as gym:
-        for index in range(min(options.num_tasks, await gym.num_tasks("train"))):
-            times = [await timed_rollout(gym, index, store) for _ in range(options.rounds + 1)][1:]
-            commands, overhead = (median(each) * 1000 for each in zip(*times, strict=True))
-            name = (await gym.task("train", index))["name"]
-            print(f"| {name} | {commands:,.0f} | {overhead:,.0f} | {overhead / commands:.0%} |", flush=True)
+    print("| Task | Played by | Its commands, ms | Overhead, ms | Share |\n|---|---|---|---|---|")
+    names = set()
+    for sandbox in options.sandbox:
+        async with load(options.target, image=options.image, sandbox=sandbox) as gym:
+            for index in range(min(options.num_tasks, await gym.num_tasks("train"))):
+                times = [await timed_rollout(gym, index, store) for _ in range(options.rounds + 1)]
+                names.add(name := (await gym.task("train", index))["name"])
+                report(name, sandbox, times[1:])
+    for name in sorted(names) if options.harbor else ():
+        report(name, "Harbor", timed_trials(options.harbor, Path(options.target, name), options.rounds))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", help="a folder of tasks, or a file of software-engineering rows")
     parser.add_argument("--image")
-    parser.add_argument("--sandbox")
+    parser.add_argument("--sandbox", nargs="+", default=["bubblewrap"])
+    parser.add_argument("--harbor", help="Harbor's command, to play a folder of tasks with it too")
     parser.add_argument("--num-tasks", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
     logging.getLogger("gymwright").setLevel(logging.ERROR)

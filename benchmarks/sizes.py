@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -52,22 +51,24 @@ def store(folder: Path, scale: float) -> None:
     )
 
 
-def command_seconds(folder: Path, *arguments: str | Path) -> float:
-    """Return the processor time of one of our commands, whose cache and store are in `folder`."""
+def cost_of(folder: Path, *arguments: str | Path) -> str:
+    """Run one of our commands, with its cache and store in `folder`, and describe its time and memory."""
     variables = {**os.environ, "XDG_CACHE_HOME": str(folder), "GYMWRIGHT_STORE": str(folder / "runs")}
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run(
-        [sys.executable, "-m", "gymwright", *arguments], env=variables, check=True, capture_output=True
-    )
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    command = [sys.executable, "-m", "gymwright", *arguments]
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as run:
+        _, status, usage = os.wait4(run.pid, 0)
+    assert not status, arguments
+    return f"{usage.ru_utime + usage.ru_stime:.1f} CPU s and {usage.ru_maxrss >> 10} MiB"
 
 
 def first_task(folder: Path, target: Path) -> str:
     """Play the first task of a target twice, and describe what each time cost."""
     time.sleep(SETTLED_NS / 1e9)
     command = ["eval", str(target), "--policy", "reference", "--num-tasks", "1"]
-    first, second = (command_seconds(folder, *command) for _ in range(2))
-    return f"{first:.2f} CPU s the first time, and {second:.2f} the second"
+    first, second = (cost_of(folder, *command) for _ in range(2))
+    return f"{first} the first time, and {second} the second"
 
 
 def rows(folder: Path, scale: float) -> None:
@@ -94,15 +95,16 @@ def folders(folder: Path, scale: float) -> None:
 
 def export(folder: Path, scale: float) -> None:
     """Export a run of many short rollouts, which are copies of a real one."""
-    command_seconds(folder, "eval", "example:echo", "--policy", "reference", "--num-tasks", "1")
+    cost_of(folder, "eval", "example:echo", "--policy", "reference", "--num-tasks", "1")
     with Store(folder / "runs") as kept:
         run, (task, rollout) = kept.run("last"), kept.read(1)
         [row], redactor = kept.rows(run), Redactor()
         for number in range(1, count := round(EXPORTED * scale)):
             kept.add(run, replace(row.place, group=number // 8, sample=number % 8), task, rollout, redactor)
-    seconds = command_seconds(folder, "export", "--format", "chat", "--output", folder / "chat.jsonl")
-    assert (folder / "chat.jsonl").read_text().count("\n") == count
-    print(f"Exporting {count:,} rollouts: {seconds:.1f} CPU s")
+    cost = cost_of(folder, "export", "--format", "chat", "--output", folder / "chat.jsonl")
+    with (folder / "chat.jsonl").open() as lines:
+        assert sum(1 for _ in lines) == count
+    print(f"Exporting {count:,} rollouts: {cost}")
 
 
 def images(folder: Path, scale: float) -> None:
