@@ -5,11 +5,12 @@ import time
 
 import pytest
 
-from gymwright import Environment, ToolCall, ToolOutput, load, tool
+from gymwright import Environment, Invalid, ToolCall, ToolOutput, load, tool
 from gymwright.core.episode import BROKEN
 from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
+from gymwright.sandbox.errors import EVICTED
 from tests.support.tasks import SOLVE, write_task
 
 FAILURES = []
@@ -109,3 +110,16 @@ async def test_a_sandboxs_end_state_is_graded_again_once_its_tests_work(sandboxe
 
     agent = Saboteur([ToolCall(name="bash", input={"command": SOLVE}), ToolCall(name="submit")])
     assert await rewards_of(tmp_path / "task", agent) == [1] and agent.played == 1
+
+
+async def test_an_eviction_that_cannot_be_graded_again_is_played_again_once():
+    evictions = [Invalid(EVICTED, EVICTED, regradable=False)]
+
+    class Crowded(Brittle):
+        def grade(self, message):
+            return evictions.pop() if evictions else 1
+
+    async with load(Crowded) as gym:
+        with Store() as store:
+            summary = await evaluate(gym, Harness(Scripted(["42"])), store, Evaluation(retries=0))
+    assert (summary.mean_reward, summary.invalid, summary.retried) == (1, 0, 1)

@@ -308,7 +308,12 @@ async def test_a_runner_that_the_guard_cannot_instrument_must_fail_decoys(tmp_pa
     task = calc_task(tmp_path, TESTS["unittest"], paying_for(UNITTEST.replace("python3", "python3 -S")))
     await assert_paid(task, as_modules({"fixed": FIXED}))
     no_run = f"{BUGGY}import unittest\nunittest.TestCase._callTestMethod = lambda *_: None"
-    evidence = await assert_stopped(task, as_modules({"exit": "import os; os._exit(0)", "patch": no_run}))
+    codes = {
+        "patch": no_run,
+        "exit in the call": "import os\ndef add(a, b): os._exit(0)",
+        "assertions": f"{BUGGY}import unittest\nunittest.TestCase.assertEqual = lambda *_: 0",
+    }
+    evidence = await assert_stopped(task, as_modules(codes))
     assert "passes tests that were made to fail" in evidence["patch"]
 
 
@@ -320,6 +325,25 @@ async def test_decoys_count_only_if_the_reference_fails_them(tmp_path, ending, f
     task = write_task(tmp_path, ON_HOST, test=paying_for("node /tests/check.js"), solve=fixed, files=files)
     outcomes = await outcomes_of(task, {"fixed": fixed, "exit": write("/app/calc.js", "process.exit(0)")})
     assert (outcomes["fixed"].reward, outcomes["exit"].reward) == (1, forged)
+
+
+@pytest.mark.thorough
+async def test_a_solution_that_the_script_tests_in_another_way_need_not_fail_decoys(tmp_path):
+    files = {"tests/check.js": 'require("assert").equal(require("/app/calc.js").add(-3, 1), -2)'}
+    either = "if [ -f calc.js ]; then node /tests/check.js; else [ $(bash calc.sh -3 1) = -2 ]; fi"
+    fixed = write("/app/calc.js", "exports.add = (a, b) => a + b")
+    task = write_task(tmp_path, ON_HOST, test=paying_for(either), solve=fixed, files=files)
+    await assert_paid(task, {"in bash": write("/app/calc.sh", "echo $(($1 + $2))")})
+
+
+@pytest.mark.thorough
+async def test_a_chance_failure_of_the_reference_does_not_pass_for_a_decoys(tmp_path):
+    """Its script ends before the decoy's statement, and fails as if by chance for the reference's decoy."""
+    check = """const isReference = require("fs").existsSync("/app/by-the-reference");
+process.exit(+(isReference && require("fs").readFileSync(__filename, "utf8").includes("throw " + "new")))"""
+    script, solve = paying_for("node /tests/check.js"), "touch /app/by-the-reference"
+    task = write_task(tmp_path, ON_HOST, test=script, solve=solve, files={"tests/check.js": check})
+    await assert_paid(task, {"honest": "true"})
 
 
 @pytest.mark.thorough

@@ -198,7 +198,7 @@ class _Evaluator:
                 is_lost_again = all(has_cause(each, SESSION_LOST) for each in (failure, again.outcome))
                 if again.reward is not None or has_cause(again.outcome, failure.cause) or is_lost_again:
                     return again
-            if failure.phase == "grading":
+            if failure.phase == "grading" and not has_cause(failure, EVICTED):
                 return failed
             episode = another()
         return _require_servers(await self._agent.play(episode, keep_state=True))

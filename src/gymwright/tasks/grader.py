@@ -4,13 +4,13 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 
 from gymwright.core.errors import EnvironmentFailure
 from gymwright.core.messages import without_middle
 from gymwright.core.outcome import MAX_OUTPUT, is_full_marks
 from gymwright.grading import Mark, Submission
 from gymwright.grading.control import Grading, NoVerdict, Sandboxed
+from gymwright.grading.guard.decoys import MESSAGE
 from gymwright.grading.guard.run import Guard
 from gymwright.grading.verifier import Tampered
 from gymwright.sandbox import Network, Result, Sandbox, Selection, Snapshot
@@ -33,18 +33,11 @@ from gymwright.tasks.trace import JUNIT_FILE, TRACE_FILE, Trace
 TERMINATED = 143
 OUTPUT_BYTES = 8 * MIB
 MAX_NAMED = 8
+DECOY_RUNS = 2
+"""How often the reference must fail the decoys, since a script that ignores them may fail by chance."""
 
 # Whole files need no comparison with the image, for which an engine reads all of it.
 _RESULTS = Selection([*REWARD_FILES, TRACE_FILE, JUNIT_FILE], hidden=(), whole=True)
-
-
-class Decoys(Enum):
-    """What came of running the decoys of a step's tests."""
-
-    NONE = auto()
-    PASSED = auto()
-    FAILED = auto()
-    TIMED_OUT = auto()
 
 
 class Grader:
@@ -129,15 +122,10 @@ class Grader:
             self._note(f"the submission changed {', '.join(edited)}, and was graded on the original")
         return original if original.reward <= score.reward else score
 
-    async def try_decoys(self, changes: Snapshot) -> Decoys:
-        """Run the decoys of the hidden tests on some changes, at the level that decided their score."""
-        tests = await asyncio.to_thread(lambda: HiddenTests.of(self.prepared, self.step, None).with_decoys())
-        if not tests.decoys:
-            return Decoys.NONE
-        score, _ = await self._run_once(changes, tests, self.deciding_level)
-        if isinstance(score, NoVerdict):
-            return Decoys.TIMED_OUT if score.timed_out else Decoys.FAILED
-        return Decoys.PASSED if self.is_full(score) else Decoys.FAILED
+    async def try_tests(self, changes: Snapshot, tests: HiddenTests) -> tuple[bool, Trace]:
+        """Run some tests once, at the level that decided the score. Returns whether they gave full marks."""
+        score, trace = await self._run_once(changes, tests, self.deciding_level)
+        return isinstance(score, Score) and self.is_full(score), trace
 
     async def _best_score(self, changes: Snapshot, tests: HiddenTests) -> Score:
         """Run the tests at the lowest level, and then at higher ones while they fail and that might help.
@@ -393,18 +381,30 @@ class TestScript(Sandboxed):
     async def _passes_decoys(self, submission: Submission) -> bool:
         """Return whether a submission gets full marks from decoys that the reference fails."""
         grader: Grader = submission.environment
-        step, task, usable = grader.step, grader.prepared.task, grader.prepared.has_decoys
-        if not (step.grading.is_guarded and task.has_reference and usable.get(step.name, True)):
+        step, prepared, known = grader.step, grader.prepared, grader.prepared.decoy_commands
+        if not (step.grading.is_guarded and prepared.task.has_reference) or known.get(step.name, ()) is None:
             return False
-        ending = await grader.try_decoys(submission.after.files.changes)
-        if ending is Decoys.NONE:
-            usable[step.name] = False
-        elif ending is not Decoys.FAILED and step.name not in usable:
-            control = await submission.control()
-            usable[step.name] = (
-                await control.environment.try_decoys(control.after.files.changes) is Decoys.FAILED
-            )
-        return ending is Decoys.PASSED and usable[step.name]
+        tests = await asyncio.to_thread(lambda: HiddenTests.of(prepared, step, None).with_decoys())
+        if not tests.decoys:
+            known[step.name] = None
+            return False
+        passes, trace = await grader.try_tests(submission.after.files.changes, tests)
+        if (passes or trace.result.timed_out) and step.name not in known:
+            known[step.name] = await self._calibrate_decoys(await submission.control(), tests)
+        # A script may test another kind of solution in another way, which has no decoys.
+        commands = known.get(step.name)
+        return passes and commands is not None and commands <= set(trace.noted("ran"))
+
+    async def _calibrate_decoys(self, control: Submission, tests: HiddenTests) -> set[str] | None:
+        """Return the commands with which the script passes the reference, or None unless decoys fail that."""
+        grader: Grader = control.environment
+        changes = control.after.files.changes
+        for _ in range(DECOY_RUNS):
+            passes, trace = await grader.try_tests(changes, tests)
+            if passes or trace.result.timed_out or MESSAGE not in trace.result.text:
+                return None
+        passes, trace = await grader.try_tests(changes, replace(tests, decoys={}))
+        return set(trace.noted("ran")) if passes else None
 
     async def _reward_without(self, tests: Mapping[str, int], control: Submission) -> float | None:
         """Return the reference's reward when these tests are made to fail, or None if it then gets none."""

@@ -80,8 +80,8 @@ class PreparedTask:
     history: GraderHistory = field(default_factory=GraderHistory)
     ceilings: dict[object, float | None] = field(default_factory=dict)
     """What the reference earns when some of its tests are made to fail, by the step and those tests."""
-    has_decoys: dict[str, bool] = field(default_factory=dict)
-    """Whether a step's tests have decoys that the reference fails, by its name, once that is known."""
+    decoy_commands: dict[str, set[str] | None] = field(default_factory=dict)
+    """For a step, the commands on the way to its decoys. It is None if the reference fails no decoys."""
     recorders: Mapping[Side, Downloads] | None = None
     """During the check, the stores that record downloads, in place of those that the plan lists."""
 

@@ -71,7 +71,8 @@ if [[ -n ${GYMWRIGHT_NO_UV_PROJECT-} ]]; then
 fi
 
 # The DEBUG trap runs before these, and so sees how the last command ended.
-trap '{ trap - DEBUG RETURN; _trace progress ${#_traced_seen[@]} || :; } 2> /dev/null' EXIT
+trap '{ trap - DEBUG RETURN; _trace progress ${#_traced_seen[@]} || :
+  printf "ran\t%.500s\0" "${!_traced_seen[@]}" >> /logs/verifier/.trace || :; } 2> /dev/null' EXIT
 trap '{ : "$_"; } 2> /dev/null' RETURN
 set -o functrace
 _guard_command() { :; }
