@@ -1,7 +1,7 @@
 """Finalizing a trainer's batch, whose groups may be split over several ranks.
 
 Every rank gathers a summary of every rollout, so all find the same groups, floor and invalid share.
-Transcripts and snapshots stay on their rank. One process takes the same path, with nobody to gather from.
+Transcripts and snapshots are not gathered. One process takes the same path, with nobody to gather from.
 """
 
 import asyncio
