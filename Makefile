@@ -19,7 +19,7 @@ KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=42949672
 # The audit needs no torch, so it comes before the long installation.
 run: programs-run .venv/.core
 	@$(BIN)/python -m demo.audit
-	@$(MAKE) --no-print-directory --silent .venv/.installed
+	@$(MAKE) --no-print-directory --silent .venv/.train
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: programs-test .venv/.installed .venv-peers/.installed .tools/agents/.installed
@@ -128,10 +128,12 @@ tools: programs-test .venv-peers/.installed .tools/agents/.installed $(FRAMEWORK
 programs-run programs-test:
 	@scripts/system-programs $(@:programs-%=%)
 
+# Debian 12's own pip searches for minutes, and then reports a conflict between pins that have none.
 .venv/.core: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	@echo "Installing gymwright into .venv"
 	@$(PYTHON) -m venv .venv
+	@$(BIN)/python $(PIP) 'pip>=25.3,<26'
 	@$(BIN)/python $(PIP) -c $(PINS) -e .
 	@touch $@
 
@@ -141,10 +143,15 @@ programs-run programs-test:
 	@$(BIN)/python $(PIP) -c $(PINS) -e '.[dev]' numpy pillow tokenizers
 	@touch $@
 
-.venv/.installed: .venv/.dev
+.venv/.train: .venv/.core
 	@echo "Installing torch and TRL"
 	@scripts/install-torch $(BIN)/python
-	@$(BIN)/python $(PIP) -c $(PINS) -e '.[train,dev]'
+	@$(BIN)/python $(PIP) -c $(PINS) -e '.[train]'
+	@touch $@
+
+# One after the other, since two runs of pip must not write the same environment at once.
+.venv/.installed: .venv/.dev
+	@$(MAKE) --no-print-directory --silent .venv/.train
 	@touch $@
 
 .venv/.reasoning-gym: .venv/.installed
