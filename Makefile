@@ -128,12 +128,10 @@ tools: programs-test .venv-peers/.installed .tools/agents/.installed $(FRAMEWORK
 programs-run programs-test:
 	@scripts/system-programs $(@:programs-%=%)
 
-# Debian 12's own pip searches for minutes, and then reports a conflict between pins that have none.
 .venv/.core: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	@echo "Installing gymwright into .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/python $(PIP) 'pip>=25.3,<26'
 	@$(BIN)/python $(PIP) -c $(PINS) -e .
 	@touch $@
 
