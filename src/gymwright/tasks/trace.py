@@ -120,7 +120,9 @@ class Trace:
     def failed_installs(self) -> list[str]:
         """The commands that failed to fetch or install something other than the agent's project."""
         fetching = [
-            (kind, text) for kind, text in self.events if INSTALLS.search(text) or DOWNLOADS.search(text)
+            (kind, text)
+            for kind, text in self.events
+            if kind.isdigit() and (INSTALLS.search(text) or DOWNLOADS.search(text))
         ]
         # Of several tries at one thing, the last counts.
         last = {without_redirections(text).rpartition(" ")[2]: (kind, text) for kind, text in fetching}

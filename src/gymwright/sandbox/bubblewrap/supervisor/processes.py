@@ -119,6 +119,11 @@ class BubblewrapProcess:
                 stderr = os.pread(errors.fileno(), 1000, 0).decode(errors="replace")
                 raise RuntimeError(" ".join(stderr.split()) or str(error)) from error
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether bubblewrap has ended. Its shell outlives it by a moment."""
+        return self._process.poll() is not None
+
     def was_killed(self) -> bool:
         """Return whether it has died of SIGKILL, which can only come from outside."""
         with suppress(subprocess.TimeoutExpired):

@@ -185,7 +185,7 @@ class SandboxState:
 
     def claim(self) -> None:
         """Send what `start` would have. Raises `SandboxError` if the spare did not start, or has died."""
-        if not self._unclaimed or wait_readable(self._unclaimed[0], 0):
+        if not self._unclaimed or self._process.has_ended or wait_readable(self._unclaimed[0], 0):
             raise SandboxError("there is no spare sandbox")
         self.to_send, self._unclaimed, self.expires = self._unclaimed, [], math.inf
 
