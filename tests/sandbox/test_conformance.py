@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from gymwright.sandbox import Image, get_backend
@@ -10,7 +12,9 @@ each_check = pytest.mark.parametrize("check", SANDBOX_CHECKS, ids=lambda check: 
 
 @each_check
 async def test_both_back_ends_on_a_debian_image(backend, check):
-    await check_backend(backend, Image(IMAGE), [check])
+    is_known = (backend.name, check.__name__) == ("podman", "an_images_folders_can_be_renamed")
+    with pytest.raises(AssertionError, match="mv had to copy") if is_known else nullcontext():
+        await check_backend(backend, Image(IMAGE), [check])
 
 
 @each_check

@@ -22,7 +22,8 @@ async def assert_layered(backend, image, folder):
     async with await backend.start(SandboxSpec(image)) as sandbox:
         seen = await sandbox.run("find . -type f | sort; cat old/c; ls /etc | grep -x group; rm kept")
         changes = (await sandbox.snapshot(Selection(["/app", "/etc/group"]))).changes()
-    assert seen.text.split() == ["./kept", "./old/c", "2", "3"] and changes == ["/app/kept"]
+    remade = ["group"] * (backend.name == "podman")  # which gives every container that file
+    assert seen.text.split() == ["./kept", "./old/c", "2", "3", *remade] and changes == ["/app/kept"]
 
 
 async def test_layers_of_an_image(backend, tmp_path):

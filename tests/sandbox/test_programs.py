@@ -46,7 +46,8 @@ RUN mkdir -p /data/raw /var/www/html/css /work/src /work/large/part && ln -s /wo
     async with await backend.start(SandboxSpec(image, SandboxLimits(memory_mb=256))) as sandbox:
         for user in ("root", "nobody"):
             await say(sandbox, "python3 -c \"import socket; socket.create_server(('', 80))\"", user=user)
-        await say(sandbox, "python3 -c 'import mmap; mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)'")
+        if all(each.ok for each in backend.diagnostics() if each.subject == "memory cgroup"):
+            await say(sandbox, "python3 -c 'import mmap; mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)'")
         if backend.name != "podman":
             rename = "python3 -c 'import os, sys; [os.rename(old, old + \"2\") for old in sys.argv[1:]]'"
             await say(sandbox, f"{rename} src large/part /data/raw /data /var/www/html")

@@ -289,6 +289,8 @@ def obtain(tool: ImageTool, image: Image, key: str) -> str:
         logger.info("building %s with %s", image.build, tool.name)
         flags = ["--file", str(Path(image.build, image.dockerfile))]
         flags += [f"--build-arg={name}={value}" for name, value in image.build_args]
+        if image.build_args and tool.name == "podman":  # which reuses an ENV step whatever its ARG now is
+            flags.append("--no-cache")
         flags += [f"--target={image.target}"] if image.target else []
         return tool.build(Path(image.build), _build_tag(key), image.build_timeout, flags)
     logger.info("pulling %s with %s", image.name, tool.name)

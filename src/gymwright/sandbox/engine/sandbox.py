@@ -106,7 +106,7 @@ class EngineSandbox(Sandbox):
             raise BadSnapshot(str(error)) from error
 
     async def launch(self, agent_tree: Snapshot | None, beside: Self | None) -> None:
-        flags = self._flags()
+        flags = self._flags(beside)
         if not beside and self.spec.network.mode != "open":
             flags += ["--network", "none", "--sysctl", "net.ipv4.ip_unprivileged_port_start=0"]
         for path, folder in self.mounts.items():
@@ -215,7 +215,7 @@ class EngineSandbox(Sandbox):
         with suppress(SandboxError):
             await self._container.stop()
 
-    def _flags(self) -> list[str]:
+    def _flags(self, beside: Self | None) -> list[str]:
         """Return the engine's flags for the container's privileges and limits."""
         limits = self.spec.limits
         flags = ["--cap-drop", "ALL", *(f"--cap-add={name}" for name in CAPABILITIES)]
@@ -225,7 +225,9 @@ class EngineSandbox(Sandbox):
             flags += ["--image-volume", "ignore", "--http-proxy=false"]
         if self._engine.program == "podman" and "pids" not in self._enforced:
             # Processes are counted for each user namespace, and all else of rootless Podman's shares one.
-            flags += ["--uidmap=0:0:65536", "--gidmap=0:0:65536"]
+            # But an `exec` can enter another container's network only from that one's user namespace.
+            own = ["--uidmap=0:0:65536", "--gidmap=0:0:65536"]
+            flags += [f"--userns=container:{beside._container.name}"] if beside else own
         wanted = {
             "memory": [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"],
             "pids": [f"--pids-limit={limits.processes + 16}"],  # an `exec` needs some threads to get in
