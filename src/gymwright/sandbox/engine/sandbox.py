@@ -240,7 +240,8 @@ class EngineSandbox(Sandbox):
         limits = self.spec.limits
         # Without cgroups, as for rootless Podman on version 1, limits are for each process or user.
         ulimits = "" if "memory" in self._enforced else f"ulimit -d {limits.memory_mb * 1024}; "
-        ulimits += "" if "pids" in self._enforced else f"ulimit -u {limits.processes}; "
+        if "pids" not in self._enforced:  # dash has another letter for it
+            ulimits += f"ulimit -u {limits.processes} 2> /dev/null || ulimit -p {limits.processes}; "
         variables = exports(self.base_env | dict(command.env))
         return (
             f"unset {' '.join(_PROXY_VARIABLES)}; {variables}"  # Docker's client adds the host's proxies
