@@ -150,10 +150,8 @@ async def test_changes_all_over_an_image_cross_with_their_attributes(backend, tm
     describe(refused, 0, {"system.posix_acl_access": b"nonsense"})
     changes = [stored, written({"/app/forged": refused})]
     async with await backend.start_grader(spec, sandbox.image, changes) as grader:
-        acl = (
-            r"'system\.posix_acl_\w+': b'[^']*', " if backend.name == "podman" else "$^"
-        )  # its `cp` drops them
-        assert (await grader.run(LOOK)).text == re.sub(acl, "", before.text)
+        without_acls = re.sub(r"'system\.posix_acl_\w+': b'[^']*', ", "", before.text)  # Podman drops them
+        assert (await grader.run(LOOK)).text == (without_acls if backend.name == "podman" else before.text)
         # Stopping a grader must run no program that the agent could have replaced.
         plant = "for p in /usr/bin/{find,perl}; do rm $p; echo 'echo > /app/ran' > $p; chmod +x $p; done"
         assert (await grader.run(f"test -f forged && {plant}")).ok
