@@ -51,7 +51,7 @@ def store(folder: Path, scale: float) -> None:
     )
 
 
-def cost_of(folder: Path, *arguments: str | Path) -> str:
+def measure_command(folder: Path, *arguments: str | Path) -> str:
     """Run one of our commands, with its cache and store in `folder`, and describe its time and memory."""
     variables = {**os.environ, "XDG_CACHE_HOME": str(folder), "GYMWRIGHT_STORE": str(folder / "runs")}
     command = [sys.executable, "-m", "gymwright", *arguments]
@@ -67,7 +67,7 @@ def first_task(folder: Path, target: Path) -> str:
     """Play the first task of a target twice, and describe what each time cost."""
     time.sleep(SETTLED_NS / 1e9)
     command = ["eval", str(target), "--policy", "reference", "--num-tasks", "1"]
-    first, second = (cost_of(folder, *command) for _ in range(2))
+    first, second = (measure_command(folder, *command) for _ in range(2))
     return f"{first} the first time, and {second} the second"
 
 
@@ -95,13 +95,13 @@ def folders(folder: Path, scale: float) -> None:
 
 def export(folder: Path, scale: float) -> None:
     """Export a run of many short rollouts, which are copies of a real one."""
-    cost_of(folder, "eval", "example:echo", "--policy", "reference", "--num-tasks", "1")
+    measure_command(folder, "eval", "example:echo", "--policy", "reference", "--num-tasks", "1")
     with Store(folder / "runs") as kept:
         run, (task, rollout) = kept.run("last"), kept.read(1)
         [row], redactor = kept.rows(run), Redactor()
         for number in range(1, count := round(EXPORTED * scale)):
             kept.add(run, replace(row.place, group=number // 8, sample=number % 8), task, rollout, redactor)
-    cost = cost_of(folder, "export", "--format", "chat", "--output", folder / "chat.jsonl")
+    cost = measure_command(folder, "export", "--format", "chat", "--output", folder / "chat.jsonl")
     with (folder / "chat.jsonl").open() as lines:
         assert sum(1 for _ in lines) == count
     print(f"Exporting {count:,} rollouts: {cost}")

@@ -81,7 +81,7 @@ class PreparedTask:
     ceilings: dict[object, float | None] = field(default_factory=dict)
     """What the reference earns when some of its tests are made to fail, by the step and those tests."""
     decoy_commands: dict[str, set[str] | None] = field(default_factory=dict)
-    """For a step, the commands on the way to its decoys. It is None if the reference fails no decoys."""
+    """By step, the commands that its test script runs for the reference, or None if decoys prove nothing."""
     recorders: Mapping[Side, Downloads] | None = None
     """During the check, the stores that record downloads, in place of those that the plan lists."""
 

@@ -70,7 +70,7 @@ if [[ -n ${GYMWRIGHT_NO_UV_PROJECT-} ]]; then
   }
 fi
 
-# The DEBUG trap runs before these, and so sees how the last command ended.
+# The DEBUG trap runs before these, and so sees how the last command ended. `ran` shows which branches were taken.
 trap '{ trap - DEBUG RETURN; _trace progress ${#_traced_seen[@]} || :
   printf "ran\t%.500s\0" "${!_traced_seen[@]}" >> /logs/verifier/.trace || :; } 2> /dev/null' EXIT
 trap '{ : "$_"; } 2> /dev/null' RETURN

@@ -207,9 +207,11 @@ async def the_hand_over_of_everything_keeps_what_ordinary_work_needs(factory: Sa
         f"""set -e; grep -q ours {OWN_FOLDER}/note; mkdir -p /made/scripts; cd /made
         cp /usr/bin/id setuid; chmod 4755 setuid; mkdir -m 3775 shared; ln setuid twin
         ln -s scripts/../setuid round; ln -s .. up; ln -s /dev/stdout out; ln -s /proc/self/fd/2 err
-        ln -s /dev/null null; chown -h nobody up; touch exact; touch -h -d @1500000000.123456 *
+        ln -s /dev/null null; chown -h nobody up; touch -d @1500000000.123456789 exact
         echo '127.0.0.9 named' >> /etc/hosts""",
     )
+    if sandbox.backend.name == "podman":  # whose `cp` rounds times up to the microsecond
+        await output_of(sandbox, "touch -h -d @1500000000.123456 /made/*")
     look = "find /made ! -type d -printf '%p %m %u %n %T@ %l\\n' | sort; stat -c %a /made/shared"
     look += "; grep named /etc/hosts"
     before = await output_of(sandbox, look)
