@@ -30,7 +30,7 @@ from gymwright.sandbox.spec import MIB, within
 
 # Only the supervisor sees the mount, so any folder would do. This one hides none of the user's files.
 _FOLDER = "/sys"
-_CGROUP, _CONTROLLER_LIST = "/sys/fs/cgroup", "/proc/cgroups"
+_CGROUP, _CGROUP_FOR_JVM, _CONTROLLER_LIST = "/sys/fs/cgroup", "/sys/fs/cgroup-limits", "/proc/cgroups"
 _CONTROLLERS = ("cpuset", "cpu", "cpuacct", "blkio", "memory", "pids")
 
 
@@ -46,7 +46,7 @@ class MountArea:
         linux.mount("tmpfs", _FOLDER, "mode=700")
         self.empty = self.new_path()
         os.mkdir(self.empty)
-        self._limits: dict[int, str] = {}
+        self._limits: dict[int, list[str]] = {}
         self._cgroup: str | None = None
         # From inside the namespace that the mount needs, no process could be moved to a sandbox's cgroup.
         (mounting := threading.Thread(target=self._mount_cgroup)).start()
@@ -62,31 +62,31 @@ class MountArea:
     def memory_limit(self, size: int) -> list[str]:
         """Return bubblewrap's flags to show a memory limit where a container has it. They enforce nothing.
 
-        A JVM sizes its heap from that. It looks for a cgroup in the table of mounts, so a real one is
-        mounted, and then covered with plain files.
+        A JVM sizes its heap from that. It wants a real cgroup at the usual place, which may have no file for
+        a memory limit to cover. But it reads the limit from the first cgroup in the table of mounts, so a
+        second one comes before it, and is covered whole.
         """
         if not self._cgroup:
             return []
         with self._lock:
             if size not in self._limits:
-                self._limits[size] = self._write_limit(size)
-        target = self._limits[size]
-        flags = ["--ro-bind", self._cgroup, _CGROUP, "--ro-bind", f"{target}/cgroup", _CGROUP]
-        if os.path.exists(_CONTROLLER_LIST):  # the machine's own may speak of version 1
-            flags += ["--ro-bind", f"{target}/controllers", _CONTROLLER_LIST]
-        return flags
+                self._limits[size] = self._write_limit(self._cgroup, size)
+        return self._limits[size]
 
-    def _write_limit(self, size: int) -> str:
-        (folder := Path(target := self.new_path(), "cgroup")).mkdir(parents=True)
-        files = {"memory.max": size, "memory.current": 0, "memory.swap.max": 0, "cpu.max": "max 100000"}
-        for name, value in (files | {"cgroup.controllers": "cpuset cpu io memory pids"}).items():
+    def _write_limit(self, cgroup: str, size: int) -> list[str]:
+        (folder := Path(self.new_path())).mkdir()
+        mounts = [(cgroup, _CGROUP_FOR_JVM), (str(folder), _CGROUP_FOR_JVM), (cgroup, _CGROUP)]
+        shown = {"memory.max": size, "memory.current": 0, "cgroup.controllers": "cpuset cpu io memory pids"}
+        for name, value in (shown | {"memory.swap.max": 0, "cpu.max": "max 100000"}).items():
             (folder / name).write_text(f"{value}\n")
-        rows = [
-            "#subsys_name\thierarchy\tnum_cgroups\tenabled",
-            *(f"{name}\t0\t1\t1" for name in _CONTROLLERS),
-        ]
-        Path(target, "controllers").write_text("\n".join(rows) + "\n")
-        return target
+        mounts += [(f"{folder}/{name}", f"{_CGROUP}/{name}") for name in shown if Path(cgroup, name).exists()]
+        if os.path.exists(_CONTROLLER_LIST):  # the machine's own may speak of version 1
+            rows = "".join(f"{name}\t0\t1\t1\n" for name in _CONTROLLERS)
+            Path(table := self.new_path()).write_text(
+                f"#subsys_name\thierarchy\tnum_cgroups\tenabled\n{rows}"
+            )
+            mounts.append((table, _CONTROLLER_LIST))
+        return [word for mount in mounts for word in ("--ro-bind", *mount)]
 
     def new_path(self) -> str:
         """Return a path in the area that has not been used."""
