@@ -113,6 +113,8 @@ def docker_daemon(folder):
 def _podman(folder):
     require("podman", "runc", "newuidmap")
     with container_storage(folder) as variables:
+        store = run("podman", "info", "--format={{.Store.GraphRoot}}", env=os.environ | variables)
+        assert store.startswith(str(folder)), f"the tests would remove your containers in {store}"
         try:
             yield variables
         finally:
@@ -125,6 +127,7 @@ def container_storage(folder):
     (folder / "run").mkdir(parents=True)
     (folder / "storage.conf").write_text(
         f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/data"\nrunroot = "{folder}/run/containers"\n'
+        f'rootless_storage_path = "{folder}/data"\n'  # an ordinary user's Podman ignores `graphroot`
         '[storage.options.overlay]\nskip_mount_home = "true"\n'
     )
     (folder / "containers.conf").write_text(
