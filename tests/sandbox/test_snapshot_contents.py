@@ -1,7 +1,6 @@
 """What a snapshot keeps beyond content: links, extended attributes, and changes anywhere in a large image."""
 
 import io
-import re
 import struct
 import tarfile
 
@@ -150,13 +149,20 @@ async def test_changes_all_over_an_image_cross_with_their_attributes(backend, tm
     describe(refused, 0, {"system.posix_acl_access": b"nonsense"})
     changes = [stored, written({"/app/forged": refused})]
     async with await backend.start_grader(spec, sandbox.image, changes) as grader:
-        without_acls = re.sub(r"'system\.posix_acl_\w+': b'[^']*', ", "", before.text)  # Podman drops them
-        assert (await grader.run(LOOK)).text == (without_acls if backend.name == "podman" else before.text)
+        assert (await grader.run(LOOK)).text == before.text
         # Stopping a grader must run no program that the agent could have replaced.
         plant = "for p in /usr/bin/{find,perl}; do rm $p; echo 'echo > /app/ran' > $p; chmod +x $p; done"
         assert (await grader.run(f"test -f forged && {plant}")).ok
         await grader.stop()
         assert (await grader.snapshot()).changes() == ["/app/forged"]
+
+
+async def test_acls_are_set_by_no_program_that_comes_with_them(backend):
+    describe(marked := tarfile.TarInfo(), 0, {"system.posix_acl_access": ACL})
+    work = written({"/app/marked": marked, "/usr/bin/perl": "false"})
+    async with await backend.start(SandboxSpec(Image(IMAGE)), changes=[work]) as sandbox:
+        seen = await sandbox.run("""python3 -c 'import os; print(*os.listxattr("/app/marked"))'""")
+    assert "system.posix_acl_access" in seen.text
 
 
 def test_an_open_archive_outlives_the_name_of_its_snapshot():

@@ -391,6 +391,7 @@ def target_of(path: str, text: str) -> str:
 
 
 DEFAULT_ACL = "system.posix_acl_default"
+ACLS = ("system.posix_acl_access", DEFAULT_ACL)
 
 _PREFIX = "SCHILY.xattr."
 # The three families that are left out tell an overlay file system what a file is.
@@ -401,7 +402,7 @@ _BILLION = 10**9
 
 def is_kept(name: str) -> bool:
     """Return whether an attribute is a POSIX ACL or a user's own. No other kind crosses between sandboxes."""
-    return name in ("system.posix_acl_access", DEFAULT_ACL) or bool(_USERS_OWN.fullmatch(name))
+    return name in ACLS or bool(_USERS_OWN.fullmatch(name))
 
 
 def attributes_of(entry: tarfile.TarInfo) -> dict[str, bytes]:

@@ -12,8 +12,8 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from shlex import join, quote
@@ -28,9 +28,11 @@ from gymwright.sandbox.engine.container import (
     NETWORK_FILES,
     Container,
     Execution,
+    end_process,
 )
 from gymwright.sandbox.errors import SandboxError, SandboxWrecked
 from gymwright.sandbox.snapshot import (
+    ACLS,
     DEFAULT_ACL,
     ENTRY_BYTES,
     Selection,
@@ -283,35 +285,62 @@ class _Parts(NamedTuple):
     """Every path that is to be written or removed, marked with its kind."""
     network_files: dict[str, bytes]
     has_attributes: bool
+    acls: list[str]
+    """Each ACL as a record for `acls.pl`."""
 
 
 async def put_snapshot(container: Container, snapshot: Snapshot, prefix: str) -> None:
     """Apply a snapshot beneath `prefix`. Extended attributes are left out if the engine refuses them."""
     with tempfile.TemporaryFile() as plain:
         parts = await asyncio.to_thread(split_for_cp, snapshot, plain, prefix)
-        if parts.listing:
-            paths = os.fsencode("".join(parts.listing))
-            await container.engine(*container.shell_words(container.shell.clear), stdin=paths)
-        if any(not path.startswith("-") for path in parts.listing):  # Podman refuses an empty archive
-            keep_owners = ["--archive=false"] if container.engine.program == "podman" else []
-            words = ["cp", *keep_owners, "-", f"{container.name}:{prefix or '/'}"]
-            try:
-                await container.engine(*words, stdin=plain)
-            except SandboxError:
-                if not parts.has_attributes:
-                    raise
-                with tempfile.TemporaryFile() as bare:
-                    await asyncio.to_thread(split_for_cp, snapshot, bare, prefix, with_attributes=False)
-                    await container.engine(*words, stdin=bare)
+        is_podman = container.engine.program == "podman"
+        async with _setting_acls(container, parts.acls if is_podman else []):
+            if parts.listing:
+                paths = os.fsencode("".join(parts.listing))
+                await container.engine(*container.shell_words(container.shell.clear), stdin=paths)
+            if any(not path.startswith("-") for path in parts.listing):  # Podman refuses an empty archive
+                keep_owners = ["--archive=false"] if is_podman else []
+                words = ["cp", *keep_owners, "-", f"{container.name}:{prefix or '/'}"]
+                try:
+                    await container.engine(*words, stdin=plain)
+                except SandboxError:
+                    if not parts.has_attributes:
+                        raise
+                    with tempfile.TemporaryFile() as bare:
+                        await asyncio.to_thread(split_for_cp, snapshot, bare, prefix, with_attributes=False)
+                        await container.engine(*words, stdin=bare)
     for path, content in parts.network_files.items():
         await container.write_network_file(path, content)
+
+
+@asynccontextmanager
+async def _setting_acls(container: Container, records: Sequence[str]) -> AsyncIterator[None]:
+    """Set ACLs once the block has put their files in, if the image has Perl. Podman's `cp` discards them.
+
+    Perl is started before the block, which may replace it with a program of the agent's.
+    """
+    if not records:
+        yield
+        return
+    script = Path(__file__).with_name("acls.pl").read_text()
+    perl = await container.engine.spawn(*container.shell_words(f'exec perl -e {quote(script)} "$HOSTTYPE"'))
+    try:
+        assert perl.stdout
+        has_started = await asyncio.wait_for(perl.stdout.readline(), ENGINE_TIMEOUT)
+        yield
+        if has_started:
+            await asyncio.wait_for(perl.communicate(os.fsencode("".join(records))), ENGINE_TIMEOUT)
+    except TimeoutError:
+        raise SandboxError(f"{container.engine.program} exec did not answer") from None
+    finally:
+        await end_process(perl)
 
 
 def split_for_cp(
     snapshot: Snapshot, plain: IO[bytes], prefix: str, *, with_attributes: bool = True
 ) -> _Parts:
     """Write what `cp` can take of a snapshot to `plain`, and return the rest."""
-    listing, network_files, has_attributes, again = [], {}, False, []
+    listing, network_files, has_attributes, again, acls = [], {}, False, [], []
     with snapshot.open() as archive, tarfile.open(fileobj=plain, mode="w") as out:
         for entry in archive:
             content = archive.extractfile(entry) if entry.isreg() else None
@@ -322,6 +351,7 @@ def split_for_cp(
             listing.append(f"{'-' if is_removal(entry) else 'd' if entry.isdir() else 'f'}{path}\0")
             attributes = attributes_of(entry) if with_attributes else {}
             has_attributes |= bool(attributes)
+            acls += [f"{name} {attributes[name].hex()} {path}\0" for name in ACLS if name in attributes]
             if DEFAULT_ACL in attributes:  # it comes last, or the folder's files would take it on
                 again.append(copy.copy(entry))
                 describe(again[-1], nanoseconds_of(entry), attributes)
@@ -332,4 +362,4 @@ def split_for_cp(
         for entry in again:
             out.addfile(entry)
     plain.seek(0)
-    return _Parts(listing, network_files, has_attributes)
+    return _Parts(listing, network_files, has_attributes, acls)
