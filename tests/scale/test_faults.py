@@ -13,12 +13,11 @@ from gymwright.runs import Evaluation, Store, evaluate
 from tests.support import commands
 from tests.support.chaos import MENDABLE
 from tests.support.crowd import Crowd
-from tests.support.tasks import write_task
+from tests.support.tasks import APART, write_task
 
 pytestmark = pytest.mark.scale
 
 EPISODES = 10_000 if os.environ.get("FULL") else 600
-APART = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 ON_A_SMALL_DISK = 'mount -t tmpfs -o size=256m none "$1/disk" && exec "$0" -m tests.support.chaos "$@"'
 
 

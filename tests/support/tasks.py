@@ -1,5 +1,6 @@
 """Task folders written for a test, and episodes played as a list of commands."""
 
+import os
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support.engine import IMAGE
 ON_DEBIAN = f'environment.docker_image = "{IMAGE}"\n'
 SOLVE = "echo 42 > /app/answer"
 ANSWERED = "grep -qx 42 /app/answer"
+APART = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 
 WITH_AND_WITHOUT_A_REFERENCE = pytest.mark.parametrize(
     "has_reference", [True, False], ids=["reference", "no reference"]

@@ -53,7 +53,7 @@ def memory_budget() -> float:
     return _setting(BUDGET_VARIABLE) * MIB or math.inf
 
 
-def _has_memory_for(size: int) -> bool:
+def has_memory_for(size: int) -> bool:
     """Return whether this much fits, with a second reserve in which what is already running can grow."""
     available, total = machine.memory()
     return available - size >= 2 * RESERVE_SHARE * total
@@ -77,7 +77,7 @@ async def admit_episode() -> Callable[[], None] | None:
 
     def limit() -> int:
         waited = time.monotonic() - began
-        if waited < MEMORY_PATIENCE and episodes.held and not _has_memory_for(0):
+        if waited < MEMORY_PATIENCE and episodes.held and not has_memory_for(0):
             if waited > _WARN_AFTER:
                 _warn("episodes are waiting for memory, which holds %d at once", len(episodes.held))
             return 0
@@ -160,7 +160,7 @@ class GraderRun:
         One run at a time goes ahead even if it does not, since only grading frees what episodes hold.
         """
         deadline = time.monotonic() + MEMORY_PATIENCE
-        while size > LARGE_BYTES and not _has_memory_for(size):
+        while size > LARGE_BYTES and not has_memory_for(size):
             is_overdue = time.monotonic() > deadline and not slots("overdraft").held
             if self._hold("overdraft", sys.maxsize if is_overdue else 1):
                 return

@@ -3,6 +3,7 @@
 import tempfile
 
 from gymwright.core.errors import EnvironmentFailure, ToolError
+from gymwright.utils.cache import cache_folder
 
 EVICTED = "the machine ran out of memory"
 
@@ -26,6 +27,14 @@ class Evicted(SandboxError):
 
     def __init__(self, *_: object) -> None:
         super().__init__(f"{EVICTED}, so this sandbox was removed; play fewer episodes at once", EVICTED)
+
+
+class DiskFull(SandboxError):
+    """The sandbox was removed, because the disk that held its files was almost full."""
+
+    def __init__(self, *_: object) -> None:
+        reason = f"the disk that holds {cache_folder()} is almost full, so this sandbox was removed"
+        super().__init__(f"{reason}; free some space, or set XDG_CACHE_HOME", "the cache's disk is full")
 
 
 class NoTemporarySpace(SandboxError):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gymwright.sandbox.errors import BadSnapshot, Evicted, NoTemporarySpace, SandboxError
+from gymwright.sandbox.errors import BadSnapshot, DiskFull, Evicted, NoTemporarySpace, SandboxError
 from gymwright.sandbox.renaming import Copies
 from gymwright.utils.own_python import OwnPython
 
@@ -42,6 +42,10 @@ class LaunchOptions:
     shell: str
     path: str
     disk_bytes: int
+    layer_memory_bytes: int
+    """The most of `disk_bytes` that may be kept in memory."""
+    disk_folder: str
+    """Where a layer goes that does not fit in memory."""
     memory_bytes: int
     cpus: float | None
     processes: int
@@ -241,6 +245,6 @@ def _value(reply: dict[str, Any] | None) -> Any:
     if reply is None:
         raise SandboxError(_LOST)
     if "error" in reply:
-        kinds = {kind.__name__: kind for kind in (BadSnapshot, Evicted, NoTemporarySpace)}
+        kinds = {kind.__name__: kind for kind in (BadSnapshot, DiskFull, Evicted, NoTemporarySpace)}
         raise kinds.get(reply["kind"], SandboxError)(reply["error"])
     return reply["value"]

@@ -35,6 +35,7 @@ from gymwright.sandbox.proxy import serve, stop_serving
 from gymwright.sandbox.snapshot import Selection, Snapshot
 from gymwright.sandbox.spec import MIB, SandboxSpec, is_root
 from gymwright.utils import machine
+from gymwright.utils.cache import cache_folder
 from gymwright.utils.concurrency import done_within
 
 KILL_TIMEOUT = 60.0
@@ -130,6 +131,8 @@ class BubblewrapSandbox(Sandbox):
         try:
             return await self._shell.run(command)
         except (ShellLost, FileNotFoundError):  # an eviction removes the control folder
+            if (await self._ask("is_overfull")).value:
+                raise SandboxWrecked("it went over its disk limit") from None
             if (await self._ask("was_killed")).value:
                 raise SandboxError("the sandbox was killed from outside") from None
             raise SandboxWrecked("the shell that runs commands was broken") from None
@@ -201,7 +204,9 @@ class BubblewrapSandbox(Sandbox):
             mounts=[*root.mounts, *shown],
             shell=self.image.shell,
             path=self.image.env["PATH"],
-            disk_bytes=min(limits.disk_mb * MIB, usable // 4),  # the layer is in memory
+            disk_bytes=limits.disk_mb * MIB,
+            layer_memory_bytes=min(limits.disk_mb * MIB, usable // 4),
+            disk_folder=str(cache_folder("sandboxes")),
             memory_bytes=min(limits.memory_mb * MIB, usable // 2),
             cpus=limits.cpus,
             processes=limits.processes,

@@ -17,13 +17,13 @@ from gymwright.sandbox.bubblewrap.supervisor.processes import wait_readable
 from gymwright.sandbox.bubblewrap.supervisor.sharing import Sharing
 from gymwright.sandbox.bubblewrap.supervisor.state import BUSY_INTERVAL, MountArea, SandboxState
 from gymwright.sandbox.bubblewrap.supervisor.store import ImageStore
-from gymwright.sandbox.errors import Evicted, SandboxError
+from gymwright.sandbox.errors import SandboxError
 
 
-def serve(connection: socket.socket, area: MountArea, sharing: Sharing) -> None:
+def serve(connection: socket.socket, area: MountArea, store: ImageStore, sharing: Sharing) -> None:
     """Answer requests and enforce the sandbox's limits until the connection closes. Then free the sandbox."""
     with connection, ExitStack() as cleanup, suppress(ConnectionError):
-        state, store = SandboxState(area, sharing, cleanup), ImageStore(area.users, area.new_path)
+        state = SandboxState(area, store, sharing, cleanup)
         due = time.monotonic() + BUSY_INTERVAL
         while time.monotonic() < state.expires:
             # A sandbox causes requests by using its proxy, so a request must not put the next check off.
@@ -36,8 +36,8 @@ def serve(connection: socket.socket, area: MountArea, sharing: Sharing) -> None:
                 return
             name, *arguments = request
             try:
-                if state.is_evicted:
-                    raise Evicted
+                if state.eviction:
+                    raise state.eviction
                 method = getattr(state if hasattr(state, name) else store, name)
                 reply = {"value": method(*arguments, *descriptors)}
             except Exception as error:
@@ -68,15 +68,14 @@ def main() -> None:
     except (OSError, SandboxError) as error:
         send(parent, {"error": str(error)})
         return
-    overlay = has_overlay(area.new_path(), area.empty)
+    overlay, store = has_overlay(area.new_path(), area.empty), ImageStore(area.users, area.new_path)
     send(parent, {"users": area.users, "overlay": overlay, "cgroups": bool(sharing.cgroups)})
     try:
         while parent_ended not in select.select([parent.fileno(), parent_ended], [], [])[0]:
             if not (descriptors := receive(parent)[1]):
                 break
-            threading.Thread(
-                target=serve, args=(socket.socket(fileno=descriptors[0]), area, sharing), daemon=True
-            ).start()
+            connection = socket.socket(fileno=descriptors[0])
+            threading.Thread(target=serve, args=(connection, area, store, sharing), daemon=True).start()
     finally:
         os.killpg(0, signal.SIGKILL)  # with any bubblewrap that is too young to die with us
 

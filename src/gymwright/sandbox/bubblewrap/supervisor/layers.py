@@ -1,4 +1,4 @@
-"""A sandbox's writable root, in memory and of a fixed size, and the reading of its changes."""
+"""A sandbox's writable root, and the reading of its changes."""
 
 import os
 import re
@@ -32,9 +32,19 @@ class Layer(ABC):
     """A descriptor of a tree that holds at least every change."""
 
     def __init__(
-        self, mount_point: str, image: Sequence[str], copies: Copies, size: int, cleanup: ExitStack
+        self,
+        mount_point: str,
+        image: Sequence[str],
+        copies: Copies,
+        size: int,
+        cleanup: ExitStack,
+        folder: str | None = None,
     ) -> None:
-        """`image` lists folders from the bottom up. `cleanup` frees the layer."""
+        """`image` lists folders from the bottom up. `cleanup` frees the layer.
+
+        It takes at most `size` bytes of memory. An overlay keeps its changes in `folder` if that is given,
+        and then only its shared memory is bounded.
+        """
         self._mount_point, self._cleanup, self._attached = mount_point, cleanup, False
         self._image, self._copies = image, copies
         self._copied_at = 0
@@ -50,6 +60,11 @@ class Layer(ABC):
         os.mkdir(self.root_path)
         os.mkdir(self.shared_memory_path)
         os.chmod(self.shared_memory_path, 0o1777)
+        self._memory = self._keep_open(mount_point)
+        os.mkdir(changes := f"{mount_point}/changes")
+        if folder:
+            linux.bind(folder, changes)
+        self._changes = changes
         self._fill()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +74,7 @@ class Layer(ABC):
     @property
     def used_bytes(self) -> int:
         """The memory that the layer's files take."""
-        usage = os.fstatvfs(self.written)
+        usage = os.fstatvfs(self._memory)
         return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
     def detach(self) -> None:
@@ -74,11 +89,14 @@ class Layer(ABC):
         return self._cleanup.enter_context(opened(path, FOLDER))
 
     def is_unchanged(self, status: os.stat_result) -> bool:
-        """Return whether an entry in `written` is an untouched copy, or only the mark of a removal."""
-        return status.st_ctime_ns <= self._copied_at or _is_whiteout(status)
+        """Return whether an entry in `written` is an untouched copy."""
+        return status.st_ctime_ns <= self._copied_at
 
     def was_moved(self, status: os.stat_result, path: str) -> bool:
-        """Return whether a folder in `written` came from elsewhere, so that all of its files are new here."""
+        """Return whether a folder in `written` came from elsewhere, so that all of its files are new here.
+
+        A disk may give a new folder the inode of a removed one. All of that folder's files are new too.
+        """
         return self._copied_folders.get(status.st_ino, path) != path
 
     def _note_copies(self, top: str) -> None:
@@ -87,10 +105,10 @@ class Layer(ABC):
             os.stat(folder).st_ino: folder.removeprefix(top) for folder, _, _ in os.walk(top)
         }
         # No process can set a change time, so whatever has a later one than this was written.
-        os.utime(self._mount_point)
-        self._copied_at = os.stat(self._mount_point).st_ctime_ns
-        while os.stat(self._mount_point).st_ctime_ns == self._copied_at:  # until the coarse clock has ticked
-            os.utime(self._mount_point)
+        os.utime(self._changes)
+        self._copied_at = os.stat(self._changes).st_ctime_ns
+        while os.stat(self._changes).st_ctime_ns == self._copied_at:  # until the coarse clock has ticked
+            os.utime(self._changes)
 
     def _missing(self, folder: int, path: str) -> list[str]:
         """Return the names that the image has in a folder, and its copy has not."""
@@ -132,7 +150,7 @@ class OverlayLayer(Layer):
         return self._copies.size, self._copies.size // ENTRY_BYTES
 
     def _fill(self) -> None:
-        upper, work = f"{self._mount_point}/upper", f"{self._mount_point}/work"
+        upper, work = f"{self._changes}/upper", f"{self._changes}/work"
         os.mkdir(upper)
         os.mkdir(work)
         lower = ":".join(re.sub(r"[\\:,]", r"\\\g<0>", folder) for folder in reversed(self._image))
@@ -143,14 +161,17 @@ class OverlayLayer(Layer):
             linux.detach(self.root_path)
             for folder in folders:
                 os.setxattr(upper + folder, _OPAQUE, b"y")
-        linux.mount("overlay", self.root_path, f"lowerdir={lower},upperdir={upper},workdir={work},userxattr")
+        # Without `volatile`, a `sync` or the unmount would wait for all that anyone has written to the disk.
+        writing = f"upperdir={upper},workdir={work},volatile"
+        linux.mount("overlay", self.root_path, f"lowerdir={lower},{writing},userxattr")
         self.root, self.written = self._keep_open(self.root_path), self._keep_open(upper)
         if folders:
             self._note_copies(upper)
 
     def is_replaced(self, folder: int, path: str) -> bool:
         with suppress(OSError):
-            is_our_copy = self._copied_folders.get(os.fstat(folder).st_ino) == path
+            is_at_start = self._copied_folders.get(os.fstat(folder).st_ino) == path
+            is_our_copy = is_at_start and within(path, *self._copies.folders)
             return not is_our_copy and os.getxattr(folder, _OPAQUE) == b"y"
         return False
 
@@ -254,7 +275,7 @@ class LayerCapture:
         entry.type = _KINDS.get(stat.S_IFMT(status.st_mode), tarfile.FIFOTYPE)
         entry.mode, entry.size = stat.S_IMODE(status.st_mode), status.st_size
         entry.uid, entry.gid = status.st_uid, status.st_gid
-        unchanged = not is_new and self._layer.is_unchanged(status)
+        unchanged = _is_whiteout(status) or (not is_new and self._layer.is_unchanged(status))
         if entry.isdir():
             with opened(name, FOLDER, folder) as inner:
                 describe(entry, status.st_mtime_ns, read_attributes(inner))

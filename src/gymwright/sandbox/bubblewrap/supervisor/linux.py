@@ -15,6 +15,7 @@ import socket
 import struct
 import subprocess
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -175,11 +176,11 @@ def _first_id(table: str) -> str | None:
     return None
 
 
-# By machine: its audit code; unshare, clone, socket, prlimit64, ptrace and process_vm_writev; then add_key,
-# request_key, keyctl, bpf, perf_event_open and userfaultfd.
+# By machine: its audit code; unshare, clone, socket, prlimit64, ptrace, process_vm_writev and fallocate; then
+# add_key, request_key, keyctl, bpf, perf_event_open and userfaultfd.
 _MACHINES = {
-    "x86_64": (0xC000003E, (272, 56, 41, 302, 101, 311), (248, 249, 250, 321, 298, 323)),
-    "aarch64": (0xC00000B7, (97, 220, 198, 261, 117, 271), (217, 218, 219, 280, 241, 282)),
+    "x86_64": (0xC000003E, (272, 56, 41, 302, 101, 311, 285), (248, 249, 250, 321, 298, 323)),
+    "aarch64": (0xC00000B7, (97, 220, 198, 261, 117, 271, 47), (217, 218, 219, 280, 241, 282)),
 }
 _IO_URING_SETUP, _CLONE3, _PIDFD_GETFD, _OTHER_ABI = 425, 435, 438, 0x40000000
 
@@ -188,21 +189,23 @@ _NUMBER, _MACHINE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 
 
-def seccomp_filter() -> bytes | None:
+@cache
+def seccomp_filter(*, is_on_disk: bool = False) -> bytes | None:
     """Return a filter, in classic BPF, for the system calls that namespaces do not contain.
 
     Returns None on a kind of machine whose calls are not listed here.
     """
     if platform.machine() not in _MACHINES:
         return None
-    machine, (unshare, clone, open_socket, set_limit, trace, write_memory), needless = _MACHINES[
-        platform.machine()
-    ]
+    machine, limited, needless = _MACHINES[platform.machine()]
+    unshare, clone, open_socket, set_limit, trace, write_memory, allocate = limited
     missing, denied = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS), (_RETURN, 0, 0, 0x50000 | errno.EPERM)
     steps = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, machine), missing]
     steps += [(_LOAD, 0, 0, _NUMBER), (_IF_ANY_BIT, 0, 1, _OTHER_ABI), missing]
     for call in (*needless, _IO_URING_SETUP, _PIDFD_GETFD, _CLONE3):  # clone3 hides flags; libc falls back
         steps += [(_IF_EQUAL, 0, 1, call), missing]
+    if is_on_disk:  # it could take the whole disk between two checks; libc falls back to writing
+        steps += [(_IF_EQUAL, 0, 1, allocate), (_RETURN, 0, 0, 0x50000 | errno.EOPNOTSUPP)]
     # In a user namespace of its own, a process could mount its way around the disk limit.
     # A virtual machine's sockets to its host belong to no network namespace.
     # Whoever can limit or control process 1 can make it die as if it had been killed from outside.

@@ -54,7 +54,6 @@ def wait_for_starting_children() -> None:
 
 START_TIMEOUT = 60.0
 
-_FILTER = linux.seccomp_filter()
 _FLAGS = [
     *"--unshare-user --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try".split(),
     *"--hostname sandbox --as-pid-1 --new-session --die-with-parent --chdir / --cap-drop ALL".split(),
@@ -73,9 +72,17 @@ class BubblewrapProcess:
     """The socket that is the shell's input and output."""
 
     def __init__(
-        self, launch: LaunchOptions, mounts: Sequence[str], users: int, cgroup: Cgroup | None
+        self,
+        launch: LaunchOptions,
+        mounts: Sequence[str],
+        users: int,
+        cgroup: Cgroup | None,
+        calls: bytes | None,
     ) -> None:
-        """Start it and wait until the shell answers. Raises `RuntimeError` with what bubblewrap printed."""
+        """Start it, with `calls` as its seccomp filter, and wait until the shell answers.
+
+        Raises `RuntimeError` with what bubblewrap printed.
+        """
         self._init: int | None = None
         with ExitStack() as files:
             errors = files.enter_context(open(linux.memory_file("errors"), "w+b"))
@@ -88,8 +95,8 @@ class BubblewrapProcess:
                 info_writer.dup() as held,
                 open(linux.memory_file("filter"), "wb") as rules,
             ):
-                os.pwrite(rules.fileno(), _FILTER or b"", 0)
-                passed = [info_writer.fileno(), held.fileno(), *([rules.fileno()] if _FILTER else [])]
+                os.pwrite(rules.fileno(), calls or b"", 0)
+                passed = [info_writer.fileno(), held.fileno(), *([rules.fileno()] if calls else [])]
                 flags = zip(("--info-fd", "--userns-block-fd", "--seccomp"), map(str, passed), strict=False)
                 command = [launch.bubblewrap, *_FLAGS, *(word for flag in flags for word in flag)]
                 if cgroup:  # it then waits for more arguments, and so can be moved before it forks
@@ -244,6 +251,17 @@ class ProcessTable:
                 self.memory_kills += 1
                 del shares[largest]
         return sum(max(process.resident_bytes, 1) for process in everyone)
+
+    def unnamed_bytes(self) -> int:
+        """Return the size of the removed files that processes still have open."""
+        sizes = {}
+        for process in self.alive():
+            with suppress(OSError), opened(f"{process.pid}/fd", FOLDER, self._proc) as folder:
+                for number in os.listdir(folder):
+                    with suppress(OSError):
+                        if not (file := os.stat(number, dir_fd=folder)).st_nlink:
+                            sizes[file.st_dev, file.st_ino] = file.st_blocks * 512
+        return sum(sizes.values())
 
     @contextmanager
     def frozen(self) -> Iterator[set[int]]:

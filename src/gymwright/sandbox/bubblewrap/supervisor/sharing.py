@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gymwright.sandbox.admission import LARGE_BYTES, RESERVE_SHARE
+from gymwright.sandbox.admission import LARGE_BYTES, RESERVE_SHARE, has_memory_for
 from gymwright.sandbox.bubblewrap.supervisor.cgroups import Cgroup, Cgroups
 from gymwright.sandbox.slots import slots
 from gymwright.utils import machine
@@ -58,6 +58,12 @@ class Sharing:
         with self._lock:
             self._shares.discard(share)
             self._measured = -math.inf
+
+    def has_room(self, size: int, budget: float) -> bool:
+        """Return whether the machine's memory and the budget both have room for this many more bytes."""
+        with self._lock:
+            held = sum(each.held_bytes for each in self._shares)
+        return held + size <= budget and has_memory_for(size)
 
     def must_evict(self, share: Share, budget: float) -> bool:
         """Return whether the machine's memory or the budget is used up, and this sandbox must go.

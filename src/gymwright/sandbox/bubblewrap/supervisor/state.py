@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gymwright.sandbox.bubblewrap.connection import CONTROL, SPARE_SECONDS, LaunchOptions
-from gymwright.sandbox.bubblewrap.supervisor import linux, transfer
+from gymwright.sandbox.bubblewrap.supervisor import disk, linux, transfer
 from gymwright.sandbox.bubblewrap.supervisor.layers import CopyLayer, Layer, OverlayLayer
 from gymwright.sandbox.bubblewrap.supervisor.processes import (
     BubblewrapProcess,
@@ -20,8 +20,9 @@ from gymwright.sandbox.bubblewrap.supervisor.processes import (
     wait_readable,
 )
 from gymwright.sandbox.bubblewrap.supervisor.sharing import Share, Sharing
+from gymwright.sandbox.bubblewrap.supervisor.store import ImageStore
 from gymwright.sandbox.bubblewrap.supervisor.tree import FOLDER, Tree, opened
-from gymwright.sandbox.errors import SandboxError
+from gymwright.sandbox.errors import DiskFull, Evicted, SandboxError
 from gymwright.sandbox.network import loopback_address_of
 from gymwright.sandbox.protocol import AGENT_ROOT
 from gymwright.sandbox.renaming import Copies
@@ -121,19 +122,20 @@ class SandboxState:
     by its own thread, which lives in the sandbox's network namespace. Bubblewrap inherits that from it.
     """
 
-    def __init__(self, area: MountArea, sharing: Sharing, cleanup: ExitStack) -> None:
+    def __init__(self, area: MountArea, store: ImageStore, sharing: Sharing, cleanup: ExitStack) -> None:
         self.to_send: list[int] = []
         """Descriptors that go with the next reply."""
-        self.is_evicted = False
-        """Whether it was freed because the machine ran out of memory. It then takes no more requests."""
+        self.eviction: type[SandboxError] | None = None
+        """The answer to every request, once it has been freed because the machine had no room for it."""
         self.expires = math.inf
         """When it is to be freed, by the monotonic clock."""
         self._unclaimed: list[int] = []
-        self._area, self._sharing, self._cleanup = area, sharing, cleanup
+        self._area, self._store, self._sharing, self._cleanup = area, store, sharing, cleanup
         self._share: Share | None = None
         self._layers: list[Layer] = []
+        self._on_disk: list[disk.DiskFolder] = []
         self._processes: ProcessTable | None = None
-        self._ran_out_of_memory = False
+        self._ran_out_of_memory = self._is_overfull = False
 
     def network(self) -> None:
         """Send the sandbox's network namespace, for another sandbox to join."""
@@ -150,14 +152,15 @@ class SandboxState:
         self._cleanup.callback(self._sharing.remove, self._share)
         if cgroup := self._share.cgroup:
             # It cannot tell processes from files, so `watch` still holds the processes to their own part.
-            in_all = self._launch.memory_bytes + self._launch.disk_bytes
+            in_all = self._launch.memory_bytes + self._launch.layer_memory_bytes
             cgroup.limit(int(_CGROUP_HEADROOM * in_all), self._launch.cpus)
         if self._launch.new_network:
             linux.new_network()
-        self._layer = self._new_layer(Copies(*self._launch.copies))
+        is_on_disk = self._needs_disk()
+        self._layer = self._new_layer(Copies(*self._launch.copies), is_on_disk)
         layers, mounts = [self._layer], self._root(self._layer, "")
         if agent_tree is not None:
-            layers.append(shown := self._new_layer(Copies()))
+            layers.append(shown := self._new_layer(Copies(), is_on_disk))
             transfer.apply(shown, self._area.users, agent_tree)
             mounts += [*self._root(shown, AGENT_ROOT), "--remount-ro", AGENT_ROOT]
         os.mkdir(control := self._area.new_path(), 0o711)
@@ -168,7 +171,8 @@ class SandboxState:
             mounts += ["--ro-bind", "/dev/null", memory]
         mounts += ["--bind", self._layer.shared_memory_path, "/dev/shm", "--remount-ro", "/dev"]
         mounts += self._area.memory_limit(self._launch.memory_bytes)
-        self._process = BubblewrapProcess(self._launch, mounts, self._area.users, cgroup)
+        calls = linux.seccomp_filter(is_on_disk=is_on_disk)
+        self._process = BubblewrapProcess(self._launch, mounts, self._area.users, cgroup, calls)
         self._cleanup.callback(self.stop)
         for layer in layers:
             layer.detach()
@@ -213,8 +217,9 @@ class SandboxState:
 
         Returns the snapshot's notes, and whether no process was running that could change the files later.
         """
+        most = self._launch.disk_bytes if self._on_disk else self._launch.layer_memory_bytes
         with self._processes.frozen() if self._processes else nullcontext(()) as running:
-            notes = transfer.capture(self._layer, Selection(**selection), self._launch.disk_bytes, out)
+            notes = transfer.capture(self._layer, Selection(**selection), most, out)
         return notes, not running
 
     def kill_command(self, leader: int) -> None:
@@ -235,6 +240,10 @@ class SandboxState:
         """Return whether the sandbox was killed from outside."""
         return self._process.was_killed() and not self._exceeded_cgroup()
 
+    def is_overfull(self) -> bool:
+        """Return whether the sandbox was stopped because its layer on disk grew far beyond its limit."""
+        return self._is_overfull
+
     def ran_out_of_memory(self) -> bool:
         """Return whether the memory limit has killed a process so far."""
         return self._ran_out_of_memory or self._exceeded_cgroup()
@@ -252,23 +261,50 @@ class SandboxState:
         if self._processes:
             resident = self._processes.enforce(self._launch.memory_bytes, self._launch.processes)
             self._ran_out_of_memory = self._processes.memory_kills > 0
+            unnamed = self._processes.unnamed_bytes
+            if self._on_disk and self._on_disk[0].is_overfull(unnamed, is_busy=resident > 0):
+                self._is_overfull, resident = True, 0
+                self.stop()
         if resident:
             self._sharing.balance(self._share, self._process.pid)
         own = min(resident, self._launch.memory_bytes)  # forks count shared pages many times
         self._share.held_bytes = own + sum(layer.used_bytes for layer in self._layers)
         if self._sharing.must_evict(self._share, self._launch.budget_bytes):
-            self.is_evicted, self._layers = True, []
-            self._cleanup.close()
+            self._evict(Evicted)
+        elif self._on_disk and self._on_disk[0].is_disk_full:
+            self._evict(DiskFull)
         return BUSY_INTERVAL if resident else IDLE_INTERVAL
+
+    def _evict(self, reason: type[SandboxError]) -> None:
+        self.eviction, self._layers = reason, []
+        self._cleanup.close()
 
     def _exceeded_cgroup(self) -> bool:
         return bool(self._share and self._share.cgroup and self._share.cgroup.ran_out_of_memory())
 
-    def _new_layer(self, copies: Copies) -> Layer:
-        kind = OverlayLayer if self._launch.overlay else CopyLayer
-        return kind(
-            self._area.new_path(), self._launch.folders, copies, self._launch.disk_bytes, self._cleanup
-        )
+    @property
+    def _agents_limit(self) -> int:
+        """The disk limit before it was doubled for a grader, so that both go by the same one."""
+        return self._launch.disk_bytes // (2 if self._launch.is_grader else 1)
+
+    def _needs_disk(self) -> bool:
+        """Return whether the layer could outgrow the memory, and the disk has room for it."""
+        launch, limit = self._launch, self._agents_limit
+        if limit <= launch.layer_memory_bytes and self._sharing.has_room(limit, launch.budget_bytes):
+            return False
+        # An agent must not be able to fill the disk and so be evicted. Its work must reach a grader anyway.
+        needed = limit if launch.is_grader else 2 * limit
+        return launch.overlay and disk.has_room(launch.disk_folder, needed, self._store)
+
+    def _new_layer(self, copies: Copies, is_on_disk: bool) -> Layer:
+        launch, folder = self._launch, None
+        if is_on_disk:
+            most = 2 * self._agents_limit + copies.size
+            self._on_disk.append(disk.DiskFolder(launch.disk_folder, most, self._cleanup))
+            folder = self._on_disk[-1].path
+        kind = OverlayLayer if launch.overlay else CopyLayer
+        size = launch.layer_memory_bytes
+        return kind(self._area.new_path(), launch.folders, copies, size, self._cleanup, folder)
 
     def _root(self, layer: Layer, prefix: str) -> list[str]:
         """Return bubblewrap's flags to mount a layer, and the image's mounts over it, beneath `prefix`."""
