@@ -11,11 +11,12 @@ import time
 from contextlib import ExitStack, suppress
 
 from gymwright.sandbox.bubblewrap.connection import receive, send
+from gymwright.sandbox.bubblewrap.supervisor.area import MountArea
 from gymwright.sandbox.bubblewrap.supervisor.layers import has_overlay
 from gymwright.sandbox.bubblewrap.supervisor.linux import become_root, open_process
 from gymwright.sandbox.bubblewrap.supervisor.processes import wait_readable
 from gymwright.sandbox.bubblewrap.supervisor.sharing import Sharing
-from gymwright.sandbox.bubblewrap.supervisor.state import BUSY_INTERVAL, MountArea, SandboxState
+from gymwright.sandbox.bubblewrap.supervisor.state import BUSY_INTERVAL, SandboxState
 from gymwright.sandbox.bubblewrap.supervisor.store import ImageStore
 from gymwright.sandbox.errors import SandboxError
 
