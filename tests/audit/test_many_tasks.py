@@ -12,6 +12,7 @@ from gymwright.audit.history import audit_doubt, flawed_tasks
 from gymwright.audit.screening import UntouchedScreen, sound_selection, tasks_with_findings
 from gymwright.cli import output
 from gymwright.runs import Store, TaskSelection
+from gymwright.runs.deletion import delete_runs
 from gymwright.trl import OpenRewardSpec
 from tests.audit.test_auditing import audited, sound_task
 from tests.support.commands import run
@@ -69,7 +70,7 @@ async def test_unchanged_tasks_keep_their_results_even_if_they_move():
         assert (await audited(Sums, only=FEW, **other)).unchanged == 0
     with Store() as store:  # the reused finding names a rollout that the first audit stored
         exploit = store.read(number := moved.findings[0].rollout)
-        store.delete([run for run in store.runs() if run.id != moved.run])
+        delete_runs(store, [run for run in store.runs() if run.id != moved.run])
         assert store.read(number) == exploit and store.locate(number)[0].id == moved.run
 
 

@@ -12,6 +12,7 @@ from gymwright.cli import COMMANDS, _flags_of
 from gymwright.harness import Harness, Rollout
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate, regrade
+from gymwright.runs.deletion import delete_runs
 from gymwright.runs.reasons import reason_for, reasons_of
 from gymwright.runs.store import StoreError
 from tests.support.commands import run
@@ -40,15 +41,15 @@ async def test_deleting_frees_what_no_other_run_has(sandboxed, tmp_path):
             ]
             assert "--yes" in run("runs", "delete", large.id, input="y\n").stderr
             with store.writing(small), pytest.raises(StoreError, match="still running"):
-                store.delete([large, small])
+                delete_runs(store, [large, small])
             assert len(store.runs()) == 3
             report = json.loads(run("runs", "delete", large.id, small.id, "--yes", "--json").stdout)
             assert report["freed_bytes"] > 2_900_000 and store.runs() == [child]
             middle = store.run((await regrade(store, child, gym)).summary.run)
             last = store.run((await regrade(store, middle, gym)).summary.run)
             with store.writing(last), pytest.raises(StoreError, match=f"still running {last.id}"):
-                store.delete([middle])
-            store.delete([middle])
+                delete_runs(store, [middle])
+            delete_runs(store, [middle])
             [row], [origin] = store.rows(last), store.rows(child)
             assert (row.reward, row.place.source, store.run(last.id).parent) == (1, origin.id, child.id)
 

@@ -17,6 +17,7 @@ from gymwright.core.tools import ToolSpec
 from gymwright.core.world import GymInfo
 from gymwright.harness import Rollout, Segment
 from gymwright.runs import Store
+from gymwright.runs.deletion import delete_runs
 from gymwright.runs.records import Origin, Place
 from gymwright.viewer import Viewer
 from tests.support.commands import run
@@ -578,7 +579,7 @@ def test_a_store_of_format_1_is_shown_whole_and_can_be_searched(page, tmp_path, 
             assert task_names(page).count() == matches, query
         if not is_read_only:  # a regrade outlives its parent, and no longer links to it
             [source] = store.rows(repair)
-            store.delete([repair])
+            delete_runs(store, [repair])
             for path in (f"/runs/{again.id}", f"/rollouts/{store.rows(again)[0].id}"):
                 page.goto(url + path)
                 assert not page.locator(f"a[href*='{repair.id}'], a[href='/rollouts/{source.id}']").count()

@@ -10,6 +10,7 @@ from typer import Argument, Option, confirm
 from gymwright.cli import flags
 from gymwright.cli.output import columns, number
 from gymwright.core.errors import GymwrightError
+from gymwright.runs.deletion import delete_runs
 
 if TYPE_CHECKING:
     from gymwright.runs.records import StoredRun
@@ -36,7 +37,7 @@ def runs(
             case ["delete", *names] if names:
                 chosen = list({run.id: run for run in map(kept.run, names)}.values())
                 if yes or _is_confirmed(kept, chosen):
-                    freed, count = kept.delete(chosen), f"{len(chosen)} run{'s' * (len(chosen) > 1)}"
+                    freed, count = delete_runs(kept, chosen), f"{len(chosen)} run{'s' * (len(chosen) > 1)}"
                     report = {"deleted": [run.id for run in chosen], "freed_bytes": freed}
                     print(
                         json.dumps(report)

@@ -11,7 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import IO, Any, Self
@@ -92,7 +92,7 @@ class Store:
         self.folder = store_folder(folder)
         self.snapshots = Snapshots(self.folder.absolute() / "snapshots")
         self._lock, file = threading.RLock(), self.folder / "runs.sqlite"
-        with self._store_errors():
+        with self.explaining_errors():
             if self.folder.is_file():
                 raise StoreError(
                     f"the store {self.folder} cannot be used: it is a file; give --store a folder"
@@ -137,7 +137,7 @@ class Store:
 
         A store of format 1 that cannot be written gets temporary ones, which last until it is closed.
         """
-        with self._lock, self._store_errors():
+        with self._lock, self.explaining_errors():
             if not self._is_indexed:
                 index.create(self._database, "temp")
                 self._is_indexed = True
@@ -180,84 +180,12 @@ class Store:
         while self.has_run(run.id):
             found = self.query(f"{some} WHERE run = ? LIMIT 100", run.id)
             entries = {number: index.stored_entry(*texts) for number, *texts in found}
-            with self._transaction() as database:
+            with self.transaction() as database:
                 for number, entry in entries.items():
                     index.remove(database, number, entry)
                     for table in ("transcripts", "usage", "rollouts"):
                         database.execute(f"DELETE FROM {table} WHERE rowid = ?", [number])
                 self.drop_if_empty(run)
-
-    def delete(self, runs: Sequence[StoredRun]) -> int:
-        """Remove runs, and all that no other run needs, and return how many bytes that freed.
-
-        Raises `StoreError`, and removes none, if a process is writing one of them or a run that draws on one.
-        """
-        before, names = self._size(), {run.id for run in runs}
-        has_audit = any(run.kind == "audit" for run in runs)
-        with ExitStack() as locks:
-            for run in self.runs():
-                if run.id in names or run.parent in names or (has_audit and run.kind == "audit"):
-                    locks.enter_context(self.writing(run))
-            others = [run for run in self.runs() if run.id not in names]
-            for run in runs:
-                self._keep_for(others, self.run(run.id))  # read again, since it may have a new parent
-                self.drop(run)
-                (self.folder / "locks" / run.id).unlink()
-        if self._has_table("audit_results"):
-            self.query("DELETE FROM audit_results WHERE run NOT IN (SELECT id FROM runs)")
-        in_use = (
-            "SELECT value FROM transcripts, json_each(states) "
-            "UNION SELECT json_extract(body, '$.before') FROM transcripts"
-        )
-        with self._store_errors():
-            self.snapshots.keep_only(lambda: [digest for (digest,) in self.query(in_use) if digest])
-        self._shrink()
-        return max(before - self._size(), 0)
-
-    def _keep_for(self, others: Sequence[StoredRun], run: StoredRun) -> None:
-        """Leave other runs what they need of one that is about to be dropped.
-
-        Its regrades become regrades of its own parent, if it has one. An audit that reused its findings gets
-        the rollouts that they name.
-        """
-        with self._transaction() as database:
-            if run.parent:
-                database.execute(
-                    """UPDATE rollouts
-                    SET source = (SELECT source FROM rollouts AS old WHERE old.id = rollouts.source)
-                    WHERE source IN (SELECT id FROM rollouts WHERE run = ?)""",
-                    [run.id],
-                )
-                database.execute(
-                    """UPDATE runs SET body = json_set(body, '$.parent', ?)
-                    WHERE json_extract(body, '$.parent') = ?""",
-                    [run.parent, run.id],
-                )
-            for other in others:
-                report = other.report or {}
-                for finding in (*report.get("findings", ()), *report.get("warnings", ())):
-                    database.execute(
-                        """UPDATE rollouts SET run = ?1,
-                        "group" = (SELECT coalesce(max("group"), -1) + 1 FROM rollouts WHERE run = ?1)
-                        WHERE id = ?2 AND run = ?3""",
-                        [other.id, finding.get("rollout"), run.id],
-                    )
-
-    def _shrink(self) -> None:
-        """Give the database's free pages back to the disk, unless a run is being written and can use them.
-
-        It locks the whole database, and for a large one that lasts longer than a writer would wait.
-        """
-        if not any(self.is_running(run.id) for run in self.runs()):
-            for statement in ("INSERT INTO words (words) VALUES ('optimize')", "VACUUM"):
-                try:
-                    self.query(statement)
-                except StoreError as error:  # each needs room for a copy, and the disk may be full
-                    logger.warning("the runs are deleted, but their database did not shrink: %s", error)
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-
-    def _size(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.suffix != ".partial")
 
     def drop_if_empty(self, run: StoredRun) -> None:
         """Remove a run if it has no rollouts."""
@@ -292,7 +220,7 @@ class Store:
 
         A kill frees it.
         """
-        with self._store_errors():
+        with self.explaining_errors():
             (self.folder / "locks").mkdir(exist_ok=True)
             lock = (self.folder / "locks" / run.id).open("w")
         with lock:
@@ -316,13 +244,13 @@ class Store:
 
     def save_audit_results(self, run: str, key: str, body: bytes) -> None:
         """Keep what an audit learnt of one task under a key, in place of anything that it held."""
-        with self._transaction() as database:
+        with self.transaction() as database:
             database.execute(_AUDIT_RESULTS)
             database.execute("REPLACE INTO audit_results VALUES (?, ?, ?)", [key, run, zlib.compress(body)])
 
     def audit_results(self, key: str) -> bytes | None:
         """Return what `save_audit_results` kept, or None if there is nothing or its run has been removed."""
-        if not self._has_table("audit_results"):
+        if not self.has_table("audit_results"):
             return None
         found = self.query(
             "SELECT audit_results.body FROM audit_results JOIN runs ON run = id WHERE key = ?", key
@@ -334,7 +262,8 @@ class Store:
         """Return whether there is a run with this id. A regrade's parent may have been deleted."""
         return bool(self.query("SELECT 1 FROM runs WHERE id = ?", name))
 
-    def _has_table(self, name: str) -> bool:
+    def has_table(self, name: str) -> bool:
+        """Return whether the database has a table. Some are made only when they are first written."""
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     # Rollouts
@@ -351,7 +280,7 @@ class Store:
         """Store a rollout and return its row. It supersedes the earlier attempts in its place, which are
         kept.
         """
-        with self._store_errors(), self.snapshots.in_use() if rollout.states else nullcontext():
+        with self.explaining_errors(), self.snapshots.in_use() if rollout.states else nullcontext():
             return self._add(run, place, task, rollout, redactor, group_score)
 
     def _add(
@@ -373,7 +302,7 @@ class Store:
         texts = [json.dumps(each, default=str) for each in (redactor.clean(task, keys=True), body, states)]
         packed = zlib.compress(json.dumps(segments).encode(), 1)
         entry = index.entry_of(json.loads(texts[0]), body)
-        with self._transaction() as database:
+        with self.transaction() as database:
             database.execute(
                 'UPDATE rollouts SET superseded = 1 WHERE run = ? AND "group" = ? AND sample = ?',
                 [run.id, place.group, place.sample],
@@ -402,7 +331,7 @@ class Store:
             body["no_tokens"], segments = "they would have spelt a secret", []
             for message in body["messages"]:
                 message["detail"] = None
-        with self._store_errors():
+        with self.explaining_errors():
             body["before"], *states = [
                 self.snapshots.put(each, redactor, found) if isinstance(each, Snapshot) else each
                 for each in (rollout.before, *rollout.states)
@@ -412,7 +341,7 @@ class Store:
 
     def score_group(self, rows: Sequence[Row], scores: Sequence[float] | Invalid) -> None:
         """Add each score to its rollout's reward. A failure makes them all invalid, as in training."""
-        with self._transaction() as database:
+        with self.transaction() as database:
             if isinstance(scores, Invalid):
                 database.executemany(
                     "UPDATE rollouts SET reward = NULL, cause = ? WHERE id = ?",
@@ -433,7 +362,7 @@ class Store:
 
     def usage(self, run: StoredRun) -> tuple[int, float | None]:
         """Return the cached tokens and the cost of a run's `rows`. With no prices, the cost is None."""
-        if not self._has_table("usage"):
+        if not self.has_table("usage"):
             return 0, None
         sums = "SELECT sum(cached_tokens), sum(cost) FROM usage JOIN rollouts ON rollout = id"
         [(cached, cost)] = self.query(f"{sums} WHERE run = ? AND NOT superseded", run.id)
@@ -473,7 +402,7 @@ class Store:
 
     def query(self, query: str, *values: object) -> list[Any]:
         """Run SQL on the tables of `SCHEMA`, and return the rows."""
-        with self._lock, self._store_errors():
+        with self._lock, self.explaining_errors():
             return self._database.execute(query, values).fetchall()
 
     def _of_rollout(self, query: str, number: int) -> Any:
@@ -496,13 +425,15 @@ class Store:
             raise StoreError(f"{what} in {self.folder} is damaged: {str(error).splitlines()[0]}") from error
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._store_errors(), self._database as database:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Yield the database, and commit all that the block does to it, or none of that if it raises."""
+        with self._lock, self.explaining_errors(), self._database as database:
             database.execute("BEGIN IMMEDIATE")
             yield database
 
     @contextmanager
-    def _store_errors(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
+        """Turn an error of the disk or of SQLite into a `StoreError` that gives the remedy."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:
