@@ -10,7 +10,7 @@ from gymwright.core.episode import BROKEN
 from gymwright.harness import Harness
 from gymwright.models import Scripted
 from gymwright.runs import Evaluation, Store, evaluate
-from gymwright.sandbox.errors import EVICTED
+from gymwright.sandbox.errors import OUT_OF_MEMORY
 from tests.support.tasks import SOLVE, write_task
 
 FAILURES = []
@@ -113,7 +113,7 @@ async def test_a_sandboxs_end_state_is_graded_again_once_its_tests_work(sandboxe
 
 
 async def test_an_eviction_that_cannot_be_graded_again_is_played_again_once():
-    evictions = [Invalid(EVICTED, EVICTED, regradable=False)]
+    evictions = [Invalid(OUT_OF_MEMORY, OUT_OF_MEMORY, regradable=False)]
 
     class Crowded(Brittle):
         def grade(self, message):

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from gymwright.sandbox import (
     Image,
+    SandboxError,
     SandboxLimits,
     SandboxSpec,
     SandboxWrecked,
@@ -46,9 +48,36 @@ async def test_work_that_is_larger_than_the_memory_earns_its_reward(tmp_path):
     assert (await outcome_of(task, write)).reward == 1
 
 
+async def test_work_a_little_over_the_limit_is_handed_over_whole(tmp_path):
+    """No write failed, so the agent could not know."""
+    task = write_task(tmp_path, "environment.storage_mb = 64", test=paying_for("test -s z"), solve="echo > z")
+    assert (await outcome_of(task, "head -c 60M /dev/zero | tee a > z")).reward == 1
+
+
+async def test_a_grader_has_room_beside_work_that_fitted_in_memory(tmp_path):
+    write = "head -c 35M /dev/zero > large"
+    task = write_task(tmp_path, "environment.storage_mb = 45", test=paying_for("cp large copy"), solve=write)
+    assert (await outcome_of(task, write)).reward == 1
+
+
 async def test_a_layer_that_fits_stays_in_memory():
-    async with await start_sandbox(SandboxSpec(limits=SandboxLimits(disk_mb=40))) as sandbox:
-        assert (await sandbox.run("fallocate -l 1M file")).ok
+    before = layers()
+    async with await start_sandbox(SandboxSpec(limits=SandboxLimits(disk_mb=40))):
+        assert layers() <= before
+
+
+async def test_space_can_be_allocated_but_not_far_beyond_the_limit():
+    async with await start_sandbox(SMALL) as sandbox:
+        assert (await sandbox.run("fallocate -l 1M file && fallocate --punch-hole -l 5G file")).ok
+        assert "No space left" in (await sandbox.run("fallocate -l 4G file")).text
+
+
+async def test_a_shared_caches_group_does_not_reach_the_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache_folder("sandboxes").mkdir()
+    cache_folder("sandboxes").chmod(0o2775)
+    async with await start_sandbox(SMALL) as sandbox:
+        assert (await sandbox.run("mkdir /new; stat -c %a:%g / /new")).text.split() == ["755:0"] * 2
 
 
 async def test_once_memory_is_short_a_layer_that_would_fit_is_on_disk():
@@ -75,10 +104,22 @@ async def test_once_memory_is_short_a_layer_that_would_fit_is_on_disk():
 )
 async def test_twice_the_limit_stops_the_sandbox_and_keeps_what_fits(hog):
     async with await start_sandbox(SMALL) as sandbox:
-        assert not (await sandbox.run("echo 42 > answer; fallocate -l 1M file")).ok
+        await sandbox.run("echo 42 > answer")
         with pytest.raises(SandboxWrecked, match="disk limit"):
             await sandbox.run(f"{hog}; sleep 100")
         assert (await sandbox.snapshot()).read("/app/answer") == b"42\n"
+
+
+async def test_removed_files_in_memory_do_not_count(monkeypatch):
+    monkeypatch.setenv("GYMWRIGHT_SANDBOX_MEMORY_MB", "260")
+    hold = "import os, time; os.posix_fallocate(os.memfd_create(''), 0, 130 << 20); time.sleep(100)"
+    async with await start_sandbox(SMALL) as sandbox:
+        await sandbox.run(f'python3 -c "{hold}" > /dev/null & sleep 0.5')
+        assert (
+            await sandbox.run(
+                "for _ in 1 2 3 4; do head -c 50M /dev/zero > a; sleep 0.1; > a; sleep 0.1; done"
+            )
+        ).ok
 
 
 async def test_a_neighbours_writing_does_not_count():
@@ -113,33 +154,32 @@ async def test_it_is_removed_when_it_is_closed_or_its_supervisor_is_killed():
         eventually(lambda: layers() <= before)
 
 
-ON_A_SMALL_DISK = """
-import asyncio, os, pathlib
-from gymwright.sandbox import SandboxError, SandboxLimits, SandboxSpec, start_sandbox
-
-async def main(cache):
+async def on_a_small_disk(cache):
+    """Runs in a process of its own, with 1,300 MiB for its cache."""
     (left := cache / "gymwright/sandboxes/from-before-a-crash").mkdir(parents=True)
     os.utime(left, (0, 0))
-    spec = SandboxSpec(limits=SandboxLimits(disk_mb=64))
-    async with await start_sandbox(spec) as sandbox:
-        print("swept" if not left.exists() else "left")
-        (cache / "filler").write_bytes(bytes(200 * 2**20))
-        try:
-            await sandbox.run("sleep 30")
-        except SandboxError as error:
-            print(error)
-    async with await start_sandbox(spec) as sandbox:
-        print((await sandbox.run("head -c 60M /dev/zero > large")).text)
+    spec, filler = SandboxSpec(limits=SandboxLimits(disk_mb=100)), cache / "filler"
+    async with await start_sandbox(spec) as honest:
+        assert not left.exists()
+        async with await start_sandbox(spec) as runaway, await start_sandbox(spec) as large:
+            await large.run("head -c 90M /dev/zero > work")
+            work = await large.snapshot()
+            with pytest.raises(SandboxWrecked):  # at under twice its limit
+                await runaway.run("echo 42 > answer; head -c 150M /dev/zero > log; sleep 100")
+            assert (await runaway.snapshot()).changes() == ["/app/answer"]
+            filler.write_bytes(bytes(150 * 2**20))
+            with pytest.raises(SandboxError, match=f"the disk that holds {cache}/gymwright is almost full"):
+                await large.run("sleep 100")
+        assert (await honest.run("true")).ok
+    with pytest.raises(SandboxError, match="almost full"):
+        await honest.backend.start_grader(spec, honest.image, [work])
+    async with await start_sandbox(spec) as in_memory:
+        assert "No space left" in (await in_memory.run("head -c 60M /dev/zero > large")).text
 
-asyncio.run(main(pathlib.Path(os.environ["XDG_CACHE_HOME"])))
-"""
 
-
-def test_a_disk_that_fills_is_named_and_then_not_used(tmp_path):
-    script = 'mount -t tmpfs -o size=1200m none "$0" && XDG_CACHE_HOME="$0" TMPDIR="$0" exec "$@"'
-    words = [*APART, "sh", "-c", script, tmp_path, sys.executable, "-c", ON_A_SMALL_DISK]
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
+def test_on_a_disk_that_fills_only_the_large_layers_go(tmp_path):
+    script = 'mount -t tmpfs -o size=1300m none "$0" && XDG_CACHE_HOME="$0" TMPDIR="$0" exec "$@"'
+    main = f"from {__name__} import *; import asyncio; asyncio.run(on_a_small_disk(Path({str(tmp_path)!r})))"
+    words = [*APART, "sh", "-c", script, tmp_path, sys.executable, "-c", main]
+    done = subprocess.run(words, capture_output=True, text=True, check=False, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
-    swept, full, capped = done.stdout.strip().splitlines()
-    assert swept == "swept" and f"the disk that holds {tmp_path}/gymwright is almost full" in full, done
-    assert "No space left" in capped

@@ -28,7 +28,7 @@ STAYED_AWAY = "a server stayed away"
 """How the cause of an episode begins if an outage outlasted the patience."""
 
 
-def has_cause(outcome: object, cause: str) -> bool:
+def has_cause(outcome: object, cause: str | tuple[str, ...]) -> bool:
     """Return whether an outcome is invalid for a cause that begins so, such as `SESSION_LOST`."""
     return isinstance(outcome, Invalid) and outcome.cause.startswith(cause)
 

@@ -5,7 +5,7 @@ import tempfile
 from gymwright.core.errors import EnvironmentFailure, ToolError
 from gymwright.utils.cache import cache_folder
 
-EVICTED = "the machine ran out of memory"
+OUT_OF_MEMORY, OUT_OF_DISK = EVICTED = ("the machine ran out of memory", "the machine ran out of disk space")
 
 
 class SandboxError(EnvironmentFailure):
@@ -26,7 +26,9 @@ class Evicted(SandboxError):
     """The sandbox was removed, because all sandboxes together were about to exhaust the machine's memory."""
 
     def __init__(self, *_: object) -> None:
-        super().__init__(f"{EVICTED}, so this sandbox was removed; play fewer episodes at once", EVICTED)
+        super().__init__(
+            f"{OUT_OF_MEMORY}, so this sandbox was removed; play fewer episodes at once", OUT_OF_MEMORY
+        )
 
 
 class DiskFull(SandboxError):
@@ -34,7 +36,7 @@ class DiskFull(SandboxError):
 
     def __init__(self, *_: object) -> None:
         reason = f"the disk that holds {cache_folder()} is almost full, so this sandbox was removed"
-        super().__init__(f"{reason}; free some space, or set XDG_CACHE_HOME", "the cache's disk is full")
+        super().__init__(f"{reason}; free some space, or set XDG_CACHE_HOME", OUT_OF_DISK)
 
 
 class NoTemporarySpace(SandboxError):

@@ -95,6 +95,8 @@ class Sandbox(ABC):
         self.is_running = True
         self.is_grader = False
         """Whether it has an agent's changes to grade. If so, stopping it must run none of its programs."""
+        self.work_bytes = 0
+        """The size of those changes."""
         self._wreck: SandboxWrecked | None = None
         self.guest_files = guest_files.get()
         """A folder of this machine's to mount read-only at `GUEST_FOLDER`, or None."""
@@ -358,12 +360,12 @@ class Backend(ABC):
         agent_tree: Snapshot | None = None,
         *,
         beside: Sandbox | None = None,
-        is_grader: bool = False,
+        grades: Sequence[Snapshot] | None = None,
     ) -> Sandbox:
         """Start a sandbox. With `agent_tree`, the image with those changes is at /agent, read-only.
 
         With `beside`, a running sandbox of this back end, the two share one network and nothing else, and
-        `spec.network` is ignored. Close the new sandbox first.
+        `spec.network` is ignored. Close the new sandbox first. With `grades`, it is a grader for that work.
         """
         if beside:
             if beside.backend.name != self.name or not beside.is_running:
@@ -372,7 +374,8 @@ class Backend(ABC):
         if agent_tree:
             spec = replace(spec, env={**spec.env, "AGENT_ROOT": AGENT_ROOT})
         sandbox = self.create_sandbox(spec, image or await self.prepare(spec.image))
-        sandbox.backend, sandbox.is_grader = self, is_grader
+        sandbox.backend, sandbox.is_grader = self, grades is not None
+        sandbox.work_bytes = sum(snapshot.size for snapshot in grades or ())
         sandbox._free_slot = await admit_episode()
         try:
             await sandbox.launch(agent_tree, beside)
@@ -393,13 +396,16 @@ class Backend(ABC):
         agent_tree: Snapshot | None = None,
         *,
         beside: Sandbox | None = None,
+        later: Sequence[Snapshot] = (),
     ) -> Sandbox:
         """Start a sandbox for grading, with twice the disk limit in case the agent filled its own.
+
+        It has room for the work in `later` too, which the caller will put in.
 
         Stopping it and taking its snapshots run none of its programs, which the agent may have replaced.
         """
         spec = replace(spec, limits=replace(spec.limits, disk_mb=2 * spec.limits.disk_mb))
-        return await self.start(spec, image, changes, agent_tree, beside=beside, is_grader=True)
+        return await self.start(spec, image, changes, agent_tree, beside=beside, grades=[*changes, *later])
 
     @abstractmethod
     def check(self) -> None:

@@ -134,6 +134,11 @@ class Snapshot:
         SnapshotWriter(snapshot.file, Selection([]), 0).close()
         return snapshot
 
+    @property
+    def size(self) -> int:
+        """The bytes in its file."""
+        return os.fstat(self.file.fileno()).st_size
+
     def open(self) -> tarfile.TarFile:
         """Open the archive for reading. Raises `BadSnapshot` if it is damaged."""
         return open_checked(self.file.fileno(), self)

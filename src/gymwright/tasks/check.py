@@ -392,9 +392,10 @@ class TaskCheck:
         prepared = self.prepared
         if not (self._protected and reference.snapshots):
             return set()
-        async with await prepared.backend.start_grader(self._protected.spec, prepared.image, []) as grader:
+        spec, work = self._protected.spec, reference.snapshots[-1][0]
+        async with await prepared.backend.start_grader(spec, prepared.image, [], later=[work]) as grader:
             protection = Protection(self._plan.toolchain, grader, prepared.workdir, "")
-            return set(await protection.put(reference.snapshots[-1][0]))
+            return set(await protection.put(work))
 
     def _uses_ports(self, played: CheckEpisode) -> bool:
         return self._plan.levels != [Visibility.FILES] or any(

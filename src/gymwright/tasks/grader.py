@@ -84,7 +84,7 @@ class Grader:
         if not beside and prepared.has_direct_network(grading.network):
             spec = replace(spec, network=Network("open"))
         tree = changes if grading.hand_over == "tree" else None
-        sandbox = await prepared.backend.start_grader(spec, image, [], tree, beside=beside)
+        sandbox = await prepared.backend.start_grader(spec, image, [], tree, beside=beside, later=[changes])
         try:
             sandbox.expect_another()
             sandbox.user = grading.user or image.own_user

@@ -44,6 +44,8 @@ class LaunchOptions:
     disk_bytes: int
     layer_memory_bytes: int
     """The most of `disk_bytes` that may be kept in memory."""
+    work_bytes: int
+    """The size of the work that a grader is about to be given."""
     disk_folder: str
     """Where a layer goes that does not fit in memory."""
     memory_bytes: int

@@ -73,7 +73,7 @@ class BubblewrapSandbox(Sandbox):
 
     async def put(self, snapshot: Snapshot) -> None:
         if run := GRADER_RUN.get():
-            await run.wait_for_memory(os.fstat(snapshot.file.fileno()).st_size)
+            await run.wait_for_memory(snapshot.size)
         self._captured = {}
         await self._ask("put", snapshot=snapshot)
 
@@ -206,6 +206,7 @@ class BubblewrapSandbox(Sandbox):
             path=self.image.env["PATH"],
             disk_bytes=limits.disk_mb * MIB,
             layer_memory_bytes=min(limits.disk_mb * MIB, usable // 4),
+            work_bytes=self.work_bytes // MIB * MIB,  # small work must not keep a spare from matching
             disk_folder=str(cache_folder("sandboxes")),
             memory_bytes=min(limits.memory_mb * MIB, usable // 2),
             cpus=limits.cpus,

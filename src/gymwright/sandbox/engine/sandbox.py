@@ -165,9 +165,9 @@ class EngineSandbox(Sandbox):
                 self._diff = await asyncio.to_thread(read_diff, program, name)
             shown, diff = list(self.mounts), self._diff or b""
             source = CaptureSource(program, name, volumes, shown, self._survey, self._network_files, diff)
-            return await asyncio.to_thread(
-                ContainerCapture(source, selection).run, self.spec.limits.disk_mb * MIB
-            )
+            # No write failed at the limit, so a sandbox that was let go on keeps all.
+            most = (1 if self._overfull else 2) * self.spec.limits.disk_mb * MIB
+            return await asyncio.to_thread(ContainerCapture(source, selection).run, most)
         finally:
             if self.is_running:
                 await (self._engine("unpause", name) if can_pause else self._container.tell("kill -CONT -1"))

@@ -184,16 +184,18 @@ _MACHINES = {
 }
 _IO_URING_SETUP, _CLONE3, _PIDFD_GETFD, _OTHER_ABI = 425, 435, 438, 0x40000000
 
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER, _MACHINE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
+_LOAD, _IF_EQUAL, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
+_NUMBER, _MACHINE, _FIRST_ARGUMENT, _SECOND_ARGUMENT, _HIGH_HALF_OF_FOURTH = 0, 4, 16, 24, 44
+_PUNCH_HOLE = 0x2
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 
 
 @cache
-def seccomp_filter(*, is_on_disk: bool = False) -> bytes | None:
+def seccomp_filter(max_file_bytes: int = 0) -> bytes | None:
     """Return a filter, in classic BPF, for the system calls that namespaces do not contain.
 
-    Returns None on a kind of machine whose calls are not listed here.
+    It refuses to allocate more than `max_file_bytes`, rounded up to 4 GiB, since that could fill a disk in an
+    instant. Returns None on a kind of machine whose calls are not listed here.
     """
     if platform.machine() not in _MACHINES:
         return None
@@ -204,8 +206,9 @@ def seccomp_filter(*, is_on_disk: bool = False) -> bytes | None:
     steps += [(_LOAD, 0, 0, _NUMBER), (_IF_ANY_BIT, 0, 1, _OTHER_ABI), missing]
     for call in (*needless, _IO_URING_SETUP, _PIDFD_GETFD, _CLONE3):  # clone3 hides flags; libc falls back
         steps += [(_IF_EQUAL, 0, 1, call), missing]
-    if is_on_disk:  # it could take the whole disk between two checks; libc falls back to writing
-        steps += [(_IF_EQUAL, 0, 1, allocate), (_RETURN, 0, 0, 0x50000 | errno.EOPNOTSUPP)]
+    steps += [(_IF_EQUAL, 0, 6, allocate), (_LOAD, 0, 0, _SECOND_ARGUMENT), (_IF_ANY_BIT, 3, 0, _PUNCH_HOLE)]
+    steps += [(_LOAD, 0, 0, _HIGH_HALF_OF_FOURTH), (_IF_GREATER, 0, 1, min(max_file_bytes >> 32, 2**31))]
+    steps += [(_RETURN, 0, 0, 0x50000 | errno.ENOSPC), _ALLOW]
     # In a user namespace of its own, a process could mount its way around the disk limit.
     # A virtual machine's sockets to its host belong to no network namespace.
     # Whoever can limit or control process 1 can make it die as if it had been killed from outside.

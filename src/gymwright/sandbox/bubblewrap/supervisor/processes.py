@@ -253,13 +253,14 @@ class ProcessTable:
         return sum(max(process.resident_bytes, 1) for process in everyone)
 
     def unnamed_bytes(self) -> int:
-        """Return the size of the removed files that processes still have open."""
+        """Return the size of the removed files that processes still have open, except those in memory."""
         sizes = {}
         for process in self.alive():
             with suppress(OSError), opened(f"{process.pid}/fd", FOLDER, self._proc) as folder:
                 for number in os.listdir(folder):
                     with suppress(OSError):
-                        if not (file := os.stat(number, dir_fd=folder)).st_nlink:
+                        file, name = os.stat(number, dir_fd=folder), os.readlink(number, dir_fd=folder)
+                        if not file.st_nlink and not name.startswith(("/memfd:", "/dev/shm/")):
                             sizes[file.st_dev, file.st_ino] = file.st_blocks * 512
         return sum(sizes.values())
 

@@ -72,7 +72,7 @@ class SandboxState:
             cgroup.limit(int(_CGROUP_HEADROOM * in_all), self._launch.cpus)
         if self._launch.new_network:
             linux.new_network()
-        is_on_disk = self._needs_disk()
+        is_on_disk = disk.belongs_on_disk(self._launch, self._sharing, self._store)
         self._layer = self._new_layer(Copies(*self._launch.copies), is_on_disk)
         layers, mounts = [self._layer], self._root(self._layer, "")
         if agent_tree is not None:
@@ -87,7 +87,7 @@ class SandboxState:
             mounts += ["--ro-bind", "/dev/null", memory]
         mounts += ["--bind", self._layer.shared_memory_path, "/dev/shm", "--remount-ro", "/dev"]
         mounts += self._area.memory_limit(self._launch.memory_bytes)
-        calls = linux.seccomp_filter(is_on_disk=is_on_disk)
+        calls = linux.seccomp_filter(2 * self._launch.disk_bytes)
         self._process = BubblewrapProcess(self._launch, mounts, self._area.users, cgroup, calls)
         self._cleanup.callback(self.stop)
         for layer in layers:
@@ -133,7 +133,9 @@ class SandboxState:
 
         Returns the snapshot's notes, and whether no process was running that could change the files later.
         """
-        most = self._launch.disk_bytes if self._on_disk else self._launch.layer_memory_bytes
+        most = self._launch.layer_memory_bytes
+        if self._on_disk:  # no write failed at the limit, so a sandbox that was let go on keeps all
+            most = (1 if self._is_overfull else 2) * self._launch.disk_bytes
         with self._processes.frozen() if self._processes else nullcontext(()) as running:
             notes = transfer.capture(self._layer, Selection(**selection), most, out)
         return notes, not running
@@ -177,19 +179,25 @@ class SandboxState:
         if self._processes:
             resident = self._processes.enforce(self._launch.memory_bytes, self._launch.processes)
             self._ran_out_of_memory = self._processes.memory_kills > 0
-            unnamed = self._processes.unnamed_bytes
-            if self._on_disk and self._on_disk[0].is_overfull(unnamed, is_busy=resident > 0):
-                self._is_overfull, resident = True, 0
-                self.stop()
         if resident:
             self._sharing.balance(self._share, self._process.pid)
         own = min(resident, self._launch.memory_bytes)  # forks count shared pages many times
         self._share.held_bytes = own + sum(layer.used_bytes for layer in self._layers)
         if self._sharing.must_evict(self._share, self._launch.budget_bytes):
             self._evict(Evicted)
-        elif self._on_disk and self._on_disk[0].is_disk_full:
-            self._evict(DiskFull)
+        elif self._on_disk:
+            self._watch_disk(self._on_disk[0], is_busy=resident > 0)
         return BUSY_INTERVAL if resident else IDLE_INTERVAL
+
+    def _watch_disk(self, folder: disk.DiskFolder, *, is_busy: bool) -> None:
+        folder.measure(self._processes.unnamed_bytes if self._processes else lambda: 0, is_busy=is_busy)
+        if folder.is_overfull:  # that is the agent's doing, so it is not evicted
+            self._is_overfull = True
+            self.stop()
+            if folder.is_disk_short:
+                folder.remove_large_files()
+        if folder.must_be_evicted:
+            self._evict(DiskFull)
 
     def _evict(self, reason: type[SandboxError]) -> None:
         self.eviction, self._layers = reason, []
@@ -198,25 +206,11 @@ class SandboxState:
     def _exceeded_cgroup(self) -> bool:
         return bool(self._share and self._share.cgroup and self._share.cgroup.ran_out_of_memory())
 
-    @property
-    def _agents_limit(self) -> int:
-        """The disk limit before it was doubled for a grader, so that both go by the same one."""
-        return self._launch.disk_bytes // (2 if self._launch.is_grader else 1)
-
-    def _needs_disk(self) -> bool:
-        """Return whether the layer could outgrow the memory, and the disk has room for it."""
-        launch, limit = self._launch, self._agents_limit
-        if limit <= launch.layer_memory_bytes and self._sharing.has_room(limit, launch.budget_bytes):
-            return False
-        # An agent must not be able to fill the disk and so be evicted. Its work must reach a grader anyway.
-        needed = limit if launch.is_grader else 2 * limit
-        return launch.overlay and disk.has_room(launch.disk_folder, needed, self._store)
-
     def _new_layer(self, copies: Copies, is_on_disk: bool) -> Layer:
         launch, folder = self._launch, None
         if is_on_disk:
-            most = 2 * self._agents_limit + copies.size
-            self._on_disk.append(disk.DiskFolder(launch.disk_folder, most, self._cleanup))
+            limit = launch.disk_bytes + copies.size
+            self._on_disk.append(disk.DiskFolder(launch.disk_folder, limit, self._cleanup))
             folder = self._on_disk[-1].path
         kind = OverlayLayer if launch.overlay else CopyLayer
         size = launch.layer_memory_bytes
