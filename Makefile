@@ -35,7 +35,7 @@ test-agents: programs-test .venv/.installed
 test-audit: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/openreward tests/repair tests/tasks/test_guard.py
 
-test-cgroups: programs-run .venv/.dev
+test-cgroups: programs-test .venv/.dev
 	scripts/in-own-kernel $(BIN)/pytest -p no:cacheprovider -m cgroups tests/sandbox/test_cgroups.py
 
 test-containers: programs-test .venv/.installed
