@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gymwright import Environment, SandboxTools, load
-from gymwright.sandbox import start_sandbox
+from gymwright.sandbox import Image, SandboxSpec, start_sandbox
 from tests.support import engine
 from tests.support.tasks import eventually, processes_marked
 
@@ -57,6 +57,14 @@ def test_a_parent_killed_with_sigkill_leaves_nothing(backend, tmp_path):
     assert not engine.run(engine.NAME, "ps", "--all", "--quiet")
     assert not any(file.stat().st_size or file.is_dir() for file in tmp_path.iterdir())  # locks are empty
     assert Path("/proc/self/mounts").read_text() == mounts
+
+
+async def test_a_sandbox_that_is_closed_before_the_one_beside_it_is_removed(backend):
+    spec = SandboxSpec(Image(engine.IMAGE))
+    first = await backend.start(spec)
+    async with await backend.start(spec, beside=first):
+        await first.close()
+    assert not engine.run(engine.NAME, "ps", "--all", "--quiet")
 
 
 async def test_many_sandboxes_leave_no_descriptor_open(sandboxed):

@@ -217,6 +217,7 @@ class Container:
         self.engine, self._image = engine, image
         self.shell = SHELLS[image.shell]
         self._attached: Process | None = None
+        self._beside: Container | None = None
         self._killed_by_engine: asyncio.Task[bool] | None = None
         self._lock = asyncio.Lock()
 
@@ -241,6 +242,7 @@ class Container:
             self._image.handle.name,
             *arguments,
         ]
+        self._beside = beside
         self.engine.live.add(self.name)
         self._attached = await self.engine.spawn(*words, limit=2 * MAX_NETWORK_FILE_BYTES)
         if not await self.tell("exec 2>/dev/null; LC_ALL=C", ENGINE_TIMEOUT):
@@ -349,11 +351,17 @@ class Container:
         self._stop_watching()
         if attached := self._attached:
             self._attached = None
-            with suppress(SandboxError):  # it may never have been made; the cleaner has the last word
-                await self.engine("rm", "--force", "--volumes", self.name)
-                self.engine.live.discard(self.name)
+            await self._delete()
             await end_process(attached)
         shutil.rmtree(self.engine.folder_for(self.name), ignore_errors=True)
+
+    async def _delete(self) -> None:
+        with suppress(SandboxError):  # it may never have been made; the cleaner has the last word
+            await self.engine("rm", "--force", "--volumes", self.name)
+            self.engine.live.discard(self.name)
+            # Podman will not remove a container while another is in its network.
+            if (other := self._beside) and not other._attached and other.name in self.engine.live:
+                await other._delete()
 
     def _joining(self, other: "Container") -> list[str]:
         """Return the flags to share a network. The engine would share `NETWORK_FILES` too, writable."""
