@@ -7,7 +7,7 @@ PINS := constraints/dev.txt
 FRAMEWORKS := $(patsubst constraints/interop/%.txt,.tools/interop/%/.installed,$(wildcard constraints/interop/*.txt))
 TRAINERS := .tools/trainers/verl/.installed .tools/trainers/tinker/.installed
 
-.PHONY: run test test-fast test-agents test-audit test-cgroups test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
+.PHONY: run test test-fast test-agents test-audit test-browser test-cgroups test-containers test-install test-interop test-scale test-trainers lint tools programs-run programs-test
 .PHONY: bench bench-audit bench-gateway bench-growth bench-guard bench-humaneval-audit bench-in-pi bench-large-work bench-learning bench-overhead bench-repositories bench-rows bench-sandboxes bench-sizes bench-tasks bench-tau bench-tinker bench-two-turns bench-verifiers bench-viewer
 
 # The tests start gymwright many times, and with no cached bytecode each start would compile it again.
@@ -23,7 +23,7 @@ run: programs-run .venv/.core
 	@$(KEEP_MEMORY) $(BIN)/python -m demo
 
 test: programs-test .venv/.installed .venv-peers/.installed .tools/agents/.installed
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not agents and not cgroups and not containers and not install and not interop and not scale and not trainers'
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup -m 'not thorough and not agents and not browser and not cgroups and not containers and not install and not interop and not scale and not trainers'
 
 # More workers than cores, since many of these tests wait on timeouts and retries.
 test-fast: programs-test .venv/.dev
@@ -34,6 +34,9 @@ test-agents: programs-test .venv/.installed
 
 test-audit: programs-test .venv/.installed
 	$(BIN)/pytest --numprocesses=2 -m thorough tests/audit tests/openreward tests/repair tests/tasks/test_guard.py
+
+test-browser: programs-test .venv/.installed
+	$(BIN)/pytest --numprocesses=2 -m browser tests/browser tests/viewer
 
 test-cgroups: programs-test .venv/.dev
 	scripts/in-own-kernel $(BIN)/pytest -p no:cacheprovider -m cgroups tests/sandbox/test_cgroups.py

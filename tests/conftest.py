@@ -16,7 +16,9 @@ for name in [name for name in os.environ if name.startswith(("OPENREWARD_", "GYM
 
 
 # `make test-fast` leaves out the tests that have one of these markers or fixtures, or whose ids start so.
-NOT_FAST_MARKERS = set("torch thorough agents cgroups containers install interop scale trainers".split())
+NOT_FAST_MARKERS = set(
+    "torch thorough agents browser cgroups containers install interop scale trainers".split()
+)
 NOT_FAST_FIXTURES = {"engine_variables", "model_options"}
 NEEDS_TORCH = (
     "tests/trl/",
@@ -34,7 +36,6 @@ NEEDS_A_PEER = (
 # These start Chromium, or many sandboxes and processes. With them the suite would take nearly twice as long.
 TOO_SLOW = (
     "tests/audit/test_attacks.py",
-    "tests/browser/",
     "tests/cli/test_new.py",
     "tests/cli/test_shell.py",
     "tests/data/test_public_data.py",
@@ -43,12 +44,10 @@ TOO_SLOW = (
     "tests/openreward/",
     "tests/repair/test_from_repo.py",
     "tests/runs/test_signal.py::test_gsm8ks",
-    "tests/runs/test_store.py::test_a_run_killed",
     "tests/tasks/test_blame.py",
     "tests/tasks/test_guard.py",
     "tests/tasks/test_lock.py",
     "tests/tasks/test_settings.py",
-    "tests/viewer/test_in_chromium.py",
 )
 # Exceptions to the lists above. Where several entries match a test, the longest one decides.
 FAST = ("tests/trl/test_adapter.py", "tests/trl/test_stopping.py")

@@ -14,6 +14,8 @@ from gymwright import Environment, Invalid, load
 from gymwright.browser import BrowserTools, Browsing
 from gymwright.sandbox import Network
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture
 def site():

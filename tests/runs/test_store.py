@@ -35,6 +35,7 @@ class Slow(Environment):
 """
 
 
+@pytest.mark.scale
 def test_a_run_killed_twenty_times_ends_with_each_result_once(tmp_path, store):
     (tmp_path / "slow.py").write_text(SLOW)
     command = [

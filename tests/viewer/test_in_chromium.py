@@ -25,7 +25,7 @@ from tests.support.tasks import eventually
 from tests.viewer.conftest import HOSTILE
 from tests.viewer.misleading import ARABIC, ODD_TURNS
 
-pytestmark = pytest.mark.xdist_group("viewer")
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("viewer")]
 
 
 def figure(page, name):
