@@ -10,7 +10,6 @@ from typer import Argument, Option, confirm
 from gymwright.cli import flags
 from gymwright.cli.output import columns, number
 from gymwright.core.errors import GymwrightError
-from gymwright.runs.deletion import delete_runs
 
 if TYPE_CHECKING:
     from gymwright.runs.records import StoredRun
@@ -27,6 +26,7 @@ def runs(
     as_json: flags.AsJSON = False,
 ) -> None:
     """List the store's runs or one run's rollouts, or delete runs and free their space."""
+    from gymwright.runs.deletion import delete_runs
     from gymwright.runs.store import Store
 
     with Store(store, create=False) as kept:

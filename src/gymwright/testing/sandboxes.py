@@ -251,13 +251,13 @@ async def a_hostile_end_state_is_made_harmless(factory: SandboxFactory) -> None:
         ln -s top/tests/expected chain; ln -s /var/run/../tests aside; ln -s /dev/stdin input
         ln -s /.gymwright own
         ln -s ../../proc/self/root/tests detour; ln -s /tmp t; ln -s t/../tests climb
-        for n in 1 2 3 4; do truncate -s 10M sparse$n; done; mkdir -p $(printf 'd/%.0s' {1..300})""",
+        for n in 1 2 3; do truncate -s 11M sparse$n; done; mkdir -p $(printf 'd/%.0s' {1..300})""",
     )
     grader = factory.keep(await sandbox.hand_over())
     found = set((await output_of(grader, "ls")).split())
     assert {"good", "closed", "sparse1", "t", "top", "loop"} <= found, found
     assert not found & {"answer", "chain", "aside", "input", "own", "detour", "climb"}, found
-    assert not found & {"pipe", "device", "sparse4"}, found
+    assert not found & {"pipe", "device", "sparse3"}, found
     assert await output_of(grader, "find d | wc -l") == "63"
     assert any("answer" in note for note in (await sandbox.snapshot()).notes), (
         "what was left out is not named"

@@ -165,7 +165,7 @@ class EngineSandbox(Sandbox):
                 self._diff = await asyncio.to_thread(read_diff, program, name)
             shown, diff = list(self.mounts), self._diff or b""
             source = CaptureSource(program, name, volumes, shown, self._survey, self._network_files, diff)
-            # No write failed at the limit, so a sandbox that was let go on keeps all.
+            # No write fails at the limit, so all is taken unless the container was stopped for its size.
             most = (1 if self._overfull else 2) * self.spec.limits.disk_mb * MIB
             return await asyncio.to_thread(ContainerCapture(source, selection).run, most)
         finally:

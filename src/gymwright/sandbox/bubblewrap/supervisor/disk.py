@@ -124,9 +124,10 @@ class DiskFolder:
     @property
     def must_be_evicted(self) -> bool:
         """Whether it is the largest on a disk that stays short, or a write to it may already have failed."""
-        is_largest = self._size >= LARGE_BYTES and self is max(_live.copy(), key=lambda each: each._size)
-        is_due = time.monotonic() > self._short_since + _EVICTION_DELAY
-        return (is_largest and is_due) or _free_bytes(self._disk) < LARGE_BYTES
+        if _free_bytes(self._disk) < LARGE_BYTES:
+            return True
+        is_due = self._size >= LARGE_BYTES and time.monotonic() > self._short_since + _EVICTION_DELAY
+        return is_due and self is max(_live.copy(), key=lambda each: each._size)
 
     def remove_large_files(self) -> None:
         """Free the space of a stopped sandbox, and leave its small files to be graded."""

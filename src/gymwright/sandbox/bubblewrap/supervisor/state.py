@@ -134,7 +134,7 @@ class SandboxState:
         Returns the snapshot's notes, and whether no process was running that could change the files later.
         """
         most = self._launch.layer_memory_bytes
-        if self._on_disk:  # no write failed at the limit, so a sandbox that was let go on keeps all
+        if self._on_disk:  # no write fails at the limit, so all is taken unless the sandbox was stopped
             most = (1 if self._is_overfull else 2) * self._launch.disk_bytes
         with self._processes.frozen() if self._processes else nullcontext(()) as running:
             notes = transfer.capture(self._layer, Selection(**selection), most, out)
